@@ -1,0 +1,5 @@
+import sys
+
+from byways.cli import main
+
+sys.exit(main())

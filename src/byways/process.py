@@ -1,0 +1,50 @@
+"""What every Byways process does for itself: logs, limits, and ending with its parent."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import resource
+import signal
+import sys
+
+PARENT_VARIABLE = "BYWAYS_PARENT_PID"
+LOG_LEVELS = ("debug", "info", "warning", "error")
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def configure_logging(role: str, level: str) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    layout = f"%(asctime)s %(levelname)s byways {role}: %(message)s"
+    handler.setFormatter(logging.Formatter(layout, "%Y-%m-%d %H:%M:%S"))
+    logger = logging.getLogger("byways")
+    logger.handlers = [handler]
+    logger.propagate = False
+    logger.setLevel(level.upper())
+
+
+def become_role(role: str, log_level: str) -> None:
+    end_with_parent()
+    configure_logging(role, log_level)
+    # Gloo opens a socket for each pair of devices, and the proxy two for each host.
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def end_with_parent(signum: int = signal.SIGKILL) -> None:
+    """Have the kernel signal us when the launcher that named itself dies, however it dies.
+
+    The kernel watches the launcher's spawning thread, which must therefore outlive us.
+    """
+    parent = os.environ.pop(PARENT_VARIABLE, None)
+    if parent is not None:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signum), 0, 0, 0)
+        if os.getppid() != int(parent):
+            os.kill(os.getpid(), signum)
+
+
+def adopt_orphans() -> None:
+    """Keep every descendant in our process tree, also those whose parents have exited."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
