@@ -1,0 +1,1 @@
+"""Authenticated, framed, batched messages between Byways processes."""

@@ -1,0 +1,80 @@
+"""Links for threads."""
+
+import contextlib
+import socket
+import threading
+from typing import Any
+
+from byways.link.address import Address, tune
+from byways.link.frames import HEADER, Buffer, Decoder, Message, encode, frame, read_header
+from byways.link.secret import GREETING_SIZE, PROOF_SIZE, Handshake, LinkError
+
+HANDSHAKE_SECONDS = 20.0
+
+
+class Link:
+    """Any thread may send; one thread receives."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+        self._reader = sock.makefile("rb", buffering=1 << 16)
+        self._sending = threading.Lock()
+        self.payload_size = 0
+        """Raw bytes that follow the messages last received. Read them with `read_into`."""
+
+    @classmethod
+    def dial(cls, address: Address, secret: bytes, timeout: float | None = None) -> "Link":
+        sock = socket.create_connection(address, timeout or HANDSHAKE_SECONDS)
+        return cls._open(sock, Handshake(secret, dialing=True), timeout)
+
+    @classmethod
+    def accept(cls, sock: socket.socket, secret: bytes) -> "Link":
+        sock.settimeout(HANDSHAKE_SECONDS)
+        return cls._open(sock, Handshake(secret, dialing=False), None)
+
+    @classmethod
+    def _open(cls, sock: socket.socket, handshake: Handshake, timeout: float | None) -> "Link":
+        link = cls(sock)
+        try:
+            tune(sock, timeout)
+            sock.sendall(handshake.greeting)
+            sock.sendall(handshake.prove(link.read(GREETING_SIZE)))
+            handshake.verify(link.read(PROOF_SIZE))
+            sock.settimeout(None)
+        except OSError:
+            link.close()
+            raise
+        return link
+
+    def send(self, *messages: Message, payload: Buffer = b"") -> None:
+        data = frame([encode(message) for message in messages], len(payload))
+        with self._sending:
+            self.socket.sendall(data)
+            if len(payload):
+                self.socket.sendall(payload)
+
+    def receive(self, decode: Decoder) -> list[Any]:
+        size, self.payload_size = read_header(self.read(HEADER.size))
+        return decode(self.read(size))
+
+    def read(self, size: int) -> bytes:
+        data = self._reader.read(size)
+        if len(data) < size:
+            raise LinkError("the other end closed the connection")
+        return data
+
+    def read_into(self, buffer: memoryview) -> None:
+        if self._reader.readinto(buffer) != len(buffer):
+            raise LinkError("the other end closed the connection")
+
+    def interrupt(self) -> None:
+        """From any thread: make whatever blocks on this link fail."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """From the receiving thread."""
+        self.interrupt()
+        self._reader.close()
+        with self._sending:
+            self.socket.close()

@@ -1,0 +1,74 @@
+"""Compiled programs, and the messages between a proxy and its compiler process."""
+
+import msgspec
+
+from byways.errors import Failure
+from byways.link.frames import Decoder, Message
+
+
+class Slot(msgspec.Struct, frozen=True, array_like=True):
+    """What one device holds of a parameter or a result."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    order: tuple[int, ...] | None
+    """Dimensions from major to minor, or None for row-major."""
+
+
+class Signature(msgspec.Struct, frozen=True, array_like=True):
+    name: str
+    parameters: tuple[Slot, ...]
+    results: tuple[Slot, ...]
+    donated: tuple[int, ...]
+    collective: bool
+    """Whether its devices wait for one another."""
+
+
+class Source(msgspec.Struct, frozen=True, array_like=True):
+    """A program for devices numbered from 0."""
+
+    module: bytes
+    options: bytes
+    replicas: int
+    partitions: int
+
+
+class Binary(msgspec.Struct, frozen=True, array_like=True):
+    """A worker loads `executable` if `target` is its own, and otherwise compiles `source`."""
+
+    source: Source
+    executable: bytes
+    target: str
+
+
+class Description(msgspec.Struct, frozen=True, array_like=True):
+    """What a client may ask about a compiled program."""
+
+    signature: Signature
+    metadata: bytes
+    """An encoded `LoadedExecutableMetadataResponse`."""
+    cost: dict[str, float]
+    text: bytes
+    """The optimized program, compressed with zlib."""
+
+
+class Compile(Message):
+    """The payload is an encoded `Source`."""
+
+    job: int
+
+
+class Compiled(Message):
+    """The payload is an encoded `Binary`."""
+
+    job: int
+    description: Description
+
+
+class CompileFailed(Message):
+    job: int
+    error: Failure
+
+
+decode_to_compiler = Decoder(Compile)
+decode_from_compiler = Decoder(Compiled | CompileFailed)
