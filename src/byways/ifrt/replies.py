@@ -1,0 +1,62 @@
+"""Encoding the replies on a client's request stream.
+
+The client keeps a *user context* (a traceback) for every request that names one, until a reply
+releases it. It applies releases in the order of `seq_num`, which counts only some replies: a gap
+leaks its memory, and a release too many aborts it.
+"""
+
+import struct
+from typing import NamedTuple
+
+from byways.errors import Code, Failure
+from byways.ifrt import ifrt_pb2 as pb
+from byways.ifrt.wire import opening, varint
+
+_PLACEMENT_DATA_LOSS = "type.googleapis.com/learning_pathways.PlacementDataLoss"
+_EMPTY_BODIES = [opening(number, 0) for number in range(64)]
+# Response.Metadata by hand: op_id alone, or op_id, a released context and then seq_num.
+_BARE = struct.Struct("<BBBQ")
+_RELEASING = struct.Struct("<BBBQBQB")
+
+
+class Op(NamedTuple):
+    """What it takes to answer a request, now or later."""
+
+    id: int
+    context: int
+    field: int
+
+
+class Replies:
+    def __init__(self) -> None:
+        self._sequence = 0
+        self._unreleased: list[int] = []
+
+    def success(self, op: Op, body: bytes = b"") -> bytes:
+        sequence, self._sequence = self._sequence, self._sequence + 1
+        tail = opening(op.field, len(body)) + body if body else _EMPTY_BODIES[op.field]
+        if op.context and not self._unreleased:
+            number = varint(sequence)
+            size = 19 + len(number)
+            return _RELEASING.pack(0x0A, size, 0x09, op.id, 0x21, op.context, 0x18) + number + tail
+        released, self._unreleased = self._unreleased, []
+        if op.context:
+            released.append(op.context)
+        metadata = pb.Response.Metadata(
+            op_id=op.id, seq_num=sequence, destroyed_user_context_ids=released
+        )
+        return pb.Response(response_metadata=metadata).SerializeToString() + tail
+
+    def uncounted(self, op: Op, body: bytes = b"") -> bytes:
+        """For the requests that the client batches: Delete, its CheckFuture, and Destruct."""
+        return _BARE.pack(0x0A, 9, 0x09, op.id) + opening(op.field, len(body)) + body
+
+    def failure(self, op: Op, failure: Failure) -> bytes:
+        """The client reads any body as success, and takes no release from a reply without one."""
+        if op.context:
+            self._unreleased.append(op.context)
+        status = pb.Status(code=failure.code, message=failure.message)
+        if failure.code == Code.DATA_LOSS:
+            status.payload[_PLACEMENT_DATA_LOSS] = b""
+        metadata = pb.Response.Metadata(op_id=op.id, status=status)
+        return pb.Response(response_metadata=metadata).SerializeToString()
