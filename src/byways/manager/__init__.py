@@ -1,0 +1,1 @@
+"""The resource manager: who is alive, and which proxy has which slice."""

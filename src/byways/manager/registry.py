@@ -1,0 +1,223 @@
+"""Membership and placement, as events in and messages out. No sockets and no clock.
+
+The registry keeps nothing that it cannot learn again: workers say which lease they serve, and
+proxies say which they hold.
+"""
+
+import logging
+import secrets
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from byways.link import membership as mem
+from byways.link.frames import Message
+from byways.topology import SliceShape, plural
+
+logger = logging.getLogger(__name__)
+
+Peer = Hashable
+"""Stands for one connection."""
+_COOL_DOWN = 0.5
+
+
+@dataclass(slots=True)
+class _Member:
+    peer: Peer
+    info: mem.WorkerInfo
+    lease: str | None
+    silence: float = 0.0
+
+
+@dataclass(slots=True)
+class _Slice:
+    shape: SliceShape
+    members: dict[int, _Member] = field(default_factory=dict)
+    cooling: float = 0.0
+    """A proxy gave it back, perhaps for a death that we have yet to notice."""
+
+    @property
+    def whole(self) -> bool:
+        return len(self.members) == self.shape.hosts
+
+
+@dataclass(slots=True)
+class _Tenant:
+    name: str
+    shapes: list[SliceShape]
+    leases: dict[int, mem.Lease]
+
+
+class Registry:
+    """After each event, send what is in `outbox`. A `Fence` ends its connection."""
+
+    def __init__(self, expected_slices: int | None, worker_timeout: float) -> None:
+        self.outbox: list[tuple[Peer, Message]] = []
+        self._expected, self._timeout = expected_slices, worker_timeout
+        self._slices: dict[int, _Slice] = {}
+        self._members: dict[Peer, _Member] = {}
+        self._tenants: dict[Peer, _Tenant] = {}
+        """In the order of their arrival, which is the order in which they get slices."""
+        self._watchers: set[Peer] = set()
+        self._fenced: dict[tuple[int, int], mem.WorkerInfo] = {}
+        self._ready = 0
+        self._changed = False
+
+    def receive(self, peer: Peer, message: mem.ToManager) -> None:
+        member = self._members.get(peer)
+        match message:
+            case mem.Beat() if member is not None:
+                member.silence = 0.0
+                if member.lease == message.lease:
+                    return
+                member.lease = message.lease
+            case mem.Leave() if member is not None:
+                self._remove(member, "got a preemption notice")
+            case mem.Join() if member is None:
+                self._join(_Member(peer, message.worker, message.lease))
+            case mem.Claim():
+                self._claim(peer, message)
+            case mem.Release() if peer in self._tenants:
+                self._release(self._tenants[peer], message.lease)
+            case mem.Watch():
+                self._watchers.add(peer)
+        self._place()
+
+    def disconnect(self, peer: Peer) -> None:
+        self._watchers.discard(peer)
+        if member := self._members.get(peer):
+            self._remove(member, "closed its connection")
+        if tenant := self._tenants.pop(peer, None):
+            logger.info(
+                "proxy %s left, returning %s", tenant.name, plural(len(tenant.leases), "slice")
+            )
+        self._place()
+
+    def tick(self, elapsed: float) -> None:
+        """`elapsed` must leave out time during which this process was not running."""
+        for member in list(self._members.values()):
+            member.silence += elapsed
+            if member.silence > self._timeout:
+                reason = f"sent no heartbeat for {self._timeout:g} s"
+                self._fenced[member.info.slice, member.info.host] = member.info
+                self.outbox.append((member.peer, mem.Fence(f"it {reason}", final=False)))
+                self._remove(member, reason)
+        for physical in self._slices.values():
+            self._changed |= physical.cooling > 0
+            physical.cooling -= elapsed if physical.cooling > 0 else 0
+        if self._changed:
+            self._place()
+            self._changed = False
+            workers = [member.info for member in self._members.values()]
+            census = mem.Census(workers, self._free(), list(self._fenced.values()))
+            self.outbox += [(peer, census) for peer in (*self._watchers, *self._tenants)]
+
+    def _join(self, member: _Member) -> None:
+        info = member.info
+        where = f"slice {info.slice} host {info.host}"
+        physical = self._slices.get(info.slice)
+        if physical is not None and (earlier := physical.members.get(info.host)):
+            if earlier.info.incarnation == info.incarnation:  # It only dialed again.
+                del self._members[earlier.peer], physical.members[info.host]
+            else:
+                reason = (
+                    f"another worker ({info.hostname}, pid {info.pid}) joined as {where}. Give "
+                    "each worker its own --slice and --host"
+                )
+                self.outbox.append((earlier.peer, mem.Fence(reason, final=True)))
+                self._remove(earlier, "was replaced")
+        if physical is None or not physical.members:
+            physical = self._slices[info.slice] = _Slice(info.shape)
+        if info.shape != physical.shape or not 0 <= info.host < info.shape.hosts:
+            reason = (
+                f"{where} with {info.shape} does not fit that slice, which has {physical.shape}. "
+                "Give the workers of a slice the same --hosts and --devices"
+            )
+            return self.outbox.append((member.peer, mem.Fence(reason, final=True)))
+        for tenant in self._tenants.values():
+            self._revoke(tenant, info, "was restarted", keep=info.incarnation)
+        physical.members[info.host] = self._members[member.peer] = member
+        self._fenced.pop((info.slice, info.host), None)
+        self.outbox.append((member.peer, mem.Welcome(self._timeout)))
+        logger.info("%s joined from %s", where, info.address)
+
+    def _remove(self, member: _Member, reason: str) -> None:
+        info = member.info
+        logger.info("slice %d host %d is gone: it %s", info.slice, info.host, reason)
+        del self._members[member.peer], self._slices[info.slice].members[info.host]
+        for tenant in self._tenants.values():
+            self._revoke(tenant, info, reason)
+
+    def _revoke(self, tenant: _Tenant, info: mem.WorkerInfo, reason: str, keep: str = "") -> None:
+        """End the tenant's lease on a worker's slice, unless it includes incarnation `keep`."""
+        for lease in list(tenant.leases.values()):
+            if lease.physical == info.slice and all(w.incarnation != keep for w in lease.workers):
+                del tenant.leases[lease.virtual]
+                peer = next(peer for peer, other in self._tenants.items() if other is tenant)
+                text = f"host {info.host} ({info.hostname}, pid {info.pid}) {reason}"
+                self.outbox.append((peer, mem.Revoke(lease.id, text)))
+
+    def _claim(self, peer: Peer, claim: mem.Claim) -> None:
+        for other in [p for p, tenant in self._tenants.items() if tenant.name == claim.proxy]:
+            del self._tenants[other]  # The same proxy, on a connection that it gave up.
+        taken = self._leased()
+        tenant = self._tenants[peer] = _Tenant(claim.proxy, claim.shapes, {})
+        self.outbox.append((peer, mem.Welcome(self._timeout)))
+        for lease in claim.held:
+            if lease.physical in taken:
+                self.outbox.append((peer, mem.Revoke(lease.id, "another proxy has it now")))
+                continue
+            tenant.leases[lease.virtual] = lease
+            physical = self._slices.get(lease.physical)
+            for member in physical.members.values() if physical else ():
+                self._revoke(tenant, member.info, "was restarted", keep=member.info.incarnation)
+        logger.info("proxy %s asks for %s", claim.proxy, plural(len(claim.shapes), "slice"))
+
+    def _release(self, tenant: _Tenant, lease_id: str) -> None:
+        for lease in list(tenant.leases.values()):
+            if lease.id == lease_id:
+                del tenant.leases[lease.virtual]
+                if lease.physical in self._slices:
+                    self._slices[lease.physical].cooling = _COOL_DOWN
+
+    def _leased(self) -> set[int]:
+        return {lease.physical for t in self._tenants.values() for lease in t.leases.values()}
+
+    def _free(self) -> list[int]:
+        leased = self._leased()
+        return [
+            index
+            for index, physical in sorted(self._slices.items())
+            if physical.whole
+            and index not in leased
+            and physical.cooling <= 0
+            and all(member.lease is None for member in physical.members.values())
+        ]
+
+    def _place(self) -> None:
+        self._changed = True
+        ready = sum(physical.whole for physical in self._slices.values())
+        if ready != self._ready:
+            self._ready = ready
+            total = self._expected or len(self._slices)
+            logger.info("*** %d/%d Pathways Slices Now Ready ***", ready, total)
+        free = self._free()
+        for peer, tenant in self._tenants.items():
+            # Where it can, a slice keeps its own number, which is what operators expect.
+            pairs = [(index, index) for index in free if index < len(tenant.shapes)]
+            vacant = (
+                [v for v in range(len(tenant.shapes)) if v not in tenant.leases] if free else []
+            )
+            pairs += [(virtual, index) for virtual in vacant for index in free]
+            for virtual, index in pairs:
+                physical = self._slices[index]
+                fits = physical.shape == tenant.shapes[virtual]
+                if fits and index in free and virtual not in tenant.leases:
+                    free.remove(index)
+                    workers = tuple(member.info for _, member in sorted(physical.members.items()))
+                    lease = tenant.leases[virtual] = mem.Lease(
+                        secrets.token_hex(8), virtual, workers
+                    )
+                    self.outbox.append((peer, mem.Grant(lease)))
+                    logger.info(
+                        "slice %d goes to proxy %s as its slice %d", index, tenant.name, virtual
+                    )
