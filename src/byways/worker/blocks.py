@@ -1,0 +1,131 @@
+"""A block is this host's shards of one array: a value that may not be ready yet.
+
+Blocks never change their value, so nothing needs to be locked or counted. A reader outside a
+block's home lane takes views of the shards the moment that they are ready, before that lane runs
+anything later. A later donation then finds the views, and copies instead of overwriting.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from byways.errors import Failure
+from byways.worker.platforms import DeviceArray, Port, Shard
+
+Waiter = Callable[["Block"], None]
+Root = tuple[int, int]
+"""Names a piece of memory, which several blocks may share."""
+
+
+class _Firing(threading.local):
+    queue: deque[tuple[Waiter, "Block"]] | None = None
+
+
+_firing = _Firing()
+
+
+class Block:
+    __slots__ = (
+        "array",
+        "done",
+        "error",
+        "fit",
+        "home",
+        "port",
+        "roots",
+        "shards",
+        "sizes",
+        "waiters",
+    )
+
+    array: DeviceArray
+    port: Port
+
+    def __init__(self, sizes: Sequence[int], home: Any = None) -> None:
+        self.sizes = sizes
+        self.home = home
+        """The one lane that may pass `array` to a program."""
+        self.done = False
+        self.error: Failure | None = None
+        self.fit: object = None
+        self.shards: list[Shard] | None = None
+        self.roots: Sequence[Root | None] | None = None
+        self.waiters: list[Waiter] = []
+
+    def view(self, position: int) -> Shard:
+        if self.shards is not None:
+            return self.shards[position]
+        return self.port.view(self.array, position)
+
+    def views(self) -> list[Shard]:
+        return [self.view(position) for position in range(len(self.sizes))]
+
+    def fill(self, shards: list[Shard]) -> None:
+        self.shards, self.done = shards, True
+        self.fire()
+
+    def fail(self, error: Failure) -> None:
+        self.error, self.done = error, True
+        self.fire()
+
+    def when_done(self, waiter: Waiter) -> None:
+        """Call `waiter` once: now, or in the thread that completes the block. It must not raise."""
+        if self.done:
+            waiter(self)
+        else:
+            self.waiters.append(waiter)
+            if self.done:
+                self.fire()
+
+    def fire(self) -> None:
+        if not self.waiters:
+            return
+        # Waiters complete further blocks. A queue keeps a long chain from overflowing the stack.
+        outermost = _firing.queue is None
+        queue = _firing.queue = deque() if _firing.queue is None else _firing.queue
+        while self.waiters:
+            try:
+                queue.append((self.waiters.pop(0), self))
+            except IndexError:  # Another thread took the last one.
+                break
+        if outermost:
+            try:
+                while queue:
+                    waiter, block = queue.popleft()
+                    waiter(block)
+            finally:
+                _firing.queue = None
+
+
+def when_all_done(blocks: Sequence[Block], report: Callable[[Failure | None], None]) -> None:
+    """Report once: the first error, or None when all are ready."""
+    pending = [block for block in blocks if not block.done or block.error]
+    if not pending:
+        return report(None)
+    lock, remaining = threading.Lock(), len(pending)
+
+    def count(block: Block) -> None:
+        nonlocal remaining
+        with lock:
+            last = remaining == 1 or (remaining > 0 and block.error is not None)
+            remaining = 0 if last else remaining - 1
+        if last:
+            report(block.error)
+
+    for block in pending:
+        block.when_done(count)
+
+
+def bytes_held(blocks: dict[int, Block]) -> int:
+    """Memory that several arrays share counts once."""
+    sizes = {}
+    for handle, block in blocks.items():
+        if block.error is None:
+            for position, size in enumerate(block.sizes):
+                sizes[root_of(block, handle, position)] = size
+    return sum(sizes.values())
+
+
+def root_of(block: Block, handle: int, position: int) -> Root:
+    return (block.roots and block.roots[position]) or (handle, position)

@@ -1,0 +1,116 @@
+"""Sending shards to another worker, over a plain socket and without copying them."""
+
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from byways.errors import Code, Failure
+from byways.link.address import Address
+from byways.link.blocking import Link
+from byways.link.instructions import Carry, Chunk, Sync, Undelivered, decode_bulk
+from byways.worker import shards
+from byways.worker.platforms import Shard
+
+_CHUNK_BYTES = 1 << 30
+
+
+class Parcel(NamedTuple):
+    session: int
+    transfer: int
+    shard: Shard
+
+
+class Courier:
+    """Owns the link to one seat, which may not have been placed yet."""
+
+    def __init__(
+        self,
+        seat: int,
+        dial: Callable[[Address], Link],
+        own_lease: str,
+        report: Callable[[Undelivered], None],
+        where: str,
+    ) -> None:
+        self._seat, self._dial, self._own_lease = seat, dial, own_lease
+        self._report, self._where = report, where
+        self._changed = threading.Condition()
+        self._queue: list[Parcel] = []
+        self._destination: tuple[Address, str] | None = None
+        self._link: Link | None = None
+        self._closed = self._started = False
+
+    def locate(self, address: Address, lease: str) -> None:
+        with self._changed:
+            self._destination = address, lease
+            self._changed.notify()
+
+    def send(self, parcel: Parcel) -> None:
+        with self._changed:
+            if self._closed:
+                return
+            self._queue.append(parcel)
+            self._changed.notify()
+            if not self._started:
+                self._started = True
+                threading.Thread(target=self._run, name="courier", daemon=True).start()
+
+    def forget(self, session: int) -> None:
+        with self._changed:
+            self._queue = [parcel for parcel in self._queue if parcel.session != session]
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed, self._queue = True, []
+            self._changed.notify()
+            if self._link is not None:
+                self._link.interrupt()
+
+    def _run(self) -> None:
+        while self._send_batch():
+            pass
+        if self._link is not None:
+            self._link.close()
+
+    def _send_batch(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or (self._queue and self._destination))
+            if self._closed:
+                return False
+            batch, self._queue = self._queue, []
+        assert self._destination is not None
+        address, lease = self._destination
+        try:
+            if self._link is None:
+                self._link = self._dial(address)
+                self._link.send(Carry(lease, self._own_lease))
+            if self._closed:
+                return False
+            for parcel in batch:
+                self._send_parcel(self._link, parcel)
+            # A write succeeds once the kernel has the bytes, which may still never arrive.
+            self._link.send(Sync())
+            self._link.receive(decode_bulk)
+        except OSError as error:
+            if self._link is not None:
+                self._link.close()
+                self._link = None
+            failure = Failure.of(
+                Code.UNAVAILABLE,
+                f"{self._where} could not send an array to the worker at {address} ({error}). "
+                "Check that workers can reach one another",
+            )
+            with self._changed:  # What queued up meanwhile would only wait out another timeout.
+                batch, self._queue = batch + self._queue, []
+            for parcel in batch:
+                self._report(Undelivered(parcel.session, self._seat, parcel.transfer, failure))
+        return True
+
+    def _send_parcel(self, link: Link, parcel: Parcel) -> None:
+        try:
+            data = shards.flat_bytes(parcel.shard).data
+        except MemoryError as error:
+            failure = Failure.from_exception(error, f"sending an array from {self._where}")
+            return self._report(Undelivered(parcel.session, self._seat, parcel.transfer, failure))
+        for offset in range(0, max(len(data), 1), _CHUNK_BYTES):
+            chunk = Chunk(parcel.session, parcel.transfer, offset, len(data))
+            link.send(chunk, payload=data[offset : offset + _CHUNK_BYTES])

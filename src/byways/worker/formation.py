@@ -1,0 +1,81 @@
+"""One formation of a gang on this host, from its rendezvous to its disposal."""
+
+import gc
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from byways.link.address import Address
+from byways.link.frames import Message
+from byways.link.instructions import Form, Get, Put, Verdict
+from byways.worker.platforms import Loaded, Platform, Runner
+from byways.worker.programs import Program
+from byways.worker.rendezvous import Rendezvous
+
+# Gloo retries a refused connection for minutes. By then its port may be someone else's.
+_ABORT_SECONDS = 5.0
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    """What every part of a worker needs to know about where it runs."""
+
+    platform: Platform
+    name: str
+    ip: str
+    timeout: float
+    report: Callable[[Message], None]
+
+
+class Formation:
+    thread: threading.Thread
+
+    def __init__(self, host: Host, form: Form, epoch: int) -> None:
+        self._host, self._form, self.epoch = host, form, epoch
+        self.runner: Runner | None = None
+        self.rendezvous: Rendezvous | None = None
+        self.endpoints: frozenset[Address] = frozenset()
+        self.loaded: weakref.WeakKeyDictionary[Program, Loaded] = weakref.WeakKeyDictionary()
+        self.agreed: weakref.WeakSet[Program] = weakref.WeakSet()
+        """Programs that every member has been ready to run."""
+        self.formed = False
+        self.stopped = False
+        self.halt_at: int | None = None
+        self.verdict: Verdict | None = None
+
+    def listen(self) -> Runner:
+        form, report = self._form, self._host.report
+        if len(form.seats) > 1:
+            scope = form.session, form.gang, self.epoch
+            self.rendezvous = Rendezvous(
+                lambda key, value: report(Put(*scope, key, value)),
+                lambda key: report(Get(*scope, key)),
+            )
+        address = self.rendezvous.address if self.rendezvous else None
+        self.runner = self._host.platform.runner(form.members, form.rank, self._host.ip, address)
+        return self.runner
+
+    def dispose(self) -> None:
+        """Unblock the formation's thread, and free all, without making the caller wait."""
+        self.stopped = True
+        if len(self._form.members) > 1:
+            threading.Thread(target=self._clean_up, name="janitor", daemon=True).start()
+
+    def _clean_up(self) -> None:
+        deadline = time.monotonic() + _ABORT_SECONDS
+        self.thread.join(0.005)
+        while self.thread.is_alive() and time.monotonic() < deadline:
+            if self.rendezvous is not None:
+                self.rendezvous.close()
+            if self.runner is not None:
+                self.runner.abort(self.endpoints)
+            self.thread.join(0.05)
+        self.thread.join()
+        if self.rendezvous is not None:
+            self.rendezvous.close()
+        self.runner = self.rendezvous = None
+        self.loaded.clear()
+        self._host.platform.collect()
+        gc.collect()  # A client and its devices form a cycle.

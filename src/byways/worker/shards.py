@@ -1,0 +1,64 @@
+"""Shards as plain memory: allocating, cutting and joining them, whatever their element type."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from byways.link.instructions import Box, Shape
+from byways.worker.platforms import Shard
+
+_ALIGNMENT = 64  # XLA takes buffers aligned like this without a copy.
+_RAW = {0: "u1", 1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16"}
+
+
+def raw_dtype(itemsize: int) -> np.dtype[Any]:
+    return np.dtype(_RAW[itemsize])
+
+
+def allocate(size: int) -> Shard:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size]
+
+
+def empty(shape: Shape, itemsize: int) -> Shard:
+    return shaped(allocate(math.prod(shape) * itemsize), shape, itemsize)
+
+
+def shaped(memory: Shard, shape: Shape, itemsize: int, strides: Shape | None = None) -> Shard:
+    """See bytes as elements. NumPy checks that they suffice."""
+    return np.ndarray(shape, _RAW[itemsize], memory, strides=strides)
+
+
+def cut(shard: Shard, box: Box | None) -> Shard:
+    return shard[tuple(slice(*bounds) for bounds in box)] if box else shard
+
+
+def dense(shard: Shard) -> Shard:
+    if shard.flags.c_contiguous:
+        return shard
+    copy = empty(shard.shape, shard.itemsize)
+    copy[...] = shard
+    return copy
+
+
+def flat_bytes(shard: Shard, strides: Shape | None = None) -> Shard:
+    """A shard's bytes: row-major, or spread out by `strides`."""
+    if strides is None:
+        return dense(shard).reshape(-1).view(np.uint8)
+    last = sum(stride * (dim - 1) for stride, dim in zip(strides, shard.shape, strict=True))
+    memory = np.zeros(last + shard.itemsize, np.uint8)
+    shaped(memory, shard.shape, shard.itemsize, strides)[...] = shard
+    return memory
+
+
+def reinterpret(
+    shard: Shard, source_order: Shape | None, shape: Shape, itemsize: int, order: Shape | None
+) -> Shard:
+    """Read the bytes that `shard` has in its layout as another type, shape and layout."""
+    memory = flat_bytes(shard if source_order is None else shard.transpose(source_order))
+    if order is None:
+        return shaped(memory, shape, itemsize)
+    physical = shaped(memory, tuple(shape[axis] for axis in order), itemsize)
+    return physical.transpose(np.argsort(order))
