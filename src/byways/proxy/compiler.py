@@ -1,0 +1,131 @@
+"""The proxy's end of its compiler process, and the programs that it remembers."""
+
+import asyncio
+import hashlib
+import logging
+import os
+import socket
+import subprocess
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from byways import process
+from byways.errors import Code, Failure
+from byways.link import programs
+from byways.link.aio import Link
+from byways.link.frames import Buffer, encode
+from byways.proxy.executable import Program
+
+logger = logging.getLogger(__name__)
+
+_CACHE_BYTES = 64 << 20
+
+Callback = Callable[[Program | Failure], None]
+
+
+@dataclass(slots=True)
+class _Job:
+    key: bytes
+    source: bytes
+    callbacks: list[Callback] = field(default_factory=list)
+    suspect: bool = False
+    """The compiler died with this job among others, so it is tried again alone."""
+
+
+class CompilerProcess:
+    def __init__(self) -> None:
+        self._link: Link | None = None
+        self._jobs: dict[bytes, _Job] = {}
+        self._running: dict[int, _Job] = {}
+        self._count = 0
+        self._cache: OrderedDict[bytes, Program] = OrderedDict()
+        self._cached_bytes = 0
+        self._wanted = asyncio.Event()
+        self._wanted.set()
+
+    async def run(self) -> None:
+        """Keep a compiler running. After a crash, the next one starts when there is work."""
+        while await self._wanted.wait():
+            ours, theirs = socket.socketpair()
+            with theirs:
+                child = subprocess.Popen(
+                    [sys.executable, "-Pm", "byways.worker.compiler", str(theirs.fileno())],
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    env={**os.environ, process.PARENT_VARIABLE: str(os.getpid())},
+                    start_new_session=True,
+                )
+            try:
+                await self._serve(ours)
+            finally:
+                self._link = None
+                child.kill()
+                child.wait()
+            self._crashed(child.returncode)
+
+    async def _serve(self, sock: socket.socket) -> None:
+        link, closed = Link(programs.decode_from_compiler, None), asyncio.Event()
+        link.on_messages, link.on_close = self._hear, lambda _: closed.set()
+        await asyncio.get_running_loop().create_unix_connection(lambda: link, sock=sock)
+        self._link = link
+        self._start_jobs()
+        await closed.wait()
+
+    def compile(self, source: programs.Source, callback: Callback) -> None:
+        encoded = encode(source)
+        key = hashlib.sha256(encoded).digest()
+        if key in self._cache:
+            self._cache.move_to_end(key)
+            return callback(self._cache[key])
+        self._jobs.setdefault(key, _Job(key, encoded)).callbacks.append(callback)
+        self._wanted.set()
+        self._start_jobs()
+
+    def _start_jobs(self) -> None:
+        started = {job.key for job in self._running.values()}
+        for job in self._jobs.values():
+            if self._link is None or any(other.suspect for other in self._running.values()):
+                return
+            if job.key not in started and not (job.suspect and self._running):
+                self._count += 1
+                self._running[self._count] = job
+                self._link.send(programs.Compile(self._count), payload=job.source)
+
+    def _hear(self, messages: list[Any], payload: Buffer) -> None:
+        for message in messages:
+            job = self._running.pop(message.job)
+            if isinstance(message, programs.CompileFailed):
+                self._finish(job, message.error)
+            else:
+                program = Program(message.description, bytes(payload), job.key.hex().encode())
+                self._remember(job.key, program)
+                self._finish(job, program)
+        self._start_jobs()
+
+    def _finish(self, job: _Job, outcome: Program | Failure) -> None:
+        del self._jobs[job.key]
+        for callback in job.callbacks:
+            callback(outcome)
+
+    def _remember(self, key: bytes, program: Program) -> None:
+        self._cache[key] = program
+        self._cached_bytes += len(program.binary)
+        while self._cached_bytes > _CACHE_BYTES:
+            self._cached_bytes -= len(self._cache.popitem(last=False)[1].binary)
+
+    def _crashed(self, status: int) -> None:
+        logger.warning("the compiler process ended with status %d", status)
+        running, self._running = list(self._running.values()), {}
+        for job in running:
+            if job.suspect or len(running) == 1:
+                text = (
+                    f"the compiler process died (status {status}) on this program: it ran out of "
+                    "memory, or met a bug in XLA. The proxy's log may say more"
+                )
+                self._finish(job, Failure.of(Code.ABORTED, text))
+            job.suspect = True
+        if not self._jobs:
+            self._wanted.clear()

@@ -1,0 +1,205 @@
+"""The proxy's logic: clients come and go, slices come and go, and workers report."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from byways.errors import Code, Failure, refusal
+from byways.ifrt.replies import Op
+from byways.link import instructions as ins
+from byways.link.frames import Buffer
+from byways.link.membership import Lease
+from byways.proxy.fleet import Fleet, Seat, State, Wire
+from byways.proxy.identity import init_response
+from byways.proxy.ledger import Ledger
+from byways.proxy.program_requests import Compiler
+from byways.proxy.scope import Scope
+from byways.proxy.session import Client, Session
+from byways.proxy.spool import Spool
+from byways.topology import Topology, plural
+
+logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Policy:
+    min_slices: int
+    """Once this many are placed, work for the others fails instead of waiting."""
+    elastic_slices: int = 0
+    """How many may be missing."""
+    batch: bool = False
+    """Whether to give up when more than that are."""
+    max_clients: int | None = None
+    device_memory: int | None = None
+
+
+class Proxy:
+    def __init__(
+        self, topology: Topology, policy: Policy, compiler: Compiler, wake: Callable[[], None]
+    ) -> None:
+        """`wake` asks for a call of `flush` at the end of this turn of the event loop."""
+        self.fleet, self.policy, self._compiler = Fleet(topology, wake), policy, compiler
+        self.ledger, self.spool = Ledger(topology, policy.device_memory), Spool()
+        self.sessions: dict[int, Session] = {}
+        """The admitted ones, by number."""
+        self.by_id: dict[int, Session] = {}
+        self.queued: dict[Session, Op] = {}
+        self.failure: str | None = None
+        """Why a batch run cannot go on."""
+        self._told: dict[str, float] = {}
+
+    def open(self, client: Client, name: str) -> Session:
+        scope = Scope(self.fleet, self.ledger, self.spool)
+        return Session(scope, client, name, self._compiler, self._init, self.close)
+
+    def close(self, session: Session, failure: Failure | None = None) -> None:
+        if session.closed:
+            return
+        if failure is not None:
+            logger.warning("disconnected client %s: %s", session.name, failure.message)
+        elif session.admitted:
+            logger.info("client %s left", session.name)
+        session.send_replies()
+        session.client.finish(failure)
+        session.close()
+        self.queued.pop(session, None)
+        self.by_id.pop(session.id, None)
+        if self.sessions.pop(session.scope.session, None) and not self.sessions:
+            self._start_afresh()
+        while self.queued and not self._full():
+            waiting = next(iter(self.queued))
+            self._admit(waiting, self.queued.pop(waiting))
+
+    def _full(self) -> bool:
+        return self.policy.max_clients is not None and len(self.sessions) >= self.policy.max_clients
+
+    def _init(self, session: Session, op: Op) -> None:
+        if not self._full():
+            return self._admit(session, op)
+        served = ", ".join(other.name for other in self.sessions.values())
+        reason = (
+            f"waiting for another client to leave: the proxy has --max-clients "
+            f"{self.policy.max_clients} and serves {served}"
+        )
+        # A refusal is the only thing that the stock client prints. It tries again in a second,
+        # and that attempt is kept waiting.
+        host = session.name.rpartition(":")[0]
+        if self._told.pop(host, None) is None:
+            self._told[host] = _RETRY_SECONDS
+            session.scope.channel.reply(op, Failure.of(Code.UNAVAILABLE, reason))
+            return session.send_replies()
+        if session in self.queued:
+            raise refusal("a session begins with one InitRequest", Code.FAILED_PRECONDITION)
+        logger.warning("client %s is %s", session.name, reason)
+        self.queued[session] = op
+
+    def _admit(self, session: Session, op: Op) -> None:
+        if not self.sessions:
+            self._start_afresh()
+        logger.info("client %s connected", session.name)
+        self.sessions[session.scope.session] = self.by_id[session.id] = session
+        session.admit()
+        session.scope.channel.reply(op, init_response(self.fleet.topology, session.id))
+
+    def _start_afresh(self) -> None:
+        """With no client, nothing is owed. Past the elastic limit, the next one waits."""
+        fleet = self.fleet
+        for seat in fleet.seats:
+            if seat.wire is None:
+                seat.queue.clear()
+        for slice_ in fleet.slices:
+            slice_.announced = False
+        if self._missing() > self.policy.elastic_slices and not self.policy.batch:
+            for index in range(len(fleet.slices)):
+                fleet.reopen(index)
+
+    def _missing(self) -> int:
+        return len(self.fleet.slices) - self.fleet.count(State.READY)
+
+    def tick(self, elapsed: float) -> None:
+        self._told = {host: left - elapsed for host, left in self._told.items() if left > elapsed}
+
+    def flush(self) -> None:
+        for session in list(self.sessions.values()):
+            session.resume()
+            session.scope.uploads.pump()
+        self.fleet.flush()
+        for session in self.sessions.values():
+            if session.scope.channel.awaited:
+                session.send_replies()
+
+    def acknowledge(self) -> None:
+        """Send the replies that nobody waits for. The fewer times, the less the client wakes."""
+        for session in self.sessions.values():
+            session.send_replies()
+
+    def hear(self, seat: Seat, report: ins.Report) -> None:
+        if seat.lost:
+            return
+        if isinstance(report, ins.Done | ins.Fetched | ins.Usage):
+            self.fleet.answer(seat, report)
+        elif isinstance(report, ins.Scoped) and (session := self.sessions.get(report.session)):
+            if isinstance(report, ins.GangReport):
+                session.scope.gangs.hear(seat, report)
+            elif isinstance(report, ins.Crashed):
+                self.close(session, report.error)
+            elif receiver := self.fleet.by_number.get(report.seat):
+                order = ins.FailTransfer(report.session, report.transfer, report.error)
+                self.fleet.post([receiver], order)
+
+    def hear_chunk(self, chunk: ins.Chunk, data: Buffer) -> None:
+        if session := self.sessions.get(chunk.session):
+            session.scope.downloads.receive(chunk, data)
+
+    def place(self, lease: Lease, wires: Sequence[Wire]) -> None:
+        fleet = self.fleet
+        fleet.place(lease, wires)
+        logger.info(
+            "Transition slice %d: unplaced -> placed (on physical slice %d)",
+            lease.virtual,
+            lease.physical,
+        )
+        for device in fleet.topology.devices:
+            if device.slice == lease.virtual:
+                limits = (
+                    self.policy.device_memory,
+                    lease.workers[device.host_in_slice].device_memory,
+                )
+                limit = self.ledger.limits[device.id] = min(filter(None, limits), default=None)
+                self.ledger.enabled |= limit is not None
+        if fleet.count(State.READY) >= self.policy.min_slices:
+            for index, slice_ in enumerate(fleet.slices):
+                if slice_.state is State.WAITING:
+                    self._fail_slice(index, "it has no workers yet, and the job began without it")
+
+    def lose(self, index: int, reason: str) -> None:
+        logger.warning("Transition slice %d: placed -> unplaced, lost because %s", index, reason)
+        started = not self.fleet.count(State.WAITING)
+        self._fail_slice(index, f"it was lost because {reason}. Its arrays are gone")
+        missing, allowed = self._missing(), self.policy.elastic_slices
+        if missing <= allowed or not started:
+            return
+        text = (
+            f"{plural(missing, 'slice')} of {len(self.fleet.slices)} missing, and "
+            f"--elastic-slices is {allowed}"
+        )
+        if self.policy.batch:
+            self.failure = self.failure or (
+                f"the run cannot go on: slice {index} was lost because {reason}. That leaves "
+                f"{text}. To survive losses, raise it and make the program elastic"
+            )
+        else:
+            logger.warning("%s: waiting for them to return", text)
+
+    def _fail_slice(self, index: int, reason: str) -> None:
+        devices = [d.id for d in self.fleet.topology.devices if d.slice == index]
+        error = Failure.data_loss(
+            f"slice {index} (devices {devices[0]}-{devices[-1]}) is unplaced: {reason}"
+        )
+        self.fleet.lose(index, error)
+        for session in self.sessions.values():
+            session.lose(index, error)
+        self.fleet.fail_questions(error)
+        self.fleet.wake()

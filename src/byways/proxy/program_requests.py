@@ -1,0 +1,172 @@
+"""Requests about executables."""
+
+import zlib
+from collections.abc import Callable
+
+from byways.errors import Code, Failure, FailureError, refusal
+from byways.ifrt import ifrt_pb2 as pb
+from byways.ifrt.replies import Op
+from byways.link.programs import Source
+from byways.proxy.channel import READY_FUTURE
+from byways.proxy.executable import Executable, Program, XlaExecutable
+from byways.proxy.scope import Scope
+from byways.proxy.table import DELETED
+
+Compiler = Callable[[Source, Callable[[Program | Failure], None]], None]
+"""Compiles in the background, and calls back."""
+
+
+def default_assignment(replicas: int, partitions: int, available: int) -> pb.DeviceAssignment:
+    if not 0 < replicas * partitions <= available or replicas < 0:
+        raise refusal(
+            f"a program for {replicas} replicas of {partitions} partitions does not fit this "
+            f"cluster's {available} devices"
+        )
+    return pb.DeviceAssignment(
+        replica_count=replicas,
+        computation_count=partitions,
+        computation_devices=[
+            {"replica_device_ids": range(partition, replicas * partitions, partitions)}
+            for partition in range(partitions)
+        ],
+    )
+
+
+def read_options(serialized: pb.Serialized, available: int) -> tuple[tuple[int, ...], Source]:
+    """The devices that a program is for, and its options as if those were numbered from 0."""
+    options = pb.XlaCompileOptions.FromString(serialized.data).compile_options
+    if options.compile_portable_executable:
+        raise refusal("Byways runs no portable executables: name the devices", Code.UNIMPLEMENTED)
+    build = options.executable_build_options
+    replicas, partitions = build.num_replicas, build.num_partitions
+    numbered = default_assignment(replicas, partitions, available)
+    chosen = build.device_assignment if build.HasField("device_assignment") else numbered
+    columns = [column.replica_device_ids for column in chosen.computation_devices]
+    if list(map(len, columns)) != [replicas] * partitions:
+        raise refusal(
+            f"the device assignment is not {replicas} replicas by {partitions} partitions"
+        )
+    devices = tuple(column[replica] for replica in range(replicas) for column in columns)
+    build.device_assignment.CopyFrom(numbered)
+    return devices, Source(b"", options.SerializeToString(), replicas, partitions)
+
+
+class Executables:
+    def __init__(self, scope: Scope, compiler: Compiler) -> None:
+        self._scope, self._compiler = scope, compiler
+        self._table: dict[int, Executable] = {}
+        self._deleted: set[int] = set()
+
+    def _get(self, handle: int) -> Executable:
+        if handle not in self._table:
+            raise refusal(f"this client has no executable with handle {handle}")
+        return self._table[handle]
+
+    def compile(self, op: Op, request: pb.CompileRequest) -> None:
+        scope, kind = self._scope, request.program.type_name
+        if kind not in ("xla::ifrt::XlaProgram", "xla::ifrt::HloProgram"):
+            raise refusal(f"Byways does not run programs of type {kind}", Code.UNIMPLEMENTED)
+        if request.host_callbacks:
+            raise refusal("Byways does not run send/recv host callbacks", Code.UNIMPLEMENTED)
+        devices, source = read_options(request.compile_options, len(scope.fleet.topology.devices))
+        place = scope.fleet.place_of(devices)
+
+        def compiled(program: Program | Failure) -> None:
+            if isinstance(program, Failure):
+                return scope.channel.reply(op, program)
+            try:
+                self._add(op, XlaExecutable(scope, program, place))
+            except FailureError as error:
+                scope.channel.reply(op, error.failure)
+
+        module = request.program.data
+        self._compiler(Source(module, source.options, source.replicas, source.partitions), compiled)
+
+    def _add(self, op: Op, executable: Executable) -> None:
+        handle, devices = next(self._scope.channel.handles), executable.place.devices
+        self._table[handle] = executable
+        response = pb.CompileResponse(
+            loaded_executable_handle=handle,
+            name=executable.name,
+            num_devices=len(devices),
+            device_ids=devices,
+            addressable_device_ids=devices,
+            fingerprint_value=executable.fingerprint,
+            ready_future_handle=READY_FUTURE,
+        )
+        self._scope.channel.reply(op, response)
+
+    def execute(self, op: Op, request: pb.ExecuteRequest) -> None:
+        """Errors go to the results, even on a first run: elastic clients guard only the wait."""
+        table, channel = self._scope.table, self._scope.channel
+        executable = self._get(request.loaded_executable_handle)
+        arguments, results = request.args_handles[:], request.result_array_handle[:]
+        options, status = request.execute_options, request.result_status_handle
+        kept, fill_status = options.non_donatable_input_indices[:], options.fill_status
+        # Until the client has seen one reply, it leaves the handles to us.
+        first = not results and not status
+        if first:
+            results = [next(channel.handles) for _ in executable.outputs]
+            status = next(channel.handles) if fill_status else 0
+        done = channel.promise(status) if fill_status else None
+        try:
+            if len(results) != len(executable.outputs):
+                raise refusal(f"{executable.name} has {len(executable.outputs)} results")
+            if self._deleted and request.loaded_executable_handle in self._deleted:
+                raise refusal(f"the executable {executable.name} has been deleted")
+            if kept:
+                kept = [index for index in kept if 0 <= index < len(arguments)]
+            executable.run(arguments, results, kept, done)
+        except FailureError as error:
+            table.drop(executable.donated(arguments, kept), DELETED)
+            table.poison(results, error.failure)
+            if done is not None:
+                done(error.failure)
+        if not first:
+            return channel.acknowledge(op)
+        response = pb.ExecuteResponse(status_handle=status, outputs=executable.outputs)
+        for output, handle in zip(response.outputs, results, strict=True):
+            output.array_handle = handle
+        channel.reply(op, response)
+
+    def metadata(self, op: Op, request: pb.ExecutableHandle) -> None:
+        self._scope.channel.reply(op, self._get(request.loaded_executable_handle).metadata)
+
+    def _program(self, request: pb.ExecutableHandle) -> Program:
+        executable = self._get(request.loaded_executable_handle)
+        if not isinstance(executable, XlaExecutable):
+            raise refusal(f"{executable.name} is not an XLA program", Code.UNIMPLEMENTED)
+        return executable.program
+
+    def cost_analysis(self, op: Op, request: pb.ExecutableHandle) -> None:
+        response = pb.CostAnalysisResponse(attributes={})
+        for name, value in self._program(request).description.cost.items():
+            response.attributes.attributes[name].float_value = value
+        self._scope.channel.reply(op, response)
+
+    def text(self, op: Op, request: pb.ExecutableHandle) -> None:
+        text = zlib.decompress(self._program(request).description.text).decode()
+        self._scope.channel.reply(op, pb.ProgramTextResponse(human_readable_program_text=text))
+
+    def delete(self, op: Op, request: pb.ExecutableHandle) -> None:
+        handle = request.loaded_executable_handle
+        if handle not in self._deleted:
+            self._get(handle).unload()
+            self._deleted.add(handle)
+        self._scope.channel.reply(op, pb.CheckFutureRequest(future_handle=READY_FUTURE))
+
+    def is_deleted(self, op: Op, request: pb.ExecutableHandle) -> None:
+        handle = request.loaded_executable_handle
+        deleted = handle in self._deleted or handle not in self._table
+        self._scope.channel.reply(op, pb.IsExecutableDeletedResponse(is_deleted=deleted))
+
+    def destruct(self, op: Op, request: pb.ExecutableHandle) -> None:
+        handle = request.loaded_executable_handle
+        executable = self._table.pop(handle, None)
+        if executable is not None and handle not in self._deleted:
+            executable.unload()
+        self._deleted.discard(handle)
+        self._scope.channel.acknowledge(op)
+
+    def close(self) -> None:
+        self._table.clear()

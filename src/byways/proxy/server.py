@@ -1,0 +1,158 @@
+"""The proxy process: one event loop that joins the logic to its clients, manager and workers."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+from byways.errors import BywaysError
+from byways.ifrt.grpc import Connection
+from byways.link import membership as mem
+from byways.link.address import Address, tune
+from byways.observe.http import HttpConnection
+from byways.proxy.access import Access
+from byways.proxy.admin import Admin
+from byways.proxy.compiler import CompilerProcess
+from byways.proxy.core import Policy, Proxy
+from byways.proxy.placement import Placement
+from byways.proxy.service import Service
+from byways.topology import Topology
+
+logger = logging.getLogger(__name__)
+
+_TICK_SECONDS = 1.0
+_ACKNOWLEDGE_SECONDS = 0.005
+_FIRST_BYTES_SECONDS = 30.0
+# After a batch run has failed, its client gets this long to see the errors and say so.
+_LAST_WORDS_TICKS = 3
+
+
+@dataclass(frozen=True)
+class ProxyConfig:
+    topology: Topology
+    policy: Policy
+    access: Access
+    manager: Address
+    secret: bytes
+    client_timeout: float = mem.DEFAULT_CLIENT_TIMEOUT
+    grace_period: float = mem.DEFAULT_GRACE_PERIOD
+    startup_timeout: float = mem.DEFAULT_STARTUP_TIMEOUT
+
+
+class _Doorway(asyncio.Protocol):
+    """gRPC and plain HTTP share the port, so that one tunnel serves both."""
+
+    def __init__(self, server: "_Server") -> None:
+        self._server, self._data = server, b""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        tune(transport.get_extra_info("socket"))
+        self._deadline = self._server.loop.call_later(_FIRST_BYTES_SECONDS, self._transport.abort)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        self._data += data
+        if len(self._data) >= 3:
+            self._deadline.cancel()
+            protocol = self._server.protocol_for(self._data)
+            self._transport.set_protocol(protocol)
+            protocol.connection_made(self._transport)
+            protocol.data_received(self._data)
+
+
+class _Connection(Connection):
+    def __init__(self, service: Service, after: Callable[[], None], timeout: float) -> None:
+        super().__init__(service.serve)
+        self._after, self._timeout = after, timeout
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        tune(transport.get_extra_info("socket"), self._timeout + 2 * _TICK_SECONDS)
+        super().connection_made(transport)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._after()
+
+
+class _Server:
+    def __init__(self, config: ProxyConfig) -> None:
+        self._config, self.loop = config, asyncio.get_running_loop()
+        self._woken = self._acknowledging = False
+        self._compiler = CompilerProcess()
+        self._proxy = Proxy(config.topology, config.policy, self._compiler.compile, self._wake)
+        self._placement = Placement(self._proxy, config.manager, config.secret)
+        self._service = Service(self._proxy, config.access, config.client_timeout)
+        self._admin = Admin(self._proxy, self._placement, config.access)
+
+    def protocol_for(self, first_bytes: bytes) -> asyncio.Protocol:
+        if first_bytes.startswith(b"PRI"):
+            return _Connection(self._service, self._acknowledge_soon, self._config.client_timeout)
+        return HttpConnection(self._admin.serve)
+
+    def _wake(self) -> None:
+        if not self._woken:
+            self._woken = True
+            self.loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        try:
+            self._proxy.flush()
+        finally:
+            self._woken = False
+        self._acknowledge_soon()
+
+    def _acknowledge_soon(self) -> None:
+        if not self._acknowledging:
+            self._acknowledging = True
+            self.loop.call_later(_ACKNOWLEDGE_SECONDS, self._acknowledge)
+
+    def _acknowledge(self) -> None:
+        self._acknowledging = False
+        self._proxy.acknowledge()
+
+    async def _keep_time(self) -> None:
+        """Counting ticks, not the clock, keeps a stall of this process from looking like deaths."""
+        last_words = _LAST_WORDS_TICKS
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            for part in (self._placement, self._service, self._proxy):
+                part.tick(_TICK_SECONDS)
+            if self._proxy.failure is not None:
+                last_words -= 1
+                if last_words < 0 or not self._proxy.sessions:
+                    raise BywaysError(self._proxy.failure)
+
+    async def run(self, listener: socket.socket) -> int:
+        config, address, stopped = self._config, Address.of(listener), asyncio.Event()
+        self.loop.add_signal_handler(signal.SIGTERM, stopped.set)
+        await self.loop.create_server(lambda: _Doorway(self), sock=listener, backlog=1024)
+        logger.info("IFRT proxy server started with status OK on %s", address)
+        gc.freeze()
+        jobs = (
+            stopped.wait(),
+            self._compiler.run(),
+            self._keep_time(),
+            self._placement.run(config.startup_timeout, config.grace_period),
+        )
+        tasks = [asyncio.create_task(job) for job in jobs]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        done.pop().result()
+        if self._proxy.failure is not None:
+            raise BywaysError(self._proxy.failure)
+        return 0
+
+
+async def serve(config: ProxyConfig, listener: socket.socket) -> int:
+    return await _Server(config).run(listener)

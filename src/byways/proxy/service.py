@@ -1,0 +1,126 @@
+"""The gRPC methods of the IFRT proxy protocol."""
+
+import functools
+import logging
+from collections.abc import Callable
+
+from byways.errors import Code, Failure, FailureError, refusal
+from byways.ifrt import ifrt_pb2 as pb
+from byways.ifrt.grpc import Call
+from byways.ifrt.versions import negotiate
+from byways.ifrt.wire import chunk_data
+from byways.link.address import Address
+from byways.proxy.access import TOKEN_KEY, Access
+from byways.proxy.core import Proxy
+from byways.proxy.session import Session
+
+logger = logging.getLogger(__name__)
+
+SERVICE = "/xla.ifrt.proxy.GrpcIfrtService/"
+MAX_REQUEST_BYTES = (2 << 30) - 1
+MAX_CHUNK_BYTES = 16 << 20
+_SESSION_METADATA = b"ifrt-proxy-grpc-ifrt-session-metadata-bin"
+_STORE_METADATA = b"ifrt-proxy-grpc-host-buffer-store-metadata-bin"
+
+
+def _answer(call: Call, message: bytes = b"") -> None:
+    call.send(message)
+    call.finish()
+
+
+class Service:
+    def __init__(self, proxy: Proxy, access: Access, client_timeout: float) -> None:
+        self._proxy, self._access, self._client_timeout = proxy, access, client_timeout
+        self._silence: dict[Session, tuple[Call, float]] = {}
+        self._streaming = {"IfrtSession": self._session, "HostBufferStore": self._store}
+        self._unary: dict[str, Callable[[Call, bytes], None]] = {
+            "GetVersion": self._version,
+            "HostBufferLookup": self._look_up,
+            "HostBufferDelete": self._delete,
+        }
+
+    def serve(self, call: Call) -> None:
+        name = call.method.removeprefix(SERVICE)
+        if name in self._unary:
+            call.on_message = functools.partial(self._unary[name], call)
+        elif name in self._streaming:
+            self._streaming[name](call)
+        else:
+            raise refusal(f"Byways does not implement the method {call.method}", Code.UNIMPLEMENTED)
+
+    def tick(self, elapsed: float) -> None:
+        """The client sends no keepalive, so ping it."""
+        for session, (call, silence) in list(self._silence.items()):
+            connection = call.connection
+            silence = 0.0 if connection.heard else silence + elapsed
+            connection.heard = False
+            self._silence[session] = call, silence
+            if silence > self._client_timeout and not session.closed:
+                text = f"it did not answer for {self._client_timeout:g} s (see --client-timeout)"
+                self._proxy.close(session, Failure.of(Code.UNAVAILABLE, text))
+                connection.flush()
+                connection.transport.close()
+            elif silence:
+                connection.ping()
+            if session.closed:
+                del self._silence[session]
+
+    def _version(self, call: Call, message: bytes) -> None:
+        request = pb.GetVersionRequest.FromString(message)
+        try:
+            version = negotiate(request.min_version, request.max_version)
+        except FailureError as error:
+            logger.warning("refused a client: %s", error)
+            raise
+        _answer(call, pb.GetVersionResponse(version=version).SerializeToString())
+
+    def _session(self, call: Call) -> None:
+        metadata = pb.SessionMetadata.FromString(call.metadata(_SESSION_METADATA))
+        negotiate(metadata.version, metadata.version)
+        transport = call.connection.transport
+        peer, own = (
+            Address(*transport.get_extra_info(end)[:2]) for end in ("peername", "sockname")
+        )
+        token = metadata.initialization_data.attributes.get(TOKEN_KEY)
+        try:
+            self._access.check(peer, own, token.string_value if token else None)
+        except FailureError as error:
+            logger.warning("refused client %s: %s", peer, error)
+            # Ending the call at once would race with the client's first write, and lose the reason.
+            call.on_message = lambda _, failure=error.failure: call.finish(failure)  # type: ignore[misc]
+            return
+        session = self._proxy.open(call, str(peer))
+        call.max_message = MAX_REQUEST_BYTES
+        call.on_message = session.receive
+        call.on_end = call.on_cancel = lambda: self._proxy.close(session)
+        self._silence[session] = call, 0.0
+
+    def _find(self, session_id: int) -> Session:
+        if session_id not in self._proxy.by_id:
+            raise refusal("this session has ended, or never began", Code.FAILED_PRECONDITION)
+        return self._proxy.by_id[session_id]
+
+    def _store(self, call: Call) -> None:
+        metadata = pb.StoreMetadata.FromString(call.metadata(_STORE_METADATA))
+        uploads = self._find(metadata.session_id).scope.uploads
+        upload = uploads.open(metadata.handle, metadata.buffer_size)
+
+        def end() -> None:
+            uploads.end(upload)
+            _answer(call)
+
+        call.widen()
+        call.max_message = MAX_CHUNK_BYTES
+        call.on_message = lambda message: uploads.add(upload, chunk_data(message))
+        call.on_end, call.on_cancel = end, lambda: uploads.end(upload)
+
+    def _look_up(self, call: Call, message: bytes) -> None:
+        request = pb.HostBufferRequest.FromString(message)
+        self._find(request.session_id).scope.downloads.look_up(request.handle, call)
+
+    def _delete(self, call: Call, message: bytes) -> None:
+        request = pb.HostBufferRequest.FromString(message)
+        scope = self._find(request.session_id).scope
+        scope.downloads.delete(request.handle)
+        scope.uploads.delete(request.handle)
+        _answer(call)
