@@ -1,0 +1,26 @@
+import argparse
+
+from byways.cli import options as shared
+from byways.errors import BywaysError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("action", choices=["kill", "freeze"], help="SIGKILL or SIGSTOP")
+    add("--slice", type=int, required=True, metavar="N", help="the slice, as clients number it")
+    add("--host", type=int, metavar="N", help="only this host of the slice (default: all)")
+    add("--seconds", type=float, help="thaw after this long (default: never)")
+    shared.add_target(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.seconds is not None and not (
+        options.action == "freeze" and 0 < options.seconds < 1e6
+    ):
+        raise BywaysError("--seconds goes with freeze, and must be a positive number")
+    order = {name: getattr(options, name) for name in ("action", "slice", "host", "seconds")}
+    verb = "killed" if options.action == "kill" else "froze"
+    for worker in shared.call_target(options, "/chaos", order)["workers"]:
+        where = f"{worker['hostname']}, pid {worker['pid']}"
+        print(f"{verb} slice {options.slice} host {worker['host']} ({where})")
+    return 0

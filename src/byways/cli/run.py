@@ -1,0 +1,25 @@
+import argparse
+import signal
+import sys
+
+from byways import process
+from byways.cli import options as shared
+from byways.errors import BywaysError
+from byways.launch.batch import run_command
+from byways.launch.local import Cluster
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] -- COMMAND ..."
+    shared.add_local_cluster(parser, port=0)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def run(options: argparse.Namespace) -> int:
+    command = options.command[options.command[:1] == ["--"] :]
+    if not command:
+        raise BywaysError("name a command, as in: byways run --hosts 2 -- python train.py")
+    process.configure_logging("run", options.log_level or "warning")
+    signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))
+    with Cluster(**shared.cluster_arguments(options), batch=True) as cluster:
+        return run_command(cluster, command)

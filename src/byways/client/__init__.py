@@ -1,0 +1,1 @@
+"""What runs in the user's own process. A client needs none of it."""

@@ -1,0 +1,43 @@
+"""Running one command against a local cluster."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+
+from byways.errors import BywaysError
+from byways.launch import guard
+from byways.launch.local import Cluster
+from byways.process import PARENT_VARIABLE
+
+# When the cluster ends first, the command gets this long to see the error and say so.
+_LAST_WORDS_SECONDS = 3.0
+# At its usual level, the stock client prints a stack trace on every clean exit.
+_QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2"}
+
+
+def run_command(cluster: Cluster, command: Sequence[str]) -> int:
+    """Returns the command's exit status. Call from the main thread."""
+    child = subprocess.Popen(
+        [sys.executable, "-Pm", guard.__name__, *command],
+        env={**_QUIET, **os.environ, **cluster.env, PARENT_VARIABLE: str(os.getpid())},
+    )
+    for signum in guard.FORWARDED:
+        signal.signal(signum, lambda number, _: child.send_signal(number))
+    exited, cut_short = threading.Event(), threading.Event()
+
+    def end_with_cluster() -> None:
+        if cluster.wait() is not None and not exited.wait(_LAST_WORDS_SECONDS):
+            cut_short.set()
+            child.send_signal(guard.END_SIGNAL)
+
+    threading.Thread(target=end_with_cluster, name="byways-batch", daemon=True).start()
+    status = child.wait()
+    exited.set()
+    if failure := cluster.wait(0):
+        if cut_short.is_set() or status == 0:
+            raise BywaysError(failure)
+        print(f"byways: {failure}", file=sys.stderr)
+    return status if status >= 0 else 128 - status

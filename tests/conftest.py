@@ -1,0 +1,53 @@
+import os
+
+# Before jax is imported. Without the first, the client asks a cloud's metadata server for ALTS.
+os.environ["IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"] = "true"
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+for name in ("JAX_BACKEND_TARGET", "BYWAYS_TOKEN", "BYWAYS_SECRET"):
+    os.environ.pop(name, None)
+
+import jax  # noqa: E402
+import psutil  # noqa: E402
+import pytest  # noqa: E402
+from support import Processes, running, wait_until  # noqa: E402
+
+import byways  # noqa: E402
+from byways import process  # noqa: E402
+from byways.client.environment import pointed_at  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_process_is_left_behind(tmp_path_factory):
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
+    process.adopt_orphans()
+    yield
+    wait_until(lambda: not running(psutil.Process().children(recursive=True)), "all to end", 20)
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(no_process_is_left_behind):
+    """2 slices x 2 hosts x 2 devices, for tests that break nothing."""
+    with byways.Cluster(slices=2, hosts=2, devices=2, activate=False) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def cluster(shared_cluster):
+    """The shared cluster, with JAX in this process as a new client of it."""
+    with pointed_at(shared_cluster.env):
+        yield shared_cluster
+
+
+@pytest.fixture
+def devices(cluster):
+    return jax.devices()
+
+
+@pytest.fixture
+def processes(tmp_path):
+    """Starts processes whose output goes to files, and kills them when the test ends."""
+    started = Processes(tmp_path)
+    yield started
+    started.kill_all()

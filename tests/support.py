@@ -1,0 +1,127 @@
+"""Helpers for tests with real processes."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import psutil
+
+ROOT = Path(__file__).parent.parent
+BYWAYS = [sys.executable, "-m", "byways"]
+PRELUDE = """
+import os, sys, time
+import jax, numpy as np
+if jax.__version_info__ < (0, 12):
+    from pathwaysutils import proxy_backend
+    proxy_backend.register_backend_factory()
+"""
+
+
+def wait_until(condition, what, timeout=60):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+def running(processes):
+    """Those of these processes or pids that have not ended."""
+    alive = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(process) if isinstance(process, int) else process
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                alive.append(process)
+    return alive
+
+
+def client_command(script):
+    """A stock JAX client that runs `script`."""
+    return [sys.executable, "-u", "-c", PRELUDE + textwrap.dedent(script)]
+
+
+def sharded(devices, *spec, shape=None, names=None):
+    """A NamedSharding over these devices: on one axis `x`, unless a shape and names are given."""
+    mesh = jax.sharding.Mesh(np.array(devices).reshape(shape or -1), names or ("x",))
+    return jax.NamedSharding(mesh, jax.P(*spec))
+
+
+def states(cluster):
+    return [slice_["state"] for slice_ in cluster.status()["slices"]]
+
+
+def bytes_in_use(cluster):
+    return [worker["bytes_in_use"] for worker in cluster.status()["workers"]]
+
+
+class Process(subprocess.Popen):
+    def __init__(self, command, log, env=None, **options):
+        self.log = log
+        with log.open("wb") as output:
+            super().__init__(
+                [str(word) for word in command],
+                env={**os.environ, **(env or {})},
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                **options,
+            )
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def wait_for(self, text, timeout=90):
+        def seen():
+            ended = self.poll() is not None
+            found = text in self.output
+            assert found or not ended, f"it ended without printing {text!r}:\n{self.output}"
+            return found
+
+        wait_until(seen, f"{text!r} in {self.log}", timeout)
+
+    def proceed(self):
+        """Let a script go past its `input()`."""
+        self.stdin.write(b"\n")
+        self.stdin.flush()
+
+    def finish(self, status=0, timeout=180):
+        assert self.wait(timeout) == status, self.output
+        return self.output
+
+
+class Processes:
+    def __init__(self, folder):
+        self._folder, self._started = folder, []
+
+    def start(self, *command, env=None, **options):
+        log = self._folder / f"process-{len(self._started)}.log"
+        self._started.append(Process(command, log, env, **options))
+        return self._started[-1]
+
+    def byways(self, *arguments, env=None, **options):
+        return self.start(*BYWAYS, *arguments, env=env, **options)
+
+    def client(self, env, script):
+        return self.start(*client_command(script), env=env)
+
+    def kill_all(self):
+        for process in self._started:
+            process.kill()
+            process.wait()
+            with contextlib.suppress(OSError):
+                process.stdin.close()
