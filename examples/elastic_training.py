@@ -1,0 +1,99 @@
+"""Train the demo's transformer on however many slices are alive. Needs pathwaysutils.
+
+    byways up --slices 2 --hosts 2 --elastic-slices 1     # and export what it prints
+    python examples/elastic_training.py
+    byways chaos kill --slice 1                           # while that runs
+
+Every slice keeps a snapshot of the whole state in its memory. When one is lost, training goes on
+from a survivor's snapshot, and takes the slice back when it returns. The batch does not depend
+on the slices, so the losses are those of a run without faults.
+"""
+
+import argparse
+import functools
+import logging
+
+import jax
+import numpy as np
+import pathwaysutils
+import train_transformer as model
+from jax.sharding import Mesh
+from pathwaysutils.elastic import elastic, manager
+
+
+class Trainer:
+    def __init__(self, elastic_manager, layers=2, width=64, snapshot_every=5):
+        self.manager, self.snapshot_every = elastic_manager, snapshot_every
+        self.text, self.initial = model.read_text(), model.initial_state(layers, width)
+        self.snapshots = {}
+        """For each slice: a step, and the state after it."""
+        self.compile_step = functools.cache(functools.partial(model.compile_step, self.initial))
+
+    def mesh_of(self, slices):
+        devices = np.array([self.manager.slice_to_devices[index] for index in sorted(slices)])
+        return Mesh(devices.reshape(-1, np.gcd(devices.shape[1], model.HEADS)), ("data", "model"))
+
+    def put(self, state, slices, **options):
+        return jax.device_put(state, model.state_shardings(state, self.mesh_of(slices)), **options)
+
+    def snapshot(self, step, state):
+        copies = {
+            i: self.put(state, [i], may_alias=False) for i in self.manager.active_slice_indices
+        }
+        jax.block_until_ready(copies)  # Keep the old snapshots until the new ones are whole.
+        self.snapshots = {index: (step, copy) for index, copy in copies.items()}
+
+    def restore(self):
+        for index, (step, copy) in list(self.snapshots.items()):
+            try:
+                jax.block_until_ready(copy)
+            except jax.errors.JaxRuntimeError as error:
+                if not elastic.is_error_due_to_slice_down(error):
+                    raise
+                del self.snapshots[index]
+            else:
+                return step, self.put(copy, self.manager.active_slice_indices, may_alias=False)
+        return 0, self.put(self.initial, self.manager.active_slice_indices)
+
+    def train(self, keep_going, report):
+        """One attempt, on the slices that are active now."""
+        slices = self.manager.active_slice_indices
+        mesh = self.mesh_of(slices)
+        step, state = self.restore()
+        while keep_going(step):
+            batch = jax.device_put(model.batch_at(self.text, step), model.batch_sharding(mesh))
+            state, loss = self.compile_step(mesh)(state, batch)
+            step += 1
+            report(step, float(loss), len(slices))
+            growing = bool(self.manager.available_inactive_slices)
+            if growing or step % self.snapshot_every == 0:
+                self.snapshot(step, state)
+            if growing:
+                raise manager.ScaleUpSignalError
+
+
+def report(step, loss, slices):
+    print(f"step {step:4}  loss {loss:.6f}  slices {slices}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--snapshot-every", type=int, default=5, metavar="STEPS")
+    options = parser.parse_args()
+
+    pathwaysutils.initialize()
+    logging.getLogger(manager.__name__).setLevel(logging.CRITICAL)  # A loss is no surprise here.
+    elastic_manager = manager.Manager()
+    trainer = Trainer(elastic_manager, snapshot_every=options.snapshot_every)
+    retry = elastic_manager.elastic_retry(
+        minimum_slice_count=1,
+        poll_interval=0.5,
+        on_elastic_event_callback=lambda: print("the slices have changed", flush=True),
+    )
+    retry(trainer.train)(lambda step: step < options.steps, report)
+    print("done")
+
+
+if __name__ == "__main__":
+    main()
