@@ -4,6 +4,7 @@ import byways.worker.platforms.environment  # noqa: F401  # isort: skip
 
 import contextlib
 import hashlib
+import importlib
 import itertools
 import math
 import socket
@@ -30,6 +31,7 @@ from byways.worker.shards import raw_dtype
 _DEVICES_PER_RANK = 2048
 _LAUNCH_IDS = 2**31 - 1
 _UNREADABLE = ("failed to deserialize", "failed to parse", "unable to parse", "bytecode")
+_preparing = threading.Lock()
 
 
 def _target() -> str:
@@ -46,7 +48,17 @@ def _options(source: Source, devices: Sequence[Any]) -> Any:
     return options
 
 
+def _prepare_kernels(source: Source) -> None:
+    """JAX does this while lowering, which here happens in the client. It is slow, so on demand."""
+    with _preparing:
+        if b"lapack_" in source.module:
+            _lapack.initialize()
+        if b"cpu_csr_" in source.module:
+            importlib.import_module("jax.experimental.sparse")
+
+
 def _compile(client: Any, source: Source, devices: Sequence[Any]) -> Any:
+    _prepare_kernels(source)
     try:
         listed = _jax.DeviceList(tuple(devices))
         return client.compile_and_load(source.module, listed, _options(source, devices))
@@ -64,9 +76,9 @@ class CpuPlatform:
     def __init__(self, devices: int) -> None:
         jax.config.update("jax_enable_x64", True)  # type: ignore[no-untyped-call]
         _jax.set_tracebacks_enabled(False)
-        _lapack.initialize()  # JAX does this while lowering, which here happens in the client.
         self.target = _target()
-        self._client = _jax.get_tfrt_cpu_client(asynchronous=False, num_devices=devices)
+        # Unlike the function that it wraps, this also registers JAX's custom calls.
+        self._client = xla_client.make_cpu_client(asynchronous=False, num_devices=devices)
         self._lock = threading.Lock()
 
     def compile(self, source: Source) -> tuple[Binary, Description]:
@@ -142,6 +154,7 @@ class CpuRunner:
 
     def load(self, binary: Binary, signature: Signature) -> "CpuLoaded":
         if binary.target == self._target:
+            _prepare_kernels(binary.source)
             executable = self.client.deserialize_executable(
                 binary.executable,
                 _jax.DeviceList(tuple(self._devices)),
