@@ -1,9 +1,12 @@
+import contextlib
 import os
 
 # Before jax is imported. Without the first, the client asks a cloud's metadata server for ALTS.
 os.environ["IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"] = "true"
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["BYWAYS_PLUGIN"] = "0"  # Tests use the stock client, unless they say otherwise.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 for name in ("JAX_BACKEND_TARGET", "BYWAYS_TOKEN", "BYWAYS_SECRET"):
     os.environ.pop(name, None)
@@ -11,11 +14,11 @@ for name in ("JAX_BACKEND_TARGET", "BYWAYS_TOKEN", "BYWAYS_SECRET"):
 import jax  # noqa: E402
 import psutil  # noqa: E402
 import pytest  # noqa: E402
-from support import Processes, running, wait_until  # noqa: E402
 
 import byways  # noqa: E402
 from byways import process  # noqa: E402
 from byways.client.environment import pointed_at  # noqa: E402
+from support import Processes, running, wait_until  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -51,3 +54,12 @@ def processes(tmp_path):
     started = Processes(tmp_path)
     yield started
     started.kill_all()
+
+
+@pytest.fixture
+def start_cluster(tmp_path):
+    """Starts a cluster of this test's own, with JAX in this process as its client."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *shape, **options: stack.enter_context(
+            byways.Cluster(*shape, log_dir=tmp_path, **options)
+        )

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import psutil
+import pytest
 
 ROOT = Path(__file__).parent.parent
 BYWAYS = [sys.executable, "-m", "byways"]
@@ -125,3 +127,80 @@ class Processes:
             process.wait()
             with contextlib.suppress(OSError):
                 process.stdin.close()
+
+
+def fail_if(condition, x):
+    """In a program: `x`, or a run-time error from XLA on the devices where `condition` holds."""
+
+    def fail(x):
+        shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return jax.ffi.ffi_call("lapack_spotrf_ffi", shape)(x)  # It wants other arguments.
+
+    return jax.lax.cond(condition, fail, lambda x: x, x)
+
+
+def per_device(function, devices, **options):
+    """Compile `function` to run on each device's shard of a vector, with axis `x` between them."""
+    mesh = sharded(devices).mesh
+    specs = {"in_specs": jax.P("x"), "out_specs": jax.P("x")}
+    return jax.jit(jax.shard_map(function, mesh=mesh, check_vma=False, **specs), **options)
+
+
+def error_of(value):
+    """The text of the error that waiting for `value` raises."""
+    with pytest.raises(jax.errors.JaxRuntimeError) as caught:
+        jax.block_until_ready(value)
+    return str(caught.value)
+
+
+def assert_ordinary(message):
+    """An elastic client would take any of these for a lost slice."""
+    for word in ("DATA_LOSS", "INTERNAL", "NOT_FOUND", "DEADLINE_EXCEEDED"):
+        assert word not in message
+
+
+def losses_in(output):
+    """From the examples' lines: the step and the loss."""
+    return [(int(s), float(loss)) for s, loss in re.findall(r"step +(\d+) +loss (\S+)", output)]
+
+
+def slice_devices(index):
+    return [device for device in jax.devices() if device.slice_index == index]
+
+
+def total(devices):
+    """Runs a collective over these devices, and returns whether its result is right."""
+    result = per_device(lambda x: jax.lax.psum(x, "x"), devices)(np.ones(len(devices)))
+    return result.tolist() == [len(devices)] * len(devices)
+
+
+def endless(devices, **options):
+    """All-reduces for as long as its argument's sum is positive."""
+
+    def loop(x):
+        return jax.lax.while_loop(lambda x: jax.lax.psum(x, "x")[0] > 0, lambda x: x * 2, x)
+
+    return per_device(loop, devices, **options)
+
+
+def worker_pid(cluster, index, host=0):
+    workers = cluster.status()["workers"]
+    return next(w["pid"] for w in workers if (w["slice"], w["host"]) == (index, host))
+
+
+def wait_until_busy(pid):
+    """Until a process has done some real work."""
+    process = psutil.Process(pid)
+    before = sum(process.cpu_times()[:2])
+    wait_until(lambda: sum(process.cpu_times()[:2]) > before + 0.15, f"process {pid} to work")
+
+
+def wait_until_ready(cluster):
+    wait_until(lambda: set(states(cluster)) == {"ready"}, "every slice to be ready")
+
+
+def assert_lost(value, index):
+    message = error_of(value)
+    for words in ("DATA_LOSS", f"slice {index} ", "PlacementDataLoss"):
+        assert words in message
+    return message
