@@ -42,6 +42,8 @@ class Join(Message):
 
     worker: WorkerInfo
     lease: str | None
+    attempt: int
+    """Counts the sender's connections, since one that it gave up may still deliver."""
 
 
 class Beat(Message):
@@ -60,6 +62,7 @@ class Claim(Message):
     proxy: str
     shapes: list[SliceShape]
     held: list[Lease]
+    attempt: int
 
 
 class Release(Message):

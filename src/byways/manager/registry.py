@@ -25,6 +25,7 @@ class _Member:
     peer: Peer
     info: mem.WorkerInfo
     lease: str | None
+    attempt: int
     silence: float = 0.0
 
 
@@ -45,6 +46,7 @@ class _Tenant:
     name: str
     shapes: list[SliceShape]
     leases: dict[int, mem.Lease]
+    attempt: int
 
 
 class Registry:
@@ -73,7 +75,7 @@ class Registry:
             case mem.Leave() if member is not None:
                 self._remove(member, "got a preemption notice")
             case mem.Join() if member is None:
-                self._join(_Member(peer, message.worker, message.lease))
+                self._join(_Member(peer, message.worker, message.lease, message.attempt))
             case mem.Claim():
                 self._claim(peer, message)
             case mem.Release() if peer in self._tenants:
@@ -117,6 +119,8 @@ class Registry:
         physical = self._slices.get(info.slice)
         if physical is not None and (earlier := physical.members.get(info.host)):
             if earlier.info.incarnation == info.incarnation:  # It only dialed again.
+                if earlier.attempt > member.attempt:
+                    return
                 del self._members[earlier.peer], physical.members[info.host]
             else:
                 reason = (
@@ -158,9 +162,11 @@ class Registry:
 
     def _claim(self, peer: Peer, claim: mem.Claim) -> None:
         for other in [p for p, tenant in self._tenants.items() if tenant.name == claim.proxy]:
-            del self._tenants[other]  # The same proxy, on a connection that it gave up.
+            if self._tenants[other].attempt > claim.attempt:
+                return
+            del self._tenants[other]
         taken = self._leased()
-        tenant = self._tenants[peer] = _Tenant(claim.proxy, claim.shapes, {})
+        tenant = self._tenants[peer] = _Tenant(claim.proxy, claim.shapes, {}, claim.attempt)
         self.outbox.append((peer, mem.Welcome(self._timeout)))
         for lease in claim.held:
             if lease.physical in taken:

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import logging
 import secrets
 from collections.abc import Sequence
@@ -65,13 +66,13 @@ class Placement:
 
     async def run(self, startup_timeout: float, grace_period: float) -> None:
         """Stay in touch with the manager. Raises once it has been away for too long."""
-        patience = startup_timeout
-        while True:
+        patience, shapes = startup_timeout, list(self._proxy.fleet.topology.shapes)
+        for attempt in itertools.count():
             link, closed = await self._dial_manager(patience), asyncio.Event()
             link.on_messages = self._hear_manager
             link.on_close = lambda _, closed=closed: closed.set()  # type: ignore[misc]
             held = [holding.lease for holding in self._holdings.values()]
-            link.send(mem.Claim(self._name, list(self._proxy.fleet.topology.shapes), held))
+            link.send(mem.Claim(self._name, shapes, held, attempt))
             self.manager, patience = link, grace_period
             await closed.wait()
             self.manager = None

@@ -53,7 +53,7 @@ class Worker:
         self._manager: Link | None = None
         self._tenancy: Tenancy | None = None
         self._lock = threading.Lock()
-        self._joined = False
+        self._attempts = 0
         gc.freeze()  # Keeps later collections, which hold the GIL, short.
 
     def run(self) -> int:
@@ -78,7 +78,7 @@ class Worker:
 
     def _dial_manager(self) -> Link:
         config = self._config
-        patience = config.grace_period if self._joined else config.startup_timeout
+        patience = config.grace_period if self._attempts else config.startup_timeout
         waited, told = 0.0, False
         while True:
             started = time.monotonic()
@@ -117,8 +117,9 @@ class Worker:
         )
         try:
             with self._lock:
-                link.send(mem.Join(info, self._lease()))
-                self._manager, self._joined = link, True
+                self._attempts += 1
+                link.send(mem.Join(info, self._lease(), self._attempts))
+                self._manager = link
             while True:
                 for message in link.receive(mem.decode_from_manager):
                     if isinstance(message, mem.Welcome):
