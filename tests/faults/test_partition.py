@@ -1,0 +1,64 @@
+"""Partitions between network namespaces."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from namespaces import Network, inside, needs_namespaces
+from roles import Roles
+from support import ROOT, wait_until, wait_until_busy
+
+pytestmark = needs_namespaces
+
+
+@pytest.fixture
+def network(processes):
+    with contextlib.ExitStack() as stack:
+        yield Network(stack, hosts=2)
+        processes.kill_all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "moments"),
+    [
+        ("cut_off", "during_a_collective during_a_transfer during_a_compile while_a_gang_forms"),
+        ("separate_hosts", "during_a_collective during_a_transfer while_a_gang_forms"),
+    ],
+)
+def test_partitions(network, processes, kind, moments):
+    head = inside(network.head)
+    roles = Roles(processes, network.head_ip, head)
+    roles.manager("--worker-timeout=4")
+    workers = [roles.worker(n, prefix=inside(host)) for n, host in enumerate(network.hosts)]
+    proxy = roles.proxy("--slices=2", "--elastic-slices=1")
+    script = [Path(__file__).with_name("partitioned_client.py"), kind, *moments.split()]
+    env = proxy.env | {"PYTHONPATH": str(ROOT / "tests")}
+    client = processes.start(*head, sys.executable, *script, env=env)
+    (compiler,) = wait_until(psutil.Process(proxy.process.pid).children, "the compiler")
+
+    def requests():
+        assert client.poll() is None, client.output
+        words = ("break", "stop the", "heal", "done")
+        return [line for line in client.output.splitlines() if line.startswith(words)]
+
+    served = 0
+    while (request := wait_until(lambda n=served: requests()[n:], "the client", 90)[0]) != "done":
+        if request == "break when busy":
+            wait_until_busy(workers[1].pid)
+        if request.startswith("break"):
+            network.cut_off(1) if kind == "cut_off" else network.separate_hosts()
+            compiler.resume()
+        elif request == "heal":
+            network.heal()
+        else:
+            compiler.suspend()
+        served += 1
+        client.proceed()
+    client.proceed()
+    client.finish()
+    losses = proxy.process.output.count("placed -> unplaced")
+    assert losses == (len(moments.split()) if kind == "cut_off" else 0)
+    assert [worker.poll() for worker in workers] == [None, None]

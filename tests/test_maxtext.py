@@ -1,0 +1,86 @@
+"""MaxText, unmodified. Set BYWAYS_MAXTEXT_PYTHON to an interpreter that has it: see .ci/run."""
+
+import os
+import re
+import subprocess
+
+import psutil
+import pytest
+from numpy.testing import assert_allclose
+
+from namespaces import inside, namespace, needs_namespaces
+from support import BYWAYS, wait_until
+
+PYTHON = os.environ.get("BYWAYS_MAXTEXT_PYTHON")
+pytestmark = [
+    pytest.mark.skipif(not PYTHON, reason="BYWAYS_MAXTEXT_PYTHON is not set"),
+    needs_namespaces,  # Google's libraries look for a cloud's metadata server.
+    pytest.mark.timeout(600),
+]
+SETTINGS = """
+    enable_single_controller=true run_name=r dataset_type=synthetic attention=dot_product
+    base_emb_dim=32 base_mlp_dim=64 base_num_query_heads=2 base_num_kv_heads=2 head_dim=16
+    base_num_decoder_layers=2 vocab_size=256 max_target_length=32 per_device_batch_size=1
+    dtype=float32 learning_rate=1e-2 enable_goodput_recording=false monitor_goodput=false
+    enable_tensorboard=false log_config=false jax_cache_dir=
+"""
+ENV = {"DECOUPLE_GCLOUD": "TRUE", "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+
+
+def train_command(folder, *settings):
+    ask = "import sysconfig; print(sysconfig.get_path('purelib'))"
+    packages = subprocess.check_output([PYTHON, "-c", ask], text=True).strip()
+    train = [
+        PYTHON,
+        "-m",
+        "maxtext.trainers.pre_train.train",
+        f"{packages}/maxtext/configs/base.yml",
+    ]
+    return [*train, *SETTINGS.split(), f"base_output_directory={folder}", *settings]
+
+
+def steps_in(output):
+    """Each step's tokens, which tell how many devices took part, and its loss."""
+    found = re.findall(r"completed step: \d+,.* total_weights: (\d+), loss: ([\d.]+)", output)
+    return [(int(tokens), float(loss)) for tokens, loss in found]
+
+
+@pytest.fixture
+def isolated(processes):
+    with namespace("maxtext") as name:
+        yield lambda *command: processes.start(*inside(name), *BYWAYS, *command, env=ENV)
+        processes.kill_all()
+
+
+def test_training_has_the_losses_of_a_local_run(isolated, tmp_path):
+    train = train_command(tmp_path, "steps=5", "enable_checkpointing=false")
+    output = isolated("run", "--slices=2", "--hosts=2", "--devices=2", "--", *train).finish(
+        timeout=500
+    )
+    losses = [loss for _, loss in steps_in(output)]
+    assert_allclose(losses, [5.999, 5.045, 4.414, 4.058, 3.912], atol=1e-3)
+
+
+def test_elastic_training_goes_from_8_devices_to_4_and_back(isolated, tmp_path):
+    elastic = ["elastic_enabled=true", "elastic_min_slice_count=1", "enable_checkpointing=true"]
+    train = train_command(tmp_path, "steps=100000", "checkpoint_period=10", *elastic)
+    shape = ["--slices=2", "--devices=4", "--elastic-slices=1"]
+    run = isolated("run", *shape, "--port=29000", "--", *train)  # The namespace is all ours.
+
+    def devices():
+        assert run.poll() is None, run.output
+        counts = [tokens // 32 for tokens, _ in steps_in(run.output)]
+        return [count for at, count in enumerate(counts) if counts[at - 1 : at] != [count]]
+
+    wait_until(lambda: len(steps_in(run.output)) > 15 and devices(), "a checkpoint", 300)
+    children = psutil.Process(run.pid).children()
+    (manager,) = [child for child in children if "resource-manager" in child.cmdline()]
+    manager.suspend()  # Holds the replacement up, or MaxText would hardly miss the slice.
+    isolated("chaos", "kill", "--slice=1").finish()
+    wait_until(lambda: devices() == [8, 4], "training on one slice", 200)
+    manager.resume()
+    wait_until(lambda: devices() == [8, 4, 8], "training on both again", 200)
+    losses = [loss for _, loss in steps_in(run.output)]
+    assert losses[-1] < losses[0]
+    run.terminate()
+    run.wait()
