@@ -186,9 +186,10 @@ def test_grpc_framing(seed):
             client = h2.connection.H2Connection()
             client.initiate_connection()
             pseudo = {":method": "POST", ":scheme": "http", ":authority": "x", ":path": "/m"}
+            pseudo["filler"] = "~" * rng.choice([0] * 19 + [11_000])  # It takes a continuation.
             client.send_headers(1, list(pseudo.items()))
             for piece in pieces(rng, damaged(rng, body) if trial % 3 == 1 else body):
-                client.send_data(1, piece)
+                client.send_data(1, piece, pad_length=rng.choice([None, None, 9]))
             client.end_stream(1)
             data, received = client.data_to_send(), []
             connection = Connection(
@@ -262,7 +263,10 @@ def test_messages_and_chunks(seed):
         except LinkError:
             refused += 1
         data = rng.randbytes(rng.choice([0, 1, 127, 128, 16_384]))
-        assert chunk_data(pb.HostBufferChunk(data=data).SerializeToString()) == data
+        chunk = memoryview(pb.HostBufferChunk(data=data).SerializeToString())
+        cut = min(rng.randrange(8), len(chunk))
+        halves = chunk_data(chunk[:cut], 0, len(chunk)), chunk_data(chunk[cut:], cut, len(chunk))
+        assert b"".join(halves) == data
     assert refused > 1000
 
 

@@ -1,52 +1,41 @@
-"""A gRPC server on `h2`, which drains and answers requests in batches.
+"""A gRPC server that drains and answers requests in batches.
 
 The stock gRPC server hands each message to a thread, which costs five times the rest of a
 dispatch.
 """
 
-import asyncio
 import base64
-import logging
 import struct
 import urllib.parse
-from collections import deque
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
-import h2.config
-import h2.connection
-import h2.events
-import h2.exceptions
 from google.protobuf.message import DecodeError
-from h2.settings import SettingCodes
 
 from byways.errors import Code, Failure, FailureError, refusal
-
-logger = logging.getLogger(__name__)
-
-Buffer = bytes | bytearray | memoryview
+from byways.ifrt import http2
+from byways.ifrt.http2 import Buffer, encode_headers
 
 PREFIX = struct.Struct(">BI")
-_SMALL_WINDOW = 1 << 16
-_BULK_WINDOW = 16 << 20
-_CONNECTION_WINDOW = 1 << 30
-_MAX_FRAME = 4 << 20
-_MAX_STATUS_TEXT = 2000
-_RESPONSE_HEADERS = [(b":status", b"200"), (b"content-type", b"application/grpc")]
-_OK_TRAILERS = [(b"grpc-status", b"0")]
+_MAX_STATUS_TEXT = 1000  # Quoted, that still fits the smallest frame.
+_RESPONSE_HEADERS = encode_headers((b":status", b"200"), (b"content-type", b"application/grpc"))
+_OK_TRAILERS = encode_headers((b"grpc-status", b"0"))
 
 
 def _ignore(*_: Any) -> None:
     pass
 
 
-class Call:
+class Call(http2.Stream):
     """One RPC. Its handler sets the callbacks, and the limit on incoming messages."""
 
-    def __init__(self, connection: "Connection", stream: int, headers: dict[bytes, bytes]) -> None:
-        self.connection, self.stream, self._headers = connection, stream, headers
+    def __init__(self, connection: "Connection", number: int, headers: dict[bytes, bytes]) -> None:
+        super().__init__(connection, number)
+        self.headers, self._metadata = _RESPONSE_HEADERS, headers
         self.method = headers.get(b":path", b"").decode(errors="replace")
         self.on_message: Callable[[bytes], None] = _ignore
+        self.on_part: Callable[[memoryview, int, int], None] | None = None
+        """If set, it gets messages in pieces instead: a piece, its offset, and the whole size."""
         self.on_end: Callable[[], None] = _ignore
         """The client has sent all it will."""
         self.on_cancel: Callable[[], None] = _ignore
@@ -54,21 +43,15 @@ class Call:
         self.on_drain: Callable[[], None] = _ignore
         self.max_message = 1 << 16
         self.over = False
-        self.holding = False
-        """While set, the client gets no further window for this call."""
-        self.backlog = 0
-        self._window = _SMALL_WINDOW
-        self._consumed = 0
+        self._prefix = b""
         self._parts: list[bytes] = []
-        self._buffered, self._needed = 0, PREFIX.size
-        self._outgoing: deque[Buffer] = deque()
-        self._started = False
-        self._trailers: list[tuple[bytes, bytes]] | None = None
+        self._size = self._missing = 0
 
     def metadata(self, key: bytes) -> bytes:
-        """A binary metadata value."""
+        """A binary metadata value, which comes after a zero byte or else in base64."""
         try:
-            return base64.b64decode(self._headers[key] + b"==")
+            value = self._metadata[key]
+            return value[1:] if value[:1] == b"\0" else base64.b64decode(value + b"==")
         except (KeyError, ValueError):
             raise refusal(f"the call lacks a readable {key.decode()}") from None
 
@@ -78,223 +61,107 @@ class Call:
     def send_framed(self, *parts: Buffer) -> None:
         """Send bytes that already hold their messages' prefixes."""
         if not self.over:
-            self._outgoing.extend(parts)
+            self.outgoing.extend(parts)
             self.backlog += sum(map(len, parts))
             self.connection.wants_to_write(self)
 
     def finish(self, failure: Failure | None = None) -> None:
         if self.over:
             return
-        self._trailers = _OK_TRAILERS
+        self.trailers = _OK_TRAILERS
         if failure is not None:
             text = urllib.parse.quote(failure.message[:_MAX_STATUS_TEXT], " ,:;()[]'/").strip()
-            self._trailers = [
-                (b"grpc-status", b"%d" % failure.code),
-                (b"grpc-message", text.encode()),
-            ]
+            self.trailers = encode_headers(
+                (b"grpc-status", b"%d" % failure.code), (b"grpc-message", text.encode())
+            )
         self._silence()
         self.connection.wants_to_write(self)
 
     def widen(self) -> None:
-        """This connection carries bulk bytes: let the client send far ahead."""
-        self._window = _BULK_WINDOW
         self.connection.widen()
 
     def release(self) -> None:
         self.holding = False
         self.connection.wants_to_write(self)
 
-    def cancel(self, failure: Failure | None = None) -> None:
+    def refuse(self, error: FailureError | DecodeError) -> None:
         on_cancel = self.on_cancel
-        if failure is not None:
-            self.finish(failure)
-        self._silence()
+        self.finish(Failure.from_exception(error, "unreadable message"))
         on_cancel()
 
     def _silence(self) -> None:
-        self.over, self.holding = True, False
-        self._parts = []
+        self.over, self.holding, self._parts, self.on_part = True, False, [], None
         self.on_message = self.on_end = self.on_cancel = self.on_drain = _ignore
 
-    def _receive(self, data: bytes, flow: int) -> None:
-        self._consumed += flow
-        if self._consumed > self._window // 4:
-            self.connection.wants_to_write(self)
-        if self.over:
-            return
-        if self._parts:
-            self._parts.append(data)
-            self._buffered += len(data)
-            if self._buffered < self._needed:
-                return
-            data, self._parts = b"".join(self._parts), []
-        at, end = 0, len(data)
-        while at < end and not self.over:
-            needed = PREFIX.size
-            if end - at >= needed:
-                compressed, size = PREFIX.unpack_from(data, at)
-                if compressed:
-                    raise refusal("Byways takes no compressed messages", Code.UNIMPLEMENTED)
-                if size > self.max_message:
-                    text = f"a message of {size} bytes is over the limit of {self.max_message}"
-                    raise refusal(text, Code.RESOURCE_EXHAUSTED)
-                needed += size
-            if end - at < needed:
-                self._parts, self._buffered, self._needed = [data[at:]], end - at, needed
-                return
-            self.on_message(data[at + PREFIX.size : at + needed])
-            at += needed
+    def reset(self) -> None:
+        on_cancel = self.on_cancel
+        self._silence()
+        on_cancel()
 
-    def _end(self) -> None:
-        if self._parts:
-            raise refusal("the call ended in the middle of a message")
+    def drained(self) -> None:
+        self.on_drain()
+
+    def ended(self) -> None:
+        if self._missing or self._prefix:
+            return self.refuse(refusal("the call ended in the middle of a message"))
         self.on_end()
 
-    def _write(self, http: h2.connection.H2Connection, congested: bool) -> bool:
-        """Write what the windows allow. Returns whether nothing is left waiting."""
-        if self._consumed > self._window // 4 and not (self.holding or self.over):
-            http.increment_flow_control_window(self._consumed, self.stream)
-            self._consumed = 0
-        if not self._started and (self._outgoing or self._trailers):
-            self._started = True
-            http.send_headers(self.stream, _RESPONSE_HEADERS)
-        while self._outgoing and not congested:
-            room = min(http.local_flow_control_window(self.stream), http.max_outbound_frame_size)
-            if room <= 0:
-                break
-            part = self._outgoing.popleft()
-            if len(part) > room:
-                self._outgoing.appendleft(memoryview(part)[room:])
-                part = memoryview(part)[:room]
-            http.send_data(self.stream, cast(bytes, part))
-            self.backlog -= len(part)
-        if self._trailers and not self._outgoing:
-            http.send_headers(self.stream, self._trailers, end_stream=True)
-            self._trailers = None
-        return not self._outgoing
+    def received(self, data: bytes, start: int, stop: int) -> None:
+        try:
+            while start < stop and not self.over:
+                if not self._missing:
+                    if self._prefix or stop - start < 5:
+                        taken = min(5 - len(self._prefix), stop - start)
+                        self._prefix += data[start : start + taken]
+                        if len(self._prefix) < 5:
+                            return
+                        (compressed, size), self._prefix = PREFIX.unpack(self._prefix), b""
+                        start += taken
+                    else:
+                        compressed, size = PREFIX.unpack_from(data, start)
+                        start += 5
+                    if compressed or size > self.max_message:
+                        raise self._unacceptable(compressed, size)
+                    if size <= stop - start and self.on_part is None:
+                        self.on_message(data[start : start + size])
+                        start += size
+                        continue
+                    self._size = self._missing = size
+                    if size > http2.SMALL_WINDOW and self.on_part is None and not self.holding:
+                        self.connection.advance(self, size)
+                start = self._take_part(data, start, min(stop, start + self._missing))
+        except (FailureError, DecodeError) as error:
+            self.refuse(error)
+
+    def _take_part(self, data: bytes, start: int, stop: int) -> int:
+        offset = self._size - self._missing
+        self._missing -= stop - start
+        if self.on_part is not None:
+            self.on_part(memoryview(data)[start:stop], offset, self._size)
+        else:
+            self._parts.append(data[start:stop])
+            if not self._missing:
+                message, self._parts = b"".join(self._parts), []
+                self.on_message(message)
+        return stop
+
+    def _unacceptable(self, compressed: int, size: int) -> FailureError:
+        if compressed:
+            return refusal("Byways takes no compressed messages", Code.UNIMPLEMENTED)
+        text = f"a message of {size} bytes is over the limit of {self.max_message}"
+        return refusal(text, Code.RESOURCE_EXHAUSTED)
 
 
-class Connection(asyncio.Protocol):
+class Connection(http2.Connection):
     """Gives each new `Call` to `serve`, which may refuse it by raising `FailureError`."""
 
     def __init__(self, serve: Callable[[Call], None]) -> None:
+        super().__init__()
         self._serve = serve
-        config = h2.config.H2Configuration(
-            client_side=False,
-            validate_outbound_headers=False,
-            normalize_outbound_headers=False,
-            validate_inbound_headers=False,
-            normalize_inbound_headers=False,
-        )
-        self._http = h2.connection.H2Connection(config)
-        self._http.local_settings.max_concurrent_streams = 1 << 16
-        self._http.local_settings.acknowledge()
-        self._calls: dict[int, Call] = {}
-        self._writers: dict[int, Call] = {}
-        self._consumed = 0
-        self._scheduled = self._congested = self._wide = False
-        self.heard = True
-        """Set whenever bytes arrive. Whoever watches for silence clears it."""
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        self.transport.set_write_buffer_limits(4 << 20)
-        self._loop = asyncio.get_running_loop()
-        self._http.initiate_connection()
-        self._http.update_settings({SettingCodes.MAX_FRAME_SIZE: _MAX_FRAME})
-        self._http.max_inbound_frame_size = _MAX_FRAME  # A client may use it before its ACK.
-        self._http.increment_flow_control_window(_CONNECTION_WINDOW)
-        self.flush()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        calls, self._calls, self._writers = self._calls, {}, {}
-        for call in calls.values():
-            call.cancel()
-
-    def pause_writing(self) -> None:
-        self._congested = True
-
-    def resume_writing(self) -> None:
-        self._congested = False
-        self._schedule()
-
-    def ping(self) -> None:
-        if not self.transport.is_closing():
-            self._http.ping(b"byways..")
-            self._schedule()
-
-    def widen(self) -> None:
-        if not self._wide:
-            self._wide = True
-            self._http.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: _BULK_WINDOW})
-
-    def wants_to_write(self, call: Call) -> None:
-        if call.stream in self._calls:
-            self._writers[call.stream] = call
-            self._schedule()
-
-    def _schedule(self) -> None:
-        if not self._scheduled:
-            self._scheduled = True
-            self._loop.call_soon(self.flush)
-
-    def data_received(self, data: bytes) -> None:
-        self.heard = True
+    def open_stream(self, number: int, headers: dict[bytes, bytes]) -> None:
+        self.adopt(call := Call(self, number, headers))
         try:
-            events = self._http.receive_data(data)
-        except h2.exceptions.H2Error as error:
-            logger.info("closed a connection that broke the rules of HTTP/2: %s", error)
-            self.transport.abort()
-            return
-        if any(type(event) is h2.events.ConnectionTerminated for event in events):
-            self.transport.close()
-            return
-        for event in events:
-            call = self._calls.get(getattr(event, "stream_id", 0))
-            try:
-                if type(event) is h2.events.DataReceived:
-                    self._consumed += event.flow_controlled_length
-                    if call is not None:
-                        call._receive(event.data, event.flow_controlled_length)
-                elif type(event) is h2.events.RequestReceived:
-                    call = Call(self, event.stream_id, dict(event.headers))
-                    self._calls[event.stream_id] = call
-                    self._serve(call)
-                elif call is not None and type(event) is h2.events.StreamEnded:
-                    call._end()
-                elif call is not None and type(event) is h2.events.StreamReset:
-                    self._forget(call)
-                    call.cancel()
-            except (FailureError, DecodeError) as error:
-                assert call is not None
-                call.cancel(Failure.from_exception(error, "unreadable message"))
-        self._schedule()
-
-    def _forget(self, call: Call) -> None:
-        self._calls.pop(call.stream, None)
-        self._writers.pop(call.stream, None)
-
-    def flush(self) -> None:
-        self._scheduled = False
-        if self.transport.is_closing():
-            return
-        if self._consumed > _CONNECTION_WINDOW // 2:
-            self._http.increment_flow_control_window(self._consumed)
-            self._consumed = 0
-        drained = []
-        for call in list(self._writers.values()):
-            backlog = call.backlog
-            try:
-                if call._write(self._http, self._congested):
-                    del self._writers[call.stream]
-                    if call.over:
-                        self._forget(call)
-            except h2.exceptions.StreamClosedError:
-                self._forget(call)
-                call.cancel()
-            if call.backlog < backlog:
-                drained.append(call)
-        if data := self._http.data_to_send():
-            self.transport.write(data)
-        for call in drained:
-            call.on_drain()
+            self._serve(call)
+        except (FailureError, DecodeError) as error:
+            call.refuse(error)

@@ -23,12 +23,15 @@ def opening(number: int, size: int) -> bytes:
     return varint(number << 3 | 2) + varint(size)
 
 
-def chunk_data(message: bytes | memoryview) -> bytes | memoryview:
-    """The data in a `HostBufferChunk`, without copying it."""
-    for width in range(2, 7):
-        if len(message) >= width and message[:width] == opening(1, len(message) - width):
-            return memoryview(message)[width:]
-    return pb.HostBufferChunk.FromString(bytes(message)).data
+def chunk_data(piece: memoryview, offset: int, size: int) -> memoryview | None:
+    """The data in a piece of a `HostBufferChunk` of `size` bytes. None if it is not one."""
+    if offset > 6 or size == 0:
+        return piece
+    for width in range(2, min(size, 6) + 1):
+        if len(head := opening(1, size - width)) == width:
+            head = head[offset : offset + len(piece)]
+            return piece[len(head) :] if piece[: len(head)] == head else None
+    return None
 
 
 def first_unknown_field(request: pb.Request) -> int | None:

@@ -109,9 +109,16 @@ class Service:
             uploads.end(upload)
             _answer(call)
 
+        def take(piece: memoryview, offset: int, size: int) -> None:
+            data = chunk_data(piece, offset, size)
+            if data is None:
+                uploads.fail(upload, "a host buffer brought an unreadable chunk")
+            else:  # A small piece must not keep all the bytes that it came with in memory.
+                uploads.add(upload, data if 2 * len(data) > len(piece.obj) else bytes(data))  # type: ignore[arg-type]
+
         call.widen()
         call.max_message = MAX_CHUNK_BYTES
-        call.on_message = lambda message: uploads.add(upload, chunk_data(message))
+        call.on_part = take
         call.on_end, call.on_cancel = end, lambda: uploads.end(upload)
 
     def _look_up(self, call: Call, message: bytes) -> None:
