@@ -162,11 +162,11 @@ def test_roles_exit_after_the_grace_period_without_their_manager(roles):
 
 
 def test_two_workers_that_claim_one_place_are_told(roles):
-    manager, first = roles.manager(), roles.worker(0, "--hosts=2")
+    manager, first = roles.manager("--worker-timeout=3"), roles.worker(0, "--hosts=2")
     manager.wait_for("slice 0 host 0 joined")
     assert "same --hosts and --devices" in roles.worker(0, "--hosts=3", "--host=1").finish(1)
-    roles.worker(0, "--hosts=2")
-    assert "Give each worker its own --slice and --host" in first.finish(1)
+    assert "Give each worker its own --slice and --host" in roles.worker(0, "--hosts=2").finish(1)
+    assert first.poll() is None
 
 
 def test_a_spare_takes_the_old_device_ids_and_restarts_run_out(start_cluster):

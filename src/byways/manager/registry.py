@@ -59,6 +59,8 @@ class Registry:
         self._members: dict[Peer, _Member] = {}
         self._tenants: dict[Peer, _Tenant] = {}
         """In the order of their arrival, which is the order in which they get slices."""
+        self._contenders: dict[Peer, _Member] = {}
+        """Workers whose place is taken, perhaps by one that is dead and not yet missed."""
         self._watchers: set[Peer] = set()
         self._fenced: dict[tuple[int, int], mem.WorkerInfo] = {}
         self._ready = 0
@@ -86,6 +88,7 @@ class Registry:
 
     def disconnect(self, peer: Peer) -> None:
         self._watchers.discard(peer)
+        self._contenders.pop(peer, None)
         if member := self._members.get(peer):
             self._remove(member, "closed its connection")
         if tenant := self._tenants.pop(peer, None):
@@ -103,6 +106,15 @@ class Registry:
                 self._fenced[member.info.slice, member.info.host] = member.info
                 self.outbox.append((member.peer, mem.Fence(f"it {reason}", final=False)))
                 self._remove(member, reason)
+        for contender in list(self._contenders.values()):
+            contender.silence += elapsed
+            if contender.silence > self._timeout + 1:  # A dead holder would be gone by now.
+                reason = (
+                    f"a living worker is already slice {contender.info.slice} host "
+                    f"{contender.info.host}. Give each worker its own --slice and --host"
+                )
+                self.outbox.append((contender.peer, mem.Fence(reason, final=True)))
+                del self._contenders[contender.peer]
         for physical in self._slices.values():
             self._changed |= physical.cooling > 0
             physical.cooling -= elapsed if physical.cooling > 0 else 0
@@ -123,12 +135,9 @@ class Registry:
                     return
                 del self._members[earlier.peer], physical.members[info.host]
             else:
-                reason = (
-                    f"another worker ({info.hostname}, pid {info.pid}) joined as {where}. Give "
-                    "each worker its own --slice and --host"
-                )
-                self.outbox.append((earlier.peer, mem.Fence(reason, final=True)))
-                self._remove(earlier, "was replaced")
+                logger.warning("%s is taken: pid %d on %s waits", where, info.pid, info.hostname)
+                self._contenders[member.peer] = member
+                return
         if physical is None or not physical.members:
             physical = self._slices[info.slice] = _Slice(info.shape)
         if info.shape != physical.shape or not 0 <= info.host < info.shape.hosts:
@@ -150,6 +159,10 @@ class Registry:
         del self._members[member.peer], self._slices[info.slice].members[info.host]
         for tenant in self._tenants.values():
             self._revoke(tenant, info, reason)
+        for contender in list(self._contenders.values()):
+            if (contender.info.slice, contender.info.host) == (info.slice, info.host):
+                contender.silence = 0.0
+                self._join(self._contenders.pop(contender.peer))
 
     def _revoke(self, tenant: _Tenant, info: mem.WorkerInfo, reason: str, keep: str = "") -> None:
         """End the tenant's lease on a worker's slice, unless it includes incarnation `keep`."""
