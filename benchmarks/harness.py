@@ -1,0 +1,103 @@
+"""Starting Byways and its peers, and turning their samples into rows."""
+
+import contextlib
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import byways
+
+HERE = Path(__file__).parent
+ENV = os.environ | {
+    "JAX_PLATFORMS": "cpu",
+    "IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS": "true",
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "BYWAYS_PLUGIN": "0",
+    "PYTHONPATH": os.pathsep.join(
+        filter(None, [str(HERE.parent / "examples"), os.getenv("PYTHONPATH")])
+    ),
+}
+TIMEOUT = 900
+
+
+@dataclass
+class Row:
+    """Seconds for one piece of work, on Byways and on a peer."""
+
+    work: str
+    peer: str
+    target: float | None = None
+    """The least speed that Byways should have, as a multiple of the peer's."""
+    ours: list[float] = field(default_factory=list)
+    theirs: list[float] = field(default_factory=list)
+
+    @property
+    def ratio(self):
+        return statistics.median(self.theirs) / statistics.median(self.ours)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+@contextlib.contextmanager
+def started(script, *arguments, env=None, python=(sys.executable,)):
+    command = [*python, "-u", str(HERE / script), *map(str, arguments)]
+    with subprocess.Popen(
+        command, env=ENV | (env or {}), stdout=subprocess.PIPE, text=True
+    ) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def result_of(child):
+    """A script's last line is its result."""
+    output, _ = child.communicate(timeout=TIMEOUT)
+    if child.returncode:
+        raise SystemExit(f"{' '.join(child.args)} failed with status {child.returncode}")
+    return json.loads(output.splitlines()[-1])
+
+
+def run_script(script, *arguments, **options):
+    with started(script, *arguments, **options) as child:
+        return result_of(child)
+
+
+def on_byways(slices, hosts, *workloads):
+    with byways.Cluster(slices, hosts, activate=False) as cluster:
+        return run_script("workloads.py", *workloads, env=cluster.env)
+
+
+@contextlib.contextmanager
+def controllers(processes, script, *arguments):
+    """One process for each host, as `jax.distributed` has it."""
+    port = free_port()
+    with contextlib.ExitStack() as stack:
+        worlds = [{"CONTROLLER": f"{port} {processes} {rank}"} for rank in range(processes)]
+        yield [stack.enter_context(started(script, *arguments, env=env)) for env in worlds]
+
+
+def on_controllers(processes, *workloads):
+    with controllers(processes, "workloads.py", *workloads) as children:
+        return [result_of(child) for child in children][0]  # noqa: RUF015
+
+
+def compare(rows, ours, theirs, rounds):
+    """Take turns, so that a change in the machine's speed falls on both. `rows` is by name."""
+    for _ in range(rounds):
+        mine, peers = ours(), theirs()
+        for name, row in rows.items():
+            row.ours += mine[name]
+            row.theirs += peers[name]
+        for name in mine.keys() & peers.keys() - rows.keys():  # Values that must agree.
+            if abs(mine[name] - peers[name]) > 1e-3 * abs(peers[name]):
+                raise SystemExit(f"{name} is {mine[name]} on Byways and {peers[name]} on its peer")
+    return list(rows.values())

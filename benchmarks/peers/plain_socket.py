@@ -1,0 +1,30 @@
+"""256 MiB from one process to another over TCP, into new memory each time."""
+
+import json
+import os
+import socket
+import time
+
+import numpy as np
+
+SIZE, SAMPLES = 256 << 20, 5
+
+if __name__ == "__main__":
+    listener = socket.create_server(("127.0.0.1", 0))
+    if os.fork() == 0:
+        sender, data = socket.create_connection(listener.getsockname()), np.ones(SIZE, np.uint8)
+        while sender.recv(1):
+            sender.sendall(data)
+        os._exit(0)
+    receiver, times = listener.accept()[0], []
+    for _ in range(SAMPLES + 1):
+        started = time.perf_counter()
+        receiver.send(b"!")
+        memory, filled = np.empty(SIZE, np.uint8), 0
+        while filled < SIZE:
+            filled += receiver.recv_into(memory[filled:])
+        times.append(time.perf_counter() - started)
+        assert memory.all()
+    receiver.close()
+    os.wait()
+    print(json.dumps({"slice_to_slice": times[1:]}))

@@ -1,0 +1,75 @@
+"""From a killed worker to the next finished step of the demo, on 2 hosts.
+
+python recovery.py byways             kills a slice under the elastic example, several times
+python recovery.py restart FOLDER     one controller of a job that resumes from a checkpoint
+"""
+
+import json
+import logging
+import os
+import pickle
+import signal
+import sys
+import time
+from pathlib import Path
+
+import jax
+
+import train_transformer as model
+
+KILLS = 4
+
+
+def on_byways():
+    import pathwaysutils
+    from pathwaysutils.elastic import manager
+
+    import byways
+    from elastic_training import Trainer
+
+    logging.getLogger(manager.__name__).setLevel(logging.CRITICAL)
+    times, killed, whole_steps = [], None, 0
+
+    def report(step, loss, slices):
+        nonlocal killed, whole_steps
+        whole_steps = whole_steps + 1 if slices == 2 else 0
+        if killed is not None:
+            times.append(time.perf_counter() - killed)
+            killed = None
+        elif whole_steps == 12:
+            killed, whole_steps = time.perf_counter(), 0
+            os.kill(cluster.pids["worker-1-0"], signal.SIGKILL)
+
+    with byways.Cluster(2, elastic_slices=1, log_level="error") as cluster:
+        pathwaysutils.initialize()
+        elastic = manager.Manager()
+        train = elastic.elastic_retry(minimum_slice_count=1, poll_interval=0.2)(
+            Trainer(elastic).train
+        )
+        train(lambda _: len(times) < KILLS, report)
+    print(json.dumps({"cold": times[:1], "warm": times[1:]}))
+
+
+def as_controller(folder):
+    from workloads import connect, mesh_of, place
+
+    jax.config.update("jax_compilation_cache_dir", f"{folder}/cache")
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    connect()
+    checkpoint, mesh, text = Path(folder, "checkpoint"), mesh_of(2), model.read_text()
+    state = (
+        pickle.loads(checkpoint.read_bytes()) if checkpoint.exists() else model.initial_state(2, 64)
+    )
+    step, first = model.compile_step(state, mesh), int(state["step"])
+    state = jax.tree.map(place, state, model.state_shardings(state, mesh))
+    for index in range(first, 10**9):
+        state, loss = step(state, place(model.batch_at(text, index), model.batch_sharding(mesh)))
+        print("step", index, loss.addressable_data(0))
+        if index % 5 == 4 and jax.process_index() == 0:
+            local = jax.device_get(jax.tree.map(lambda x: x.addressable_data(0), state))
+            checkpoint.with_suffix(".new").write_bytes(pickle.dumps(local))
+            checkpoint.with_suffix(".new").replace(checkpoint)
+
+
+if __name__ == "__main__":
+    on_byways() if sys.argv[1] == "byways" else as_controller(sys.argv[2])

@@ -1,0 +1,82 @@
+"""Results as Markdown tables, and as a plot."""
+
+import statistics
+
+
+def duration(seconds):
+    unit, scale = next(
+        (u, s) for u, s in (("s", 1), ("ms", 1e3), ("µs", 1e6)) if seconds * s >= 1 or s > 1e3
+    )
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def summary(samples):
+    """The median, and half the distance between the quartiles."""
+    median = statistics.median(samples)
+    low, _, high = (
+        statistics.quantiles(samples, method="inclusive") if len(samples) > 1 else [median] * 3
+    )
+    return duration(median) + (f" ±{(high - low) / 2 / median:.0%}" if len(samples) > 1 else "")
+
+
+def table(*rows):
+    lines = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def comparison(rows):
+    def verdict(row):
+        return (
+            f"{row.target:.2f}x: {'met' if row.ratio >= row.target else '**missed**'}"
+            if row.target
+            else ""
+        )
+
+    cells = [
+        (r.work, r.peer, summary(r.ours), summary(r.theirs), f"{r.ratio:.2f}x", verdict(r))
+        for r in rows
+    ]
+    return table(("Work", "Peer", "Byways", "The peer", "Speed", "Target"), *cells)
+
+
+def parity(curves):
+    """`curves` has, for each number of hosts, a row for each amount of work in ms."""
+    lines = [("Work per call", *(f"{ms:g} ms" for ms in next(iter(curves.values()))), "0.9x from")]
+    for hosts, rows in curves.items():
+        enough = [
+            ms for ms in rows if all(r.ratio >= 0.9 for other, r in rows.items() if other >= ms)
+        ]
+        ratios = [f"{row.ratio:.2f}x" for row in rows.values()]
+        lines.append((f"{hosts} hosts", *ratios, f"{enough[0]:g} ms" if enough else "not reached"))
+    return table(*lines)
+
+
+def plot(rows, curves, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure((12, 4.6), layout="constrained")
+    bars, lines = figure.subplots(1, 2, width_ratios=(1, 1))
+    rows = [row for row in rows if row.target][::-1]
+    labels = [f"{row.work} / {row.peer}" for row in rows]
+    drawn = bars.barh(labels, [row.ratio for row in rows], color="#4c78a8")
+    bars.bar_label(drawn, fmt="%.2fx", padding=8, fontsize=8)
+    bars.scatter(
+        [row.target for row in rows],
+        labels,
+        marker="|",
+        s=200,
+        color="#e45756",
+        label="target",
+        zorder=3,
+    )
+    bars.axvline(1, color="gray", linewidth=0.8)
+    bars.set(xscale="log", xlim=(0.1, 50), xlabel="speed, as a multiple of the peer's")
+    bars.tick_params(axis="y", labelsize=8)
+    bars.legend()
+    for hosts, curve in curves.items():
+        lines.plot(list(curve), [row.ratio for row in curve.values()], "o-", label=f"{hosts} hosts")
+    lines.axhline(0.9, color="#e45756", linewidth=0.8, label="0.9x")
+    lines.set(xscale="log", ylim=(0, None), xlabel="work per call (ms)")
+    lines.set(ylabel="speed, as a multiple of multi-controller JAX's")
+    lines.legend()
+    figure.savefig(path, dpi=110)

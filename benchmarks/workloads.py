@@ -1,0 +1,204 @@
+"""The programs that are timed. The same code runs on Byways and under `jax.distributed`.
+
+python workloads.py NAME...    prints, as JSON, samples of the seconds that each call took
+"""
+
+import json
+import os
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import train_transformer as model
+
+SAMPLES = 5
+MIB = 1 << 20
+
+
+def connect():
+    model.register_backend()
+    if "CONTROLLER" in os.environ:
+        port, processes, rank = map(int, os.environ["CONTROLLER"].split())
+        jax.config.update("jax_cpu_collectives_implementation", "gloo")
+        address = f"127.0.0.1:{port}"
+        jax.distributed.initialize(
+            address,
+            processes,
+            rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
+        )
+
+
+def place(value, sharding):
+    """Unlike `device_put`, this does not make controllers compare their copies."""
+    return jax.make_array_from_callback(np.shape(value), sharding, np.asarray(value).__getitem__)
+
+
+def chained(step, state, calls, samples=SAMPLES):
+    """Returns the samples and the final state. The first batch of calls warms up."""
+    times = []
+    for _ in range(samples + 1):
+        started = time.perf_counter()
+        for _ in range(calls):
+            state = step(state)
+        jax.block_until_ready(state)
+        times.append((time.perf_counter() - started) / calls)
+    return times[1:], state
+
+
+def timed(action, samples=SAMPLES):
+    return chained(lambda _: action(), None, 1, samples)[0]
+
+
+def counted(body, each, calls, samples=SAMPLES):
+    """Time `body`, which adds `each` to a scalar on every device, and check that it did."""
+    mesh, spec = jax.sharding.Mesh(np.array(jax.devices()), "x"), jax.P("x")
+    step = jax.jit(jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))
+    zeros = place(np.zeros(jax.device_count(), np.int32), jax.NamedSharding(mesh, spec))
+    times, x = chained(step, zeros, calls, samples)
+    assert x.addressable_data(0).item() == each * calls * (samples + 1)
+    return times
+
+
+def reduce_and_add(x):
+    return jax.lax.psum(x, "x") // jax.device_count() + 1
+
+
+def op_by_op():
+    return {"op_by_op": counted(reduce_and_add, 1, 2000)}
+
+
+def fused():
+    def body(x):
+        for _ in range(128):
+            x = reduce_and_add(x)
+        return x
+
+    return {"fused": counted(body, 128, 25)}
+
+
+def spin(x, rounds):
+    """Work that cannot be optimized away, and is 0."""
+    values = jax.lax.fori_loop(0, rounds, lambda _, v: jnp.sin(v), jnp.full(16, x[0], np.float32))
+    return (values.sum() > 1e30).astype(np.int32)
+
+
+def calibrate():
+    rounds, work = 100_000, jax.jit(spin, static_argnums=1)
+    return {"seconds": min(timed(lambda: work(np.ones(1, np.int32), rounds))) / rounds}
+
+
+def parity(seconds_per_round, *milliseconds):
+    results = {}
+    for ms in map(float, milliseconds):
+        rounds = round(ms / 1e3 / float(seconds_per_round))
+        results[f"parity {ms:g}"] = counted(
+            lambda x, rounds=rounds: reduce_and_add(x + spin(x, rounds)),
+            1,
+            max(round(200 / (ms + 0.3)), 3),
+            3,
+        )
+    return results
+
+
+def training(name, layers, width, rows, mesh):
+    text, state = model.read_text(), model.initial_state(layers, width)
+    step, steps = model.compile_step(state, mesh), iter(range(10**9))
+    state = jax.tree.map(place, state, model.state_shardings(state, mesh))
+
+    def advance(carried):
+        batch = model.batch_at(text, next(steps))[:rows]
+        return step(carried[0], place(batch, model.batch_sharding(mesh)))
+
+    times, (state, loss) = chained(advance, (state, None), 12)
+    arrays = len(jax.tree.leaves(state))
+    return {name: times, f"{name} loss": loss.addressable_data(0).item(), f"{name} arrays": arrays}
+
+
+def mesh_of(data):
+    return jax.sharding.Mesh(np.array(jax.devices()).reshape(data, -1), ("data", "model"))
+
+
+def train_step():
+    results = training("train_step", 9, 32, 12, mesh_of(2))
+    assert results["train_step arrays"] > 200
+    return results
+
+
+def demo_step():
+    return training("demo_step", 2, 64, model.BATCH, mesh_of(2))
+
+
+def add_one(x):
+    return x + 1
+
+
+def chain():
+    times, x = chained(jax.jit(add_one), jnp.int32(0), 5000)
+    assert x == 5000 * (SAMPLES + 1)
+    return {"chain": times}
+
+
+def round_trips(call):
+    """`call` returns 1, 2, 3..."""
+    medians, tails, count = [], [], 0
+    for _ in range(SAMPLES + 1):
+        times = []
+        for _ in range(1000):
+            started = time.perf_counter()
+            value = call()
+            times.append(time.perf_counter() - started)
+            assert value == (count := count + 1)
+        medians.append(np.median(times))
+        tails.append(np.percentile(times, 99))
+    return {"round_trip": medians[1:], "round_trip_p99": tails[1:]}
+
+
+def round_trip():
+    step, x = jax.jit(add_one), jnp.int32(0)
+
+    def call():
+        nonlocal x
+        x = step(x)
+        return np.asarray(x)
+
+    return round_trips(call)
+
+
+def random_bytes(size):
+    return np.frombuffer(np.random.default_rng(0).bytes(size), np.uint8)
+
+
+def slice_to_slice():
+    value, (source, target) = random_bytes(256 * MIB), jax.devices()
+    x = jax.device_put(value, source)
+    times = timed(lambda: jax.device_put(x, target))
+    assert np.array_equal(jax.device_put(x, target), value)
+    return {"slice_to_slice": times}
+
+
+def host_transfers(check="yes"):
+    results, device = {}, jax.devices()[0]
+    for name, count in (("one", 1), ("many", 200)):
+        values = np.split(random_bytes(256 * MIB if count == 1 else count * MIB), count)
+        results[f"upload_{name}"] = timed(lambda values=values: jax.device_put(values, device))
+        arrays = jax.device_put(values, device)
+
+        def fetch(arrays=arrays):  # The client remembers what it has fetched, so read copies.
+            return jax.device_get(jax.device_put(arrays, device, may_alias=False))
+
+        results[f"fetch_{name}"] = timed(fetch)
+        assert check == "no" or all(map(np.array_equal, fetch(), values))
+    return results
+
+
+if __name__ == "__main__":
+    connect()
+    results = {}
+    for name, *arguments in (word.split(":") for word in sys.argv[1:]):
+        results |= globals()[name](*arguments)
+    print(json.dumps(results))
