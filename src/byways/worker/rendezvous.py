@@ -29,8 +29,8 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _is_own(connection: Connection) -> bool:
-    sock = connection.transport.get_extra_info("socket")
+def _is_own(call: Call) -> bool:
+    sock = call.connection.transport.get_extra_info("socket")
     pid, _, _ = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return bool(pid == os.getpid())
 
@@ -60,7 +60,7 @@ class Rendezvous:
         return self._connections[-1]
 
     def _serve(self, call: Call) -> None:
-        if not _is_own(call.connection):
+        if not _is_own(call):
             raise refusal("this socket belongs to another process", Code.PERMISSION_DENIED)
         if not self._server.is_serving():
             raise refusal("the gang was dissolved", Code.ABORTED)
