@@ -1,0 +1,229 @@
+"""One client's colocated functions on this host, and the calls of them that are under way."""
+
+import contextlib
+import functools
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent import futures
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from byways.errors import Failure
+from byways.link.colocated import CallFunction, ConcludeCall, DefineFunction, DropFunction
+from byways.link.instructions import PROXY_SEAT, Done
+from byways.worker import shards
+from byways.worker.assembly import derive
+from byways.worker.blocks import Block, when_all_done
+from byways.worker.formation import Host
+from byways.worker.inbox import Inbox
+from byways.worker.platforms import Shard
+from byways.worker.sidecar.child import Answer, Child, Trouble
+
+
+class _Function(NamedTuple):
+    definition: DefineFunction
+    code: Block
+
+
+@dataclass(slots=True, eq=False)
+class _Call:
+    order: CallFunction
+    function: _Function
+    arguments: list[Block]
+    results: list[Block]
+    """Emptied when they are completed."""
+    values: list[list[Shard]] = field(default_factory=list)
+    ran: bool = False
+    lost: futures.Future[Any] = field(default_factory=futures.Future)
+
+
+class Sidecar:
+    """Public methods are for the dispatch thread, and never wait.
+
+    The process starts with the first call, and again with the first after a crash.
+    """
+
+    def __init__(self, host: Host, blocks: dict[int, Block], inbox: Inbox) -> None:
+        self._host, self._blocks, self._inbox = host, blocks, inbox
+        self._functions: dict[int, _Function] = {}
+        self._calls: dict[int, _Call] = {}
+        """By token, until they have both run and been concluded."""
+        self._streams: dict[int | None, deque[Callable[[], None]]] = {}
+        """Those with work, each of which has a thread."""
+        self._child: Child | None = None
+        self._lock = threading.RLock()
+
+    def handlers(self) -> dict[type, Callable[[Any], None]]:
+        return {
+            DefineFunction: self._define,
+            CallFunction: self._call,
+            ConcludeCall: self._conclude,
+            DropFunction: self._drop,
+        }
+
+    def lose(self, seats: set[int] | None, error: Failure) -> None:
+        """Fail the calls that these seats take part in, or all."""
+        with self._lock:
+            doomed = [
+                self._calls.pop(token)
+                for token, call in list(self._calls.items())
+                if seats is None or not seats.isdisjoint(call.order.seats)
+            ]
+            for call in doomed:
+                call.lost.set_result(None)
+        for call in doomed:
+            self._settle(call, error)
+            self._host.report(Done(call.order.token, error))
+
+    def close(self, error: Failure) -> None:
+        self.lose(None, error)  # Now no call can start another process.
+        self._functions.clear()
+        if self._child is not None:
+            self._child.end()
+
+    def _define(self, order: DefineFunction) -> None:
+        code = self._inbox.expect(order.transfer, PROXY_SEAT)
+        self._functions[order.function] = _Function(order, code)
+
+    def _call(self, order: CallFunction) -> None:
+        function, arguments, results = self._functions[order.function], [], []
+        for handle, held in zip(order.arguments, function.definition.held, strict=True):
+            if held:  # Views, which a later donation of the argument leaves intact.
+                source = self._blocks[handle]
+                arguments.append(derive(source, Block(source.sizes), lambda v: v, self._host.name))
+        for handle, result in zip(order.results, function.definition.results, strict=True):
+            results.append(Block([math.prod(shape) * result.itemsize for shape in result.shapes]))
+            if result.shapes:
+                self._blocks[handle] = results[-1]
+        with self._lock:
+            call = self._calls[order.token] = _Call(order, function, arguments, results)
+            self._submit(order.stream, functools.partial(self._run, call))
+
+    def _conclude(self, order: ConcludeCall) -> None:
+        if call := self._calls.get(order.token):
+            self._settle(call, order.error)
+
+    def _drop(self, order: DropFunction) -> None:
+        """After every earlier call: one on any stream may be about to take over an object."""
+        del self._functions[order.function]
+
+        def drop() -> None:
+            with self._lock:
+                if child := self._child:
+                    child.drop(order.function)
+                    self._submit(None, functools.partial(_flush, child))
+
+        def passed(stream: int) -> None:
+            with self._lock:
+                busy.remove(stream)
+                if not busy:
+                    drop()
+
+        with self._lock:
+            busy = {stream for stream in self._streams if stream is not None}
+            for stream in busy:
+                self._submit(stream, functools.partial(passed, stream))
+            if not busy:
+                drop()
+
+    def _submit(self, stream: int | None, job: Callable[[], None]) -> None:
+        if stream not in self._streams:
+            self._streams[stream] = deque()
+            threading.Thread(target=self._serve, args=(stream,), name="stream", daemon=True).start()
+        self._streams[stream].append(job)
+
+    def _settle(self, call: _Call, error: Failure | None) -> None:
+        """Complete the results, unless that has been done."""
+        with self._lock:
+            results, values, call.results, call.values = call.results, call.values, [], []
+            if call.ran:
+                self._calls.pop(call.order.token, None)
+        for index, block in enumerate(results):
+            block.fill(values[index]) if error is None else block.fail(error)
+
+    # The rest runs on a stream's thread.
+
+    def _serve(self, stream: int | None) -> None:
+        while True:
+            with self._lock:
+                if not self._streams[stream]:
+                    del self._streams[stream]
+                    return
+                job = self._streams[stream].popleft()
+            job()
+
+    def _run(self, call: _Call) -> None:
+        """Even a call that has failed on another host runs, so that objects stay in step."""
+        name = call.function.definition.name.removesuffix("_output_specs_and_push_result")
+        context = f"the colocated function {name} failed on {self._host.name}"
+        try:
+            error = self._attempt(call, context)
+        except Exception as problem:
+            error = Failure.from_exception(problem, context)
+        if call.lost.done():
+            return
+        with self._lock:
+            call.ran = True
+        if error is not None or len(call.order.seats) == 1 or not call.results:
+            self._settle(call, error)
+        self._host.report(Done(call.order.token, error))
+
+    def _attempt(self, call: _Call, context: str) -> Failure | None:
+        ready: futures.Future[Failure | None] = futures.Future()
+        when_all_done([call.function.code, *call.arguments], ready.set_result)
+        futures.wait([ready, call.lost], return_when=futures.FIRST_COMPLETED)
+        if call.lost.done():
+            return None
+        if error := ready.result():
+            return error
+        if (answer := self._send(call)) is None:
+            return None
+        futures.wait([answer, call.lost], return_when=futures.FIRST_COMPLETED)
+        if call.lost.done():
+            # The function cannot be stopped, and may be waiting for the lost host. So later calls
+            # wait for it only for a time.
+            futures.wait([answer], self._host.timeout)
+            return None
+        outcome = answer.result()
+        if isinstance(outcome, Trouble):
+            reason = outcome.reason.encode(errors="backslashreplace").decode()
+            return Failure.of(outcome.code, f"{context}: {reason}")
+        buffers = (np.frombuffer(buffer, np.uint8) for buffer in outcome)
+        call.values = [
+            [_shard(next(buffers), shape, result.itemsize) for shape in result.shapes]
+            for result in call.function.definition.results
+        ]
+        return None
+
+    def _send(self, call: _Call) -> futures.Future[Answer] | None:
+        order, (definition, code) = call.order, call.function
+        arguments, call.arguments = call.arguments, []
+        with self._lock:
+            if call.lost.done():
+                return None
+            if self._child is None or self._child.death is not None:
+                python, name = self._host.sidecar_python, self._host.name
+                self._child = Child(python, name, definition.host, definition.devices)
+            child = self._child
+        views = [view for block in arguments for view in block.views()]
+        # Replicas that share their memory are sent once.
+        keys = [(view.ctypes.data, view.shape, view.strides, view.itemsize) for view in views]
+        flat = {
+            key: shards.flat_bytes(view)
+            for key, view in dict(zip(keys, views, strict=True)).items()
+        }
+        buffers = [flat[key] for key in keys]
+        return child.call(order.token, order.stream, order.function, code.view(0), buffers)
+
+
+def _shard(memory: Shard, shape: tuple[int, ...], itemsize: int) -> Shard:
+    return shards.shaped(memory, shape, itemsize) if itemsize else memory
+
+
+def _flush(child: Child) -> None:
+    with contextlib.suppress(OSError):  # The next call finds out, or tries again.
+        child.flush()

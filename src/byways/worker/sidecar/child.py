@@ -1,0 +1,168 @@
+"""The worker's end of one sidecar process, from its start to its death."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from byways.errors import Code
+from byways.launch import guard
+from byways.link.secret import SECRET_VARIABLE, TOKEN_VARIABLE
+from byways.process import PARENT_VARIABLE
+from byways.worker.sidecar import parcels
+
+logger = logging.getLogger(__name__)
+
+_WITHHELD = (SECRET_VARIABLE, TOKEN_VARIABLE, "JAX_BACKEND_TARGET")
+# A scheduler that ends a host signals all of its processes. The client must hear of the lost
+# slice, which it can recover from, and not of a crashed sidecar.
+_OUTLIVE_SECONDS = 1.0
+
+
+class Trouble(NamedTuple):
+    code: Code
+    reason: str
+
+
+Answer = list[memoryview] | Trouble
+
+
+def environment(ours: Mapping[str, str]) -> dict[str, str]:
+    kept = {name: value for name, value in ours.items() if name not in _WITHHELD}
+    return kept | {"JAX_PLATFORMS": "cpu", PARENT_VARIABLE: str(os.getpid())}
+
+
+class Child:
+    """Only `call` and `flush` may wait, and only for the sidecar to read its messages."""
+
+    def __init__(self, python: str, where: str, host: int, devices: list[int]) -> None:
+        self._python, self._where = python, where
+        self._socket, theirs = parcels.pair()
+        self._unsent: deque[parcels.Header] = deque([{"host": host, "devices": devices}])
+        self._defined: set[int] = set()
+        self._sending, self._lock = threading.Lock(), threading.Lock()
+        self._calls: dict[int, Future[Answer]] = {}
+        self._ended = False
+        self.death: Trouble | None = None
+        threading.Thread(target=self._run, args=(theirs,), name="sidecar", daemon=True).start()
+
+    def call(
+        self, token: int, stream: int, function: int, code: Any, buffers: Sequence[Any]
+    ) -> "Future[Answer]":
+        answer: Future[Answer] = Future()
+        with self._lock:
+            if self.death is not None:
+                answer.set_result(self.death)
+                return answer
+            self._calls[token] = answer
+        try:
+            self.flush()
+            with self._sending:
+                if function not in self._defined:
+                    parcels.send(self._socket, {"define": function}, [code])
+                    self._defined.add(function)
+            header = {"call": token, "function": function, "stream": stream}
+            parcels.send(self._socket, header, buffers)
+        except ConnectionError:
+            pass  # The process is dead, and its thread will say how.
+        except OSError as error:
+            reason = f"its arguments do not fit in shared memory: {error}"
+            self._answer(token, Trouble(Code.RESOURCE_EXHAUSTED, reason))
+        return answer
+
+    def drop(self, function: int) -> None:
+        """Takes effect with the next `flush` or `call`."""
+        if function in self._defined:
+            self._defined.remove(function)
+            self._unsent.append({"drop": function})
+
+    def flush(self) -> None:
+        with self._sending:
+            while self._unsent:
+                parcels.send(self._socket, self._unsent[0])
+                self._unsent.popleft()
+
+    def end(self) -> None:
+        self._ended = True
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _run(self, theirs: socket.socket) -> None:
+        """The kernel tells the guard when this thread ends, so it lasts as long as the process."""
+        try:
+            death = self._supervise(theirs)
+        except Exception as error:
+            death = Trouble(Code.ABORTED, f"the worker cannot run a sidecar: {error}")
+        if not self._ended:
+            logger.warning("colocated Python on %s: %s", self._where, death.reason)
+        self.end()
+        with self._lock:
+            self.death, calls, self._calls = death, self._calls, {}
+        for answer in calls.values():
+            answer.set_result(death)
+
+    def _supervise(self, theirs: socket.socket) -> Trouble:
+        boot = [self._python, "-Pu", str(Path(__file__).with_name("boot.py")), str(theirs.fileno())]
+        with theirs:
+            # The guard ends whatever the user's code has started, however this worker ends.
+            process = subprocess.Popen(
+                [sys.executable, "-Pm", guard.__name__, *boot],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=sys.stderr,  # The worker's log.
+                env=environment(os.environ),
+                start_new_session=True,
+            )
+        try:
+            while (fatal := self._listen()) is None:
+                pass
+            if not (fatal or self._ended):
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(_OUTLIVE_SECONDS)
+        finally:
+            process.send_signal(guard.END_SIGNAL)
+            status = process.wait()
+        if fatal:
+            reason = (
+                f"the sidecar cannot run in {self._python}. It needs jax and cloudpickle: install "
+                f"them there, or set --sidecar-python.\n{fatal}"
+            )
+            return Trouble(Code.FAILED_PRECONDITION, reason)
+        signum = status - 128 if status > 0 else -status
+        if signum in (signal.SIGTERM, signal.SIGKILL) and not self._ended:
+            time.sleep(_OUTLIVE_SECONDS)
+        how = f"exited with status {status}"
+        if signum in list(signal.Signals):
+            how = f"was killed by {signal.Signals(signum).name}"
+        return Trouble(
+            Code.ABORTED,
+            f"the sidecar process {how}; the worker's log may say why. Check that it has memory "
+            f"enough, and that {self._python} is the client's Python version. The next call "
+            "starts a new one, where objects are constructed afresh",
+        )
+
+    def _listen(self) -> str | None:
+        """Take one message. After the last, returns why the sidecar gave up, or ''."""
+        match parcels.receive(self._socket):
+            case {"answer": token, "error": error}, buffers:
+                self._answer(token, buffers if error is None else Trouble(Code.UNKNOWN, error))
+                return None
+            case {"fatal": reason}, _:
+                return str(reason)
+        return ""
+
+    def _answer(self, token: int, outcome: Answer) -> None:
+        with self._lock:
+            answer = self._calls.pop(token, None)
+        if answer is not None:
+            answer.set_result(outcome)

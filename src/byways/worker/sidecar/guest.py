@@ -1,0 +1,104 @@
+"""The sidecar's loop: it keeps functions, and runs each stream's calls on that stream's thread."""
+
+import gc
+import platform
+import socket
+import sys
+import threading
+import traceback
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from byways.worker.platforms import colocated
+from byways.worker.sidecar import parcels
+
+_IDLE_THREADS = 32
+_OUR_FILES = (__file__, colocated.__file__)
+
+
+class _UnreadableError(Exception):
+    pass
+
+
+class _Function:
+    """Unpickled once, since the user's objects live in it, and not before it is called."""
+
+    _unpickling = threading.Lock()  # It imports modules, which can deadlock across threads.
+
+    def __init__(self, code: bytes) -> None:
+        self._code = code
+        self._loaded: colocated.Function | None = None
+
+    def load(self) -> colocated.Function:
+        if self._loaded is None:
+            with self._unpickling:
+                try:
+                    self._loaded = self._loaded or colocated.Function(self._code)
+                except Exception as error:
+                    raise _UnreadableError(
+                        f"{sys.executable} (Python {platform.python_version()}, jax "
+                        f"{colocated.JAX_VERSION}) cannot unpickle it. The sidecar needs the "
+                        "client's Python and jax versions, cloudpickle, and the modules that the "
+                        "function uses: install them there, or set --sidecar-python.\n"
+                        + _traceback(error)
+                    ) from None
+        return self._loaded
+
+
+class Guest:
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._functions: dict[int, _Function] = {}
+        self._idle: OrderedDict[int, ThreadPoolExecutor] = OrderedDict()
+        """A stream keeps its thread, for the sake of what the user's code ties to one."""
+        self._lock = threading.Lock()
+
+    def serve(self) -> None:
+        """Until the worker closes the socket."""
+        while self._follow(parcels.receive(self._socket)):
+            pass
+
+    def _follow(self, message: tuple[parcels.Header, list[memoryview]] | None) -> bool:
+        match message:
+            case {"host": host, "devices": devices}, _:
+                colocated.become_host(host, devices)
+                gc.freeze()  # Keeps the collections after a drop short.
+            case {"define": number}, [code]:
+                self._functions[number] = _Function(bytes(code))
+            case {"drop": number}, _:
+                del self._functions[number]
+                gc.collect()  # Here, so that objects are finalized before any later call.
+            case {"call": token, "function": number, "stream": stream}, buffers:
+                with self._lock:
+                    thread = self._idle.pop(stream, None) or ThreadPoolExecutor(1, "colocated")
+                thread.submit(self._call, token, stream, thread, [self._functions[number], buffers])
+        return message is not None
+
+    def _call(self, token: int, stream: int, thread: ThreadPoolExecutor, job: list[Any]) -> None:
+        """Empties `job`, so that nothing of the call outlives its answer."""
+        error, results = None, []
+        try:
+            results = job[0].load().call(job[1])
+        except (_UnreadableError, colocated.ResultError) as problem:
+            error = str(problem)
+        except BaseException as problem:  # Even SystemExit ends only this call.
+            error = "it raised an exception.\n" + _traceback(problem)
+        job.clear()
+        with self._lock:
+            self._idle[stream] = thread
+            if len(self._idle) > _IDLE_THREADS:
+                self._idle.popitem(last=False)[1].shutdown(wait=False)
+        try:
+            parcels.send(self._socket, {"answer": token, "error": error}, results)
+        except OSError as problem:
+            error = f"its results do not fit in shared memory: {problem}"
+            parcels.send(self._socket, {"answer": token, "error": error})
+
+
+def _traceback(error: BaseException) -> str:
+    """From the user's first frame on."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename in _OUR_FILES:
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
