@@ -4,6 +4,7 @@ This runs in the sidecar, whose interpreter need not have Byways or its other de
 """
 
 import contextlib
+import gc
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,13 +13,15 @@ import jax
 import jax.extend.backend
 import numpy as np
 from jax.experimental.colocated_python import func_backend, serialization
-from jaxlib import _pathways
+from jaxlib import _jax, _pathways
+
+from byways.worker.platforms import spanning
+from byways.worker.sidecar.fields import pack_strings, unpack_strings
 
 JAX_VERSION = jax.__version__
 
 _STRING = np.dtypes.StringDType()
 _WIDE = ("int64", "uint64", "float64", "complex128")
-_STRING_TAG = 0x0A  # Field 1 of `StringArrayContents`, which repeats for each element.
 
 
 class ResultError(Exception):
@@ -33,6 +36,7 @@ def become_host(host: int, devices: Sequence[int]) -> None:
         "cpu", lambda: _pathways._create_cpu_client(own, hosts), fail_quietly=False
     )
     jax.devices()
+    spanning.install()
 
     # A first call stashes its result for a second program to collect. If it failed on another
     # host, nothing does, and the next attempt would trip over what is left.
@@ -45,6 +49,11 @@ def become_host(host: int, devices: Sequence[int]) -> None:
         push(uid, result)
 
     store.push = replace
+
+
+def collect() -> None:
+    gc.collect()
+    _jax.collect_garbage()
 
 
 class Function:
@@ -69,12 +78,6 @@ class Function:
             ]
 
 
-def _local_parts(spec: Any) -> list[tuple[Any, tuple[slice, ...]]]:
-    """This host's devices, in the order of the sharding's list, and the part that each holds."""
-    parts = spec.sharding.devices_indices_map(spec.shape)
-    return [(device, parts[device]) for device in spec.sharding._addressable_device_assignment]
-
-
 def _array(spec: Any, buffers: Iterator[memoryview]) -> jax.Array:
     shape, kind = spec.sharding.shard_shape(spec.shape), spec.sharding.memory_kind
     devices, shards = spec.sharding._addressable_device_assignment, []
@@ -92,7 +95,7 @@ def _array(spec: Any, buffers: Iterator[memoryview]) -> jax.Array:
 def _on(device: Any, memory_kind: str) -> Any:
     if memory_kind == device.default_memory().kind:
         return device
-    return jax.NamedSharding(jax.sharding.Mesh([device], "x"), jax.P(), memory_kind=memory_kind)
+    return serialization._unreduce_single_device_sharding(device.id, memory_kind)
 
 
 def _shards(index: int, spec: Any, result: Any) -> list[Any]:
@@ -104,22 +107,9 @@ def _shards(index: int, spec: Any, result: Any) -> list[Any]:
             f"{spec.dtype}{list(spec.shape)} was expected. Every call must return what "
             "out_specs_fn says, or else what the first call returned"
         )
-    held = {}
-    if isinstance(result, jax.Array):
-        held = {shard.device: shard for shard in result.addressable_shards}
-    packed: dict[Any, Any] = {}  # Replicas that share their memory are sent once.
-    shards = []
-    for device, part in _local_parts(spec):
-        bounds = _bounds(part, spec.shape)
-        if device in held and _bounds(held[device].index, spec.shape) == bounds:
-            values = np.asarray(held[device].data)
-        elif not held or result.is_fully_addressable or result.is_fully_replicated:  # type: ignore[union-attr]
-            values = np.asarray(result)[(*part, ...)]
-        else:
-            raise ResultError(
-                f"result {index} has the sharding {result.sharding}, where {spec.sharding} was "  # type: ignore[union-attr]
-                "expected, and a sidecar cannot fetch the shards of other hosts"
-            )
+    packed: dict[tuple[int, int], Any] = {}  # Replicas that share their memory are sent once.
+    shards: list[Any] = []
+    for values in _cut(index, spec, result):
         if spec.dtype == _STRING:
             shards.append(pack_strings(values.reshape(-1).tolist()))
         else:
@@ -128,34 +118,23 @@ def _shards(index: int, spec: Any, result: Any) -> list[Any]:
     return shards
 
 
+def _cut(index: int, spec: Any, result: Any) -> Iterator[Any]:
+    """What each of this host's devices is to hold, in the order of the sharding's list."""
+    on_devices = isinstance(result, jax.Array)
+    held = {shard.device: shard for shard in result.addressable_shards} if on_devices else {}
+    parts = spec.sharding.devices_indices_map(spec.shape)
+    for device in spec.sharding._addressable_device_assignment:
+        part, shard = parts[device], held.get(device)
+        if shard is not None and _bounds(shard.index, spec.shape) == _bounds(part, spec.shape):
+            yield np.asarray(shard.data)
+        elif not on_devices or result.is_fully_addressable or result.is_fully_replicated:
+            yield np.asarray(result)[(*part, ...)]
+        else:
+            raise ResultError(
+                f"result {index} has the sharding {result.sharding}, where {spec.sharding} was "
+                "expected, and a sidecar cannot fetch the shards of other hosts"
+            )
+
+
 def _bounds(part: Sequence[slice], shape: Sequence[int]) -> list[tuple[int, int, int]]:
     return [span.indices(size) for span, size in zip(part, shape, strict=True)]
-
-
-def pack_strings(strings: Sequence[str]) -> bytearray:
-    data = bytearray()
-    for string in strings:
-        encoded = string.encode()
-        size = len(encoded)
-        data.append(_STRING_TAG)
-        while size >= 128:
-            data.append(size & 127 | 128)
-            size >>= 7
-        data.append(size)
-        data += encoded
-    return data
-
-
-def unpack_strings(data: memoryview) -> list[str]:
-    strings, at = [], 0
-    while at < len(data):
-        if data[at] != _STRING_TAG:
-            raise ValueError("a string array is damaged")
-        size, at = 0, at + 1
-        for shift in itertools.count(0, 7):
-            size, at = size | (data[at] & 127) << shift, at + 1
-            if data[at - 1] < 128:
-                break
-        strings.append(str(data[at : at + size], "utf-8"))
-        at += size
-    return strings

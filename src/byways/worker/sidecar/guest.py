@@ -2,6 +2,7 @@
 
 import gc
 import platform
+import select
 import socket
 import sys
 import threading
@@ -14,6 +15,7 @@ from byways.worker.platforms import colocated
 from byways.worker.sidecar import parcels
 
 _IDLE_THREADS = 32
+_TIDY_SECONDS = 1.0
 _OUR_FILES = (__file__, colocated.__file__)
 
 
@@ -53,11 +55,20 @@ class Guest:
         self._idle: OrderedDict[int, ThreadPoolExecutor] = OrderedDict()
         """A stream keeps its thread, for the sake of what the user's code ties to one."""
         self._lock = threading.Lock()
+        self._untidy = False
 
     def serve(self) -> None:
         """Until the worker closes the socket."""
-        while self._follow(parcels.receive(self._socket)):
-            pass
+        messages = select.poll()
+        messages.register(self._socket, select.POLLIN)
+        while True:
+            if messages.poll(_TIDY_SECONDS * 1000):
+                if not self._follow(parcels.receive(self._socket)):
+                    return
+            elif self._untidy:
+                # Arrays form cycles, and an idle process would keep their shared memory for ever.
+                self._untidy = False
+                colocated.collect()
 
     def _follow(self, message: tuple[parcels.Header, list[memoryview]] | None) -> bool:
         match message:
@@ -68,7 +79,7 @@ class Guest:
                 self._functions[number] = _Function(bytes(code))
             case {"drop": number}, _:
                 del self._functions[number]
-                gc.collect()  # Here, so that objects are finalized before any later call.
+                colocated.collect()  # Here, so that objects are finalized before any later call.
             case {"call": token, "function": number, "stream": stream}, buffers:
                 with self._lock:
                     thread = self._idle.pop(stream, None) or ThreadPoolExecutor(1, "colocated")
@@ -94,6 +105,7 @@ class Guest:
         except OSError as problem:
             error = f"its results do not fit in shared memory: {problem}"
             parcels.send(self._socket, {"answer": token, "error": error})
+        self._untidy = True
 
 
 def _traceback(error: BaseException) -> str:
