@@ -78,9 +78,17 @@ def test_computes_on_any_order_of_devices(devices, seed):
         np.testing.assert_array_equal(shard.data, expected[shard.index])
 
 
-@pytest.mark.parametrize("function", [lambda x: x.sum(), lambda x: jnp.roll(x, 1)])
-def test_collectives_across_hosts_are_refused(numbers, function):
-    with pytest.raises(JaxRuntimeError, match="sidecars do not talk to one another"):
+@pytest.mark.parametrize(
+    ("function", "complaint"),
+    [
+        (lambda x: x.sum(), r"needs a collective \(all-reduce"),
+        (lambda x: jnp.roll(x, 1), "sidecars do not talk to one another"),
+        (lambda x: jax.device_put(np.zeros(16), x.sharding), "make_array_from_callback"),
+        (lambda x: jax.jit(lambda x: jax.debug.print("{}", x) or x)(x), "has host callbacks"),
+    ],
+)
+def test_programs_that_need_other_hosts_are_refused(numbers, function, complaint):
+    with pytest.raises(JaxRuntimeError, match=complaint):
         colocated_python(function)(numbers)
 
 

@@ -31,7 +31,9 @@ def fragile():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BYWAYS_TOKEN", TOKEN)  # As in the shell of one who runs several clusters.
         patch.setenv("SETTING_OF_THE_USER", "1")
-        cluster = byways.Cluster(slices=2, elastic_slices=1, worker_timeout=5, activate=False)
+        cluster = byways.Cluster(
+            slices=2, elastic_slices=1, worker_timeout=5, device_memory="1MiB", activate=False
+        )
         cluster.start()
     yield cluster
     cluster.stop()
@@ -84,6 +86,26 @@ def test_a_crash_costs_that_call_only(fragile, devices):
     assert (earlier.tolist(), queued.tolist()) == ([2, 2], [4, 4])
     assert counter.tick(x).tolist() == [3, 1], "only the crashed sidecar's object starts afresh"
     assert fragile.pids == workers and states(fragile) == ["ready", "ready"]
+
+
+def test_a_death_between_calls_is_reported_once(devices):
+    counter, x = make_counter(), zeros(devices[:1])
+    assert [counter.tick(x).item() for _ in range(2)] == [1, 2]
+    sidecar = psutil.Process(colocated_python(lambda x: x + os.getpid())(x).item())
+    guard = sidecar.parent()
+    sidecar.send_signal(signal.SIGUSR1)
+    wait_until(lambda: not guard.is_running(), "the worker to notice")
+    with pytest.raises(JaxRuntimeError, match="killed by SIGUSR1"):
+        counter.tick(x).item()
+    assert counter.tick(x).item() == 1
+
+
+def test_results_count_against_device_memory(devices):
+    x = zeros(devices[:1])
+    spec = jax.ShapeDtypeStruct((1 << 20,), np.int32, sharding=x.sharding)
+    function = colocated_python(lambda x: x).specialize(out_specs_fn=lambda _: spec)
+    with pytest.raises(JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
+        function(x).block_until_ready()
 
 
 def test_a_slice_is_lost_during_a_call_and_replaced(fragile, devices, tmp_path):

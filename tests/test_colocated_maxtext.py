@@ -18,10 +18,26 @@ SETTINGS = """
     enable_tensorboard=false log_config=false jax_cache_dir= enable_checkpointing=true
     checkpoint_period=2 learning_rate_schedule_steps=5 steps=4 colocated_python_checkpointing=true
 """.split()  # noqa: SIM905
+# docs/colocated-python.md says why MaxText 0.2.5 needs this.
+TRAIN = """
+import runpy
+from maxtext.common import checkpoint_context
+
+
+def build_context(build=checkpoint_context.build_context, **options):
+    context = build(**options, colocated_python_checkpointing=True)
+    context.memory.copy_device_arrays_for_async_transfer = True
+    return context
+
+
+checkpoint_context.build_context = build_context
+runpy.run_module("maxtext.trainers.pre_train.train", run_name="__main__", alter_sys=True)
+"""
 
 pytestmark = pytest.mark.skipif(not PYTHON, reason="BYWAYS_MAXTEXT_PYTHON is not set")
 
 
+@pytest.mark.timeout(600)
 def test_hosts_write_the_checkpoint_and_a_resumed_run_repeats_the_loss(tmp_path, processes):
     if subprocess.run(["sh", "-c", '"$@"', "sh", *OFFLINE, "true"]).returncode:
         pytest.skip("this user cannot make a network namespace")
@@ -36,7 +52,7 @@ def test_hosts_write_the_checkpoint_and_a_resumed_run_repeats_the_loss(tmp_path,
             *OFFLINE,
             *BYWAYS,
             *("run", "--hosts=2", "--devices=2", "--sidecar-python", PYTHON, "--"),
-            *(PYTHON, "-m", "maxtext.trainers.pre_train.train", f"{package}/configs/base.yml"),
+            *(PYTHON, "-c", TRAIN, f"{package}/configs/base.yml"),
             *SETTINGS,
             f"base_output_directory={tmp_path / 'out'}",
             f"metrics_file={tmp_path / name}",

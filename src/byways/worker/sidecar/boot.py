@@ -3,6 +3,7 @@
 Run as `python -P boot.py FD`.
 """
 
+import contextlib
 import ctypes
 import faulthandler
 import importlib
@@ -33,7 +34,8 @@ def main() -> None:
         guest = importlib.import_module("byways.worker.sidecar.guest")
         for name in [name for name in sys.modules if name.partition(".")[0] == "byways"]:
             del sys.modules[name]
-        sys.path.append(os.getcwd())
+        with contextlib.suppress(FileNotFoundError):
+            sys.path.append(os.getcwd())
         guest.Guest(sock).serve()
     except BaseException:
         parcels.send(sock, {"fatal": traceback.format_exc()})

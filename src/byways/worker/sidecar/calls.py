@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import math
 import threading
 from collections import deque
@@ -22,6 +23,8 @@ from byways.worker.formation import Host
 from byways.worker.inbox import Inbox
 from byways.worker.platforms import Shard
 from byways.worker.sidecar.child import Answer, Child, Trouble
+
+logger = logging.getLogger(__name__)
 
 
 class _Function(NamedTuple):
@@ -166,6 +169,8 @@ class Sidecar:
             error = Failure.from_exception(problem, context)
         if call.lost.done():
             return
+        if error is not None and not call.order.results:
+            logger.warning("%s", error.message)  # No result carries it to the client.
         with self._lock:
             call.ran = True
         if error is not None or len(call.order.seats) == 1 or not call.results:
@@ -205,7 +210,7 @@ class Sidecar:
         with self._lock:
             if call.lost.done():
                 return None
-            if self._child is None or self._child.death is not None:
+            if self._child is None or self._child.spent:
                 python, name = self._host.sidecar_python, self._host.name
                 self._child = Child(python, name, definition.host, definition.devices)
             child = self._child

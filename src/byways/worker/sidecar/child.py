@@ -53,7 +53,9 @@ class Child:
         self._sending, self._lock = threading.Lock(), threading.Lock()
         self._calls: dict[int, Future[Answer]] = {}
         self._ended = False
-        self.death: Trouble | None = None
+        self._death: Trouble | None = None
+        self.spent = False
+        """Whether it is dead, and a call has failed for that. Objects must not vanish silently."""
         threading.Thread(target=self._run, args=(theirs,), name="sidecar", daemon=True).start()
 
     def call(
@@ -61,8 +63,9 @@ class Child:
     ) -> "Future[Answer]":
         answer: Future[Answer] = Future()
         with self._lock:
-            if self.death is not None:
-                answer.set_result(self.death)
+            if self._death is not None:
+                self.spent = True
+                answer.set_result(self._death)
                 return answer
             self._calls[token] = answer
         try:
@@ -107,7 +110,8 @@ class Child:
             logger.warning("colocated Python on %s: %s", self._where, death.reason)
         self.end()
         with self._lock:
-            self.death, calls, self._calls = death, self._calls, {}
+            self._death, calls, self._calls = death, self._calls, {}
+            self.spent = bool(calls)
         for answer in calls.values():
             answer.set_result(death)
 

@@ -102,7 +102,7 @@ class Guest:
                 self._idle.popitem(last=False)[1].shutdown(wait=False)
         try:
             parcels.send(self._socket, {"answer": token, "error": error}, results)
-        except OSError as problem:
+        except (OSError, MemoryError) as problem:
             error = f"its results do not fit in shared memory: {problem}"
             parcels.send(self._socket, {"answer": token, "error": error})
         self._untidy = True
