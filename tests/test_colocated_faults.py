@@ -95,7 +95,7 @@ def test_a_death_between_calls_is_reported_once(devices):
     guard = sidecar.parent()
     sidecar.send_signal(signal.SIGUSR1)
     wait_until(lambda: not guard.is_running(), "the worker to notice")
-    with pytest.raises(JaxRuntimeError, match="killed by SIGUSR1"):
+    with pytest.raises(JaxRuntimeError, match=r"a colocated call failed.*killed by SIGUSR1"):
         counter.tick(x).item()
     assert counter.tick(x).item() == 1
 

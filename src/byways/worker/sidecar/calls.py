@@ -162,7 +162,9 @@ class Sidecar:
     def _run(self, call: _Call) -> None:
         """Even a call that has failed on another host runs, so that objects stay in step."""
         name = call.function.definition.name.removesuffix("_output_specs_and_push_result")
-        context = f"the colocated function {name} failed on {self._host.name}"
+        # JAX gives methods no name.
+        subject = "a colocated call" if name == "unknown" else f"the colocated function {name}"
+        context = f"{subject} failed on {self._host.name}"
         try:
             error = self._attempt(call, context)
         except Exception as problem:
