@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from jax.errors import JaxRuntimeError
 from jax.experimental.colocated_python import colocated_python, colocated_python_class
+
 from support import bytes_in_use, sharded, wait_until
 
 pytest.importorskip("cloudpickle")

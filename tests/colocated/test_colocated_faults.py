@@ -16,10 +16,10 @@ import psutil
 import pytest
 from jax.errors import JaxRuntimeError
 from jax.experimental.colocated_python import colocated_python, colocated_python_class
-from support import PRELUDE, running, sharded, states, wait_until
 
 import byways
 from byways.client.environment import pointed_at
+from support import PRELUDE, running, sharded, states, wait_until
 
 pytest.importorskip("cloudpickle")
 
