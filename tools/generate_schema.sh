@@ -8,4 +8,4 @@ environment=$(mktemp -d)
 trap 'rm -r "$environment"' EXIT
 python3 -m venv "$environment"
 "$environment/bin/pip" install --quiet grpcio-tools==1.62.3 'setuptools<80'
-"$environment/bin/python" -m grpc_tools.protoc -I. --python_out=. --pyi_out=. byways/ifrt/ifrt.proto
+"$environment/bin/python" -m grpc_tools.protoc -I. --python_out=. --pyi_out=. byways/ifrt/*.proto

@@ -39,6 +39,14 @@ def add_device_memory(parser: Parser) -> None:
     )
 
 
+def add_sidecar_python(parser: Parser) -> None:
+    parser.add_argument(
+        "--sidecar-python",
+        metavar="PATH",
+        help="the interpreter for colocated Python (default: the worker's own)",
+    )
+
+
 def add_worker_timeout(parser: Parser) -> None:
     parser.add_argument(
         "--worker-timeout",
@@ -87,6 +95,7 @@ def add_local_cluster(parser: Parser, port: int) -> None:
         help="how often each slice's workers are restarted (default: %(default)d)",
     )
     add_worker_timeout(parser)
+    add_sidecar_python(parser)
     add("--log-dir", metavar="PATH", help="write each role's log here, and not to the terminal")
     add_log_level(parser, None)
 

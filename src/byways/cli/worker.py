@@ -9,6 +9,7 @@ from byways.cli import options as shared
 from byways.errors import BywaysError
 from byways.launch.spec import parse_size
 from byways.link.address import MANAGER_PORT, WORKER_PORT, Address, is_loopback, listen
+from byways.link.colocated import find_interpreter
 from byways.link.secret import load_secret
 from byways.topology import check_count, choose_shape, stand_in_notice
 from byways.worker.server import Worker, WorkerConfig
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="HOST",
         help="where other hosts reach this one (default: the address that reaches the manager)",
     )
+    shared.add_sidecar_python(parser)
     shared.add_member(parser)
 
 
@@ -64,6 +66,7 @@ def run(options: argparse.Namespace) -> int:
         None if options.device_memory is None else parse_size(options.device_memory),
         options.grace_period,
         options.startup_timeout,
+        sidecar_python=find_interpreter(options.sidecar_python or sys.executable),
     )
     try:
         status = Worker(config, listener).run()

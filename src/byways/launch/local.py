@@ -11,6 +11,7 @@ from byways.errors import BywaysError
 from byways.launch.spec import DEFAULT_MAX_SLICE_RESTARTS, ClusterSpec, parse_size
 from byways.launch.supervisor import Supervisor
 from byways.link.address import Address, listen
+from byways.link.colocated import find_interpreter
 from byways.link.secret import TOKEN_VARIABLE, check_credential, check_exposure
 from byways.observe import remote
 from byways.process import LOG_LEVELS
@@ -50,6 +51,7 @@ class Cluster:
         device_memory: int | str | None = None,
         worker_timeout: float | None = None,
         client_timeout: float | None = None,
+        sidecar_python: str | Path | None = None,
         token: str | None = None,
         allow_anyone: bool = False,
         log_dir: str | Path | None = None,
@@ -69,6 +71,7 @@ class Cluster:
             worker_timeout,
             client_timeout,
             batch,
+            sidecar_python=None if sidecar_python is None else find_interpreter(sidecar_python),
         )
         if token is not None:
             check_credential(token, "the token")

@@ -61,6 +61,7 @@ class ClusterSpec:
     client_timeout: float | None = None
     batch: bool = False
     """Whether the cluster ends when more slices are missing than may be."""
+    sidecar_python: str | None = None
 
     def __post_init__(self) -> None:
         check_count("--slices", self.slices, 1, MAX_SLICES)
@@ -101,7 +102,12 @@ class ClusterSpec:
 
     def worker_arguments(self, manager: Address | str) -> list[str]:
         """All but the worker's own `--slice` and `--host`."""
-        return ["worker", *_flags(resource_manager=manager, topology=self.shape.spelling)]
+        flags = _flags(
+            resource_manager=manager,
+            topology=self.shape.spelling,
+            sidecar_python=self.sidecar_python,
+        )
+        return ["worker", *flags]
 
 
 def _flags(**values: object) -> list[str]:

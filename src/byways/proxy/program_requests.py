@@ -7,6 +7,7 @@ from byways.errors import Code, Failure, FailureError, refusal
 from byways.ifrt import ifrt_pb2 as pb
 from byways.ifrt.replies import Op
 from byways.link.programs import Source
+from byways.proxy import colocated
 from byways.proxy.channel import READY_FUTURE
 from byways.proxy.executable import Executable, Program, XlaExecutable
 from byways.proxy.scope import Scope
@@ -64,6 +65,8 @@ class Executables:
 
     def compile(self, op: Op, request: pb.CompileRequest) -> None:
         scope, kind = self._scope, request.program.type_name
+        if kind == colocated.PROGRAM_TYPE:
+            return self._add(op, colocated.ColocatedExecutable(scope, request.program.data))
         if kind not in ("xla::ifrt::XlaProgram", "xla::ifrt::HloProgram"):
             raise refusal(f"Byways does not run programs of type {kind}", Code.UNIMPLEMENTED)
         if request.host_callbacks:
@@ -116,6 +119,8 @@ class Executables:
                 raise refusal(f"the executable {executable.name} has been deleted")
             if kept:
                 kept = [index for index in kept if 0 <= index < len(arguments)]
+            if type(executable) is colocated.ColocatedExecutable:
+                executable.choose_stream(options)
             executable.run(arguments, results, kept, done)
         except FailureError as error:
             table.drop(executable.donated(arguments, kept), DELETED)

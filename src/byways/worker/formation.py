@@ -1,6 +1,7 @@
 """One formation of a gang on this host, from its rendezvous to its disposal."""
 
 import gc
+import sys
 import threading
 import time
 import weakref
@@ -27,6 +28,7 @@ class Host:
     ip: str
     timeout: float
     report: Callable[[Message], None]
+    sidecar_python: str = sys.executable
 
 
 class Formation:

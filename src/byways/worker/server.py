@@ -7,6 +7,7 @@ import os
 import secrets
 import signal
 import socket
+import sys
 import threading
 import time
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ class WorkerConfig:
     device_memory: int | None = None
     grace_period: float = mem.DEFAULT_GRACE_PERIOD
     startup_timeout: float = mem.DEFAULT_STARTUP_TIMEOUT
+    sidecar_python: str = sys.executable
 
 
 class _PreemptedError(BaseException):
@@ -179,7 +181,8 @@ class Worker:
             link.close()
 
     def _serve_lease(self, link: Link, attach: ins.Attach) -> None:
-        tenancy = Tenancy(link, attach, self._platform, self._ip, self._config.secret)
+        secret, python = self._config.secret, self._config.sidecar_python
+        tenancy = Tenancy(link, attach, self._platform, self._ip, secret, python)
         with self._lock:
             if self._tenancy is not None:
                 return logger.warning("refused a proxy: this worker already serves one")

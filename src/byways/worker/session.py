@@ -14,6 +14,7 @@ from byways.worker.inbox import Inbox
 from byways.worker.lane import Lane
 from byways.worker.platforms import Shard
 from byways.worker.programs import Program, Run
+from byways.worker.sidecar.calls import Sidecar
 
 
 class Session:
@@ -25,6 +26,7 @@ class Session:
         self.lanes: dict[int, Lane] = {}
         self.inbox = Inbox(host.name)
         self._programs: dict[int, dict[int, Program]] = {}
+        self._sidecar = Sidecar(host, self.blocks, self.inbox)
         self.handlers: dict[type, Callable[[Any], None]] = {
             ins.Launch: self._launch,
             ins.Free: self._free,
@@ -43,6 +45,7 @@ class Session:
             ins.Entry: lambda m: self.lanes[m.gang].hear_entry(m),
             ins.Halt: lambda m: self.lanes[m.gang].halt(m.launch),
             ins.Resume: lambda m: self.lanes[m.gang].resume(m),
+            **self._sidecar.handlers(),
         }
 
     def lose(self, seats: set[int], error: Failure) -> None:
@@ -50,11 +53,13 @@ class Session:
             if not lane.seats.isdisjoint(seats):
                 self.lanes.pop(gang).kill(error)
                 self._programs.pop(gang, None)
+        self._sidecar.lose(seats, error)
         self.inbox.fail_from(seats, error)
 
     def close(self, error: Failure) -> None:
         for lane in self.lanes.values():
             lane.kill(error)
+        self._sidecar.close(error)
         self.inbox.close(error)
         for table in (self.lanes, self.blocks, self._programs, self.handlers):
             table.clear()

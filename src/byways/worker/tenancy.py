@@ -13,7 +13,8 @@ from typing import Any
 from byways.errors import Code, Failure
 from byways.link import instructions as ins
 from byways.link.blocking import Link
-from byways.link.frames import Message
+from byways.link.colocated import ColocatedInstruction
+from byways.link.frames import Decoder, Message
 from byways.worker.courier import Courier
 from byways.worker.formation import Host
 from byways.worker.platforms import Platform
@@ -21,6 +22,7 @@ from byways.worker.session import Session
 
 logger = logging.getLogger(__name__)
 
+_decode_instructions = Decoder(ins.Instruction | ColocatedInstruction)
 _CLOSED = Failure.of(Code.CANCELLED, "the client has left")
 _DISCARD_BYTES = 1 << 20
 _THAW = (
@@ -31,11 +33,17 @@ _THAW = (
 
 class Tenancy:
     def __init__(
-        self, link: Link, attach: ins.Attach, platform: Platform, ip: str, secret: bytes
+        self,
+        link: Link,
+        attach: ins.Attach,
+        platform: Platform,
+        ip: str,
+        secret: bytes,
+        sidecar_python: str = sys.executable,
     ) -> None:
         self.lease = attach.lease
         self._link, self._secret = link, secret
-        self._host = Host(platform, attach.name, ip, attach.timeout, self._report)
+        self._host = Host(platform, attach.name, ip, attach.timeout, self._report, sidecar_python)
         self._sessions: dict[int, Session] = {}
         self._closed_sessions: set[int] = set()
         self._couriers: dict[int, Courier] = {}
@@ -60,7 +68,7 @@ class Tenancy:
         try:
             self._report(ins.Attached())
             while True:
-                self._follow(self._link.receive(ins.decode_instructions))
+                self._follow(self._link.receive(_decode_instructions))
         finally:
             with self._lock:
                 self._over = True
