@@ -2,16 +2,22 @@
 
 import argparse
 import importlib
+import os
 import signal
 import sys
 from collections.abc import Sequence
 
 from byways import __version__
+from byways.cli import google
 from byways.errors import BywaysError
 
 COMMANDS = {
     "run": "run a command against a local cluster that lasts as long as it does",
     "up": "start a local cluster that serves client after client",
+    "job": "submit, list, follow and cancel workloads: local, on Slurm or on Kubernetes",
+    "connect": "open a tunnel to a headless workload, and point a client at it",
+    "config": "set and show the defaults of workloads",
+    "slurm": "prepare a Slurm cluster for workloads",
     "status": "show a cluster's slices, workers and clients",
     "chaos": "kill or freeze a slice's workers, to rehearse a fault",
     "proxy": "start a proxy, which clients connect to",
@@ -20,8 +26,7 @@ COMMANDS = {
 }
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="byways", description="One ordinary JAX program drives the devices of many hosts."
     )
@@ -33,11 +38,38 @@ def main(arguments: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
+    return parser
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    if "--" in arguments and (arguments[0] == "connect" or arguments[:2] == ["job", "submit"]):
+        # argparse cannot tell a command from the positional arguments before it.
+        at = arguments.index("--")
+        options = _parser(arguments).parse_args(arguments[:at])
+        options.trailing = arguments[at + 1 :]
+        return options
+    translation = google.Translation(arguments)
+    arguments = translation.arguments
+    if not translation.foreign:
+        return _parser(arguments).parse_args(arguments)
+    options, unknown = _parser(arguments).parse_known_args(arguments)
+    if unknown:
+        google.warn(arguments[0], f"ignoring {' '.join(unknown)}")
+    translation.settle_shapes(options)
+    return options
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        options = parser.parse_args(arguments)
+        options = _parse(arguments)
         return int(options.run(options))
-    except BywaysError as error:
-        print(f"byways {arguments[0]}: error: {error}", file=sys.stderr)
+    except BrokenPipeError:  # As in `byways job logs NAME | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (BywaysError, OSError) as error:
+        name = " ".join(["byways", *(word for word in arguments[:1] if word in COMMANDS)])
+        print(f"{name}: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

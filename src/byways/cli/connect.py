@@ -1,0 +1,83 @@
+import argparse
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+
+from byways.cli.workload_flags import WHERE, add_settings, resolve
+from byways.client.environment import client_variables
+from byways.errors import BywaysError
+from byways.launch import guard
+from byways.launch.engine import Engine, Status, open_engine, tell
+from byways.launch.forward import Forwarder, probe
+from byways.launch.workload import SLURM, check_name
+from byways.link.address import Address, listen
+from byways.link.secret import TOKEN_VARIABLE
+from byways.process import PARENT_VARIABLE
+from byways.proxy.access import Access
+
+_POLL_SECONDS = 2.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s NAME [OPTIONS] [-- COMMAND ...]"
+    parser.set_defaults(trailing=[])
+    parser.add_argument("workload", metavar="NAME")
+    parser.add_argument("--port", type=int, default=0, help="on this machine (default: any)")
+    add_settings(parser, (*WHERE, "ssh", "login"))
+
+
+def _await_running(engine: Engine, name: str) -> None:
+    said = None
+    while (report := engine.report(name)).status is not Status.RUNNING:
+        if report.ended:
+            raise BywaysError(f"workload {name} has ended ({report.reason or report.status})")
+        if report.reason != said:
+            tell(f"waiting for {name}, which is {report.status}: {(said := report.reason)}")
+        time.sleep(_POLL_SECONDS)
+
+
+def _run(command: list[str], variables: dict[str, str]) -> int:
+    # At its usual level, the stock client prints a stack trace on every clean exit.
+    environment = {"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, **variables}
+    child = subprocess.Popen(
+        [sys.executable, "-Pm", guard.__name__, *command],
+        env=environment | {PARENT_VARIABLE: str(os.getpid())},
+    )
+    for signum in guard.FORWARDED:
+        signal.signal(signum, lambda number, _: child.send_signal(number))
+    status = child.wait()
+    return status if status >= 0 else 128 - status
+
+
+def run(options: argparse.Namespace) -> int:
+    name, settings = options.workload, resolve(options)
+    check_name(name)
+    engine = open_engine(settings)
+    for signum in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(signum, lambda number, _: sys.exit(128 + number))
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(listen(Address("127.0.0.1", options.port)))
+        if not (settings.on == SLURM and settings.login):  # From outside, Slurm cannot be asked.
+            _await_running(engine, name)
+        tunnel = stack.enter_context(contextlib.closing(engine.tunnel(name)))
+        if not probe(tunnel.dial()):
+            raise BywaysError(f"the proxy of {name} does not answer through the tunnel")
+        variables = client_variables(Address.of(listener))
+        variables |= {TOKEN_VARIABLE: tunnel.token} if tunnel.token else {}
+        # The proxy takes whatever comes through for this user, so let no other user through.
+        forwarder = Forwarder(listener, tunnel, lambda peer, own: Access().check(peer, own, None))
+        stack.callback(forwarder.close)
+        if options.trailing:
+            return _run(options.trailing, variables)
+        print(f"# Connected to {name}, until you press Ctrl-C. In the client's shell:")
+        for variable, value in variables.items():
+            print(f"export {variable}={shlex.quote(value)}")
+        sys.stdout.flush()
+        with contextlib.suppress(KeyboardInterrupt):
+            while True:
+                signal.pause()
+    return 0

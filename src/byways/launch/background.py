@@ -1,0 +1,134 @@
+"""The local engine: a workload is a process in the background of this machine.
+
+That process is this module, run with the workload's folder.
+"""
+
+import contextlib
+import logging
+import os
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from byways import process
+from byways.errors import BywaysError
+from byways.launch.engine import Report, Status, Tunnel, now
+from byways.launch.folder import Folder, FolderEngine, Record
+from byways.launch.head import Head, Service
+from byways.launch.supervisor import Supervisor
+from byways.link.address import Address, listen
+from byways.link.secret import TOKEN_VARIABLE
+
+logger = logging.getLogger("byways.launch.background")
+
+_STOP_SECONDS = 20.0
+
+
+def _command(folder: Path) -> list[str]:
+    return [sys.executable, "-Pm", "byways.launch.background", str(folder)]
+
+
+def _head(folder: Folder) -> psutil.Process | None:
+    """A pid may have been reused, so the command line must match too."""
+    with contextlib.suppress(psutil.Error, ValueError):
+        head = psutil.Process(int(folder.read("pid") or ""))
+        words = head.cmdline()
+        if words[-2:-1] == _command(folder.path)[-2:-1] and folder.path.samefile(words[-1]):
+            return head
+    return None
+
+
+class _Direct(Tunnel):
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    def dial(self) -> socket.socket:
+        if _head(self._folder) is None:  # Its port may be another program's by now.
+            raise BywaysError("the workload has ended")
+        return socket.create_connection(self._folder.proxy())
+
+
+class LocalEngine(FolderEngine):
+    def render(self) -> str:
+        path = self.root / self.settings.name
+        record = Record.of(self.settings).text()
+        return f"# {path / 'workload.json'}\n{record}\n{shlex.join(_command(path))}\n"
+
+    def submit(self) -> str:
+        folder = self.claim(Record.of(self.settings))
+        with (folder.logs / "head.log").open("ab") as log:
+            head = subprocess.Popen(
+                _command(folder.path),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        folder.write("pid", str(head.pid))
+        return f"process {head.pid}; logs in {folder.logs}"
+
+    def reports(self, name: str | None = None) -> list[Report]:
+        gone = "its head process was ended: see `byways job logs`"
+        return [
+            folder.report(Status.RUNNING if _head(folder) else None, gone)
+            for folder in self.readable(name)
+        ]
+
+    def cancel(self, name: str) -> None:
+        folder = self.folder(name)
+        if head := _head(folder):
+            folder.write("CANCELLED", now())
+            with contextlib.suppress(psutil.NoSuchProcess):
+                head.terminate()
+                if not self.await_release(name, _STOP_SECONDS):
+                    head.kill()
+        folder.withdraw()
+
+    def released(self, name: str) -> bool:
+        return _head(self.folder(name)) is None
+
+    def tunnel(self, name: str) -> Tunnel:
+        return _Direct(self.folder(name))
+
+
+class _Processes(Service):
+    def __init__(self, head: Head) -> None:
+        listener = listen(Address(self.host, 0))
+        self.port, self._folder = Address.of(listener).port, head.folder
+        self.supervisor = Supervisor(
+            head.workload.cluster, listener, [], {TOKEN_VARIABLE: ""}, "info", head.folder.logs
+        )
+
+    def check(self, ready: bool) -> str:
+        self.supervisor.established = ready
+        if self.supervisor.ended.is_set():
+            raise BywaysError(self.supervisor.failure)
+        return ""
+
+
+def main(path: str) -> int:
+    process.configure_logging("head", "info")
+    head = Head(Folder(Path(path)))
+    os.environ.update(head.workload.env)
+    restarts = 0
+    while True:
+        service = _Processes(head)
+        try:
+            head.folder.update(host=service.host, port=service.port, ready=False, restarts=restarts)
+            outcome = head.serve(service)
+        finally:
+            service.supervisor.stop()
+        if outcome is None or head.stopped.is_set():
+            return 0
+        if outcome.exit_code == 0 or restarts == head.workload.max_restarts:
+            return head.finish(outcome)
+        restarts += 1
+        logger.warning("restart %d, because %s", restarts, outcome.reason)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

@@ -1,0 +1,172 @@
+"""What every engine does with a workload, and the few things that engines share."""
+
+import contextlib
+import enum
+import importlib
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from byways.errors import BywaysError
+from byways.launch.workload import Workload
+
+_TOOL_SECONDS = 120.0
+_CLASSES = {
+    "local": ("background", "LocalEngine"),
+    "slurm": ("slurm.engine", "SlurmEngine"),
+    "kubernetes": ("kubernetes.engine", "KubernetesEngine"),
+}
+
+
+class Status(enum.StrEnum):
+    PENDING = "Pending"
+    RUNNING = "Running"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+    SUSPENDED = "Suspended"
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    status: Status
+    headless: bool
+    slices: int
+    created: str
+    completed: str | None = None
+    exit_code: int | None = None
+    restarts: int = 0
+    reason: str = ""
+    """Why it waits, or why it failed."""
+
+    @property
+    def ended(self) -> bool:
+        return self.status in (Status.SUCCEEDED, Status.FAILED)
+
+
+class Logs(ABC):
+    """A workload's logs, as files on this machine that may grow."""
+
+    @abstractmethod
+    def files(self, last: bool) -> dict[Path, str]:
+        """Each file's component. When `last`, the files are complete up to now."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+class Tunnel(ABC):
+    """The way to a headless workload's proxy."""
+
+    token: str | None = None
+
+    @abstractmethod
+    def dial(self) -> socket.socket:
+        """A new connection to the proxy, wherever it is by now."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+class Engine(ABC):
+    def __init__(self, settings: Workload) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def render(self) -> str:
+        """What `submit` would hand to the engine."""
+
+    @abstractmethod
+    def submit(self) -> str:
+        """Returns a few words on where the workload went."""
+
+    @abstractmethod
+    def reports(self, name: str | None = None) -> list[Report]:
+        """Of all workloads, or only of the one with this name."""
+
+    @abstractmethod
+    def logs(self, name: str, wanted: Callable[[str], bool], follow: bool) -> Logs: ...
+
+    @abstractmethod
+    def cancel(self, name: str) -> None: ...
+
+    @abstractmethod
+    def released(self, name: str) -> bool:
+        """Whether the workload holds no machine and waits for none."""
+
+    @abstractmethod
+    def tunnel(self, name: str) -> Tunnel: ...
+
+    def report(self, name: str) -> Report:
+        for report in self.reports(name):
+            return report
+        raise self.unknown(name)
+
+    def unknown(self, name: str) -> BywaysError:
+        on = self.settings.on
+        return BywaysError(
+            f"there is no workload {name} on {on}: see `byways job list --on {on}`, or name "
+            "another engine with --on"
+        )
+
+    def await_release(self, name: str, seconds: float = 120.0) -> bool:
+        deadline = time.monotonic() + seconds
+        while not self.released(name):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.5)
+        return True
+
+
+def open_engine(settings: Workload) -> Engine:
+    module, name = _CLASSES[settings.on]
+    engine: Engine = getattr(importlib.import_module(f"byways.launch.{module}"), name)(settings)
+    return engine
+
+
+def tell(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"byways: {text}", file=sys.stderr, flush=True)
+
+
+def now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def require(program: str, remedy: str) -> None:
+    if shutil.which(program) is None:
+        raise BywaysError(f"{program} is not on PATH: {remedy}")
+
+
+def run_tool(
+    command: Sequence[str],
+    stdin: str = "",
+    env: Mapping[str, str] | None = None,
+    timeout: float = _TOOL_SECONDS,
+) -> str:
+    """Returns the output of an engine's own program, or raises with its complaint."""
+    try:
+        done = subprocess.run(
+            command,
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env=env,
+            timeout=timeout,
+        )
+    except OSError as error:
+        raise BywaysError(f"cannot run {command[0]}: {error.strerror}") from None
+    except subprocess.TimeoutExpired:
+        raise BywaysError(f"{command[0]} did not finish in {timeout:g} s") from None
+    if done.returncode != 0:
+        complaint = (done.stderr.strip() or done.stdout.strip())[-3000:]
+        raise BywaysError(f"{command[0]} failed: {complaint or f'status {done.returncode}'}")
+    return done.stdout

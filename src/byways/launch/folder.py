@@ -1,0 +1,222 @@
+"""The folder that holds a local or Slurm workload: its spec, its state and its logs."""
+
+import contextlib
+import os
+import secrets
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from byways.errors import BywaysError
+from byways.launch.engine import Engine, Logs, Report, Status, now, tell
+from byways.launch.files import write_atomically
+from byways.launch.workload import Workload, is_name
+from byways.link.address import Address
+
+FOLDER_FORMAT = 1
+DEFAULT_STATE_DIR = ".local/state/byways"
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What was submitted. It never changes."""
+
+    format: int
+    run: str
+    """Tells this submission from others of the same name."""
+    created: str
+    workdir: str
+    workload: Workload
+
+    @classmethod
+    def of(cls, workload: Workload) -> Self:
+        return cls(FOLDER_FORMAT, secrets.token_hex(3), now(), os.getcwd(), workload)
+
+    def text(self) -> str:
+        content, plain = msgspec.to_builtins(self), msgspec.to_builtins(Workload())
+        content["workload"] = {k: v for k, v in content["workload"].items() if v != plain[k]}
+        return msgspec.json.format(msgspec.json.encode(content)).decode() + "\n"
+
+
+class State(msgspec.Struct, frozen=True):
+    """What the head last said. Only the head writes it."""
+
+    format: int = FOLDER_FORMAT
+    host: str = ""
+    port: int = 0
+    ready: bool = False
+    reason: str = ""
+    restarts: int = 0
+    completed: str | None = None
+    exit_code: int | None = None
+
+
+_Stored = TypeVar("_Stored", Record, State)
+
+
+def decode(data: bytes | str, kind: type[_Stored], source: object) -> _Stored:
+    try:
+        match msgspec.json.decode(data):
+            case {"format": version} as content if version == FOLDER_FORMAT:
+                return msgspec.convert(content, kind)
+        problem = f"it is not in format {FOLDER_FORMAT}, which this release reads"
+    except msgspec.DecodeError as error:
+        problem = str(error)
+    raise BywaysError(f"cannot read {source}: {problem}")
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.logs = path, path / "logs"
+
+    def create(self, record: Record) -> None:
+        """Appears whole or not at all, and only for one of two who race for a name."""
+        draft = Folder(self.path.with_name(f".{self.path.name}.{record.run}"))
+        draft.path.mkdir(mode=0o700, parents=True)
+        draft.logs.mkdir()
+        draft.write("workload.json", record.text())
+        draft.write("secret", secrets.token_hex(32))
+        if record.workload.needs_token:
+            draft.write("token", secrets.token_hex(32))
+        try:
+            draft.path.rename(self.path)
+        except OSError:
+            draft.remove()
+            raise BywaysError(f"{self.path} exists already: choose another --name") from None
+
+    def remove(self) -> None:
+        for path in [*self.logs.iterdir(), *self.path.iterdir(), self.path]:
+            path.rmdir() if path.is_dir() else path.unlink()
+
+    def write(self, name: str, text: str) -> None:
+        write_atomically(self.path / name, text)
+
+    def read(self, name: str) -> str | None:
+        try:
+            return (self.path / name).read_text("utf-8")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def record(self) -> Record:
+        return decode(self.read("workload.json") or "", Record, self.path / "workload.json")
+
+    def state(self) -> State:
+        text = self.read("state.json")
+        return State() if text is None else decode(text, State, self.path / "state.json")
+
+    def update(self, **changes: Any) -> None:
+        state = msgspec.structs.replace(self.state(), **changes)
+        self.write("state.json", msgspec.json.encode(state).decode())
+
+    def announce(self, variables: dict[str, str]) -> None:
+        lines = [f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()]
+        self.write("cluster.env", "".join(lines))
+        self.write("READY", "")
+        self.update(ready=True, reason="")
+
+    def withdraw(self) -> None:
+        for name in ("READY", "cluster.env"):
+            (self.path / name).unlink(missing_ok=True)
+
+    def proxy(self) -> Address:
+        state = self.state()
+        return Address(state.host, state.port)
+
+    def last_line(self, component: str) -> str:
+        with contextlib.suppress(OSError), (self.logs / f"{component}.log").open("rb") as log:
+            log.seek(max(log.seek(0, os.SEEK_END) - 2000, 0))
+            return log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return ""
+
+    def report(self, head: Status | None, reason: str) -> Report:
+        """`head` and `reason` are the engine's word, taken before this call. None: it is gone."""
+        record, state, cancelled = self.record(), self.state(), self.read("CANCELLED")
+        completed = state.completed
+        if completed is not None:
+            status = Status.SUCCEEDED if state.exit_code == 0 else Status.FAILED
+            reason = state.reason
+        elif cancelled is not None:
+            status, reason, completed = Status.FAILED, "cancelled", cancelled
+        elif head is Status.RUNNING:
+            status = Status.RUNNING if state.ready else Status.PENDING
+            reason = state.reason or ("" if state.ready else "starting")
+        else:
+            status = head or Status.FAILED
+        workload = record.workload
+        return Report(
+            workload.name,
+            status,
+            workload.headless,
+            workload.slices,
+            record.created,
+            completed,
+            state.exit_code,
+            state.restarts,
+            reason,
+        )
+
+
+class _Files(Logs):
+    def __init__(self, folder: Folder, wanted: Callable[[str], bool]) -> None:
+        self._folder, self._wanted = folder, wanted
+
+    def files(self, last: bool) -> dict[Path, str]:
+        paths = sorted(self._folder.logs.glob("*.log"))
+        return {path: path.stem for path in paths if self._wanted(path.stem)}
+
+
+def state_dir(settings: Workload) -> Path:
+    return Path(settings.state_dir or Path.home() / DEFAULT_STATE_DIR)
+
+
+class FolderEngine(Engine):
+    """An engine whose workloads each have a folder."""
+
+    @property
+    def root(self) -> Path:
+        return state_dir(self.settings) / self.settings.on
+
+    def folders(self, name: str | None) -> list[Folder]:
+        paths = [self.root / name] if name else sorted(self.root.glob("*"))
+        return [Folder(p) for p in paths if is_name(p.name) and (p / "workload.json").exists()]
+
+    def folder(self, name: str) -> Folder:
+        for folder in self.folders(name):
+            return folder
+        raise self.unknown(name)
+
+    def readable(self, name: str | None) -> list[Folder]:
+        """One damaged folder must not hide the others."""
+        folders = []
+        for folder in self.folders(name):
+            try:
+                folder.record(), folder.state()
+                folders.append(folder)
+            except BywaysError as error:
+                if name:
+                    raise
+                tell(f"warning: {error}")
+        return folders
+
+    def claim(self, record: Record) -> Folder:
+        """An ended workload of the same name moves aside, with its logs."""
+        name = record.workload.name
+        folder = Folder(self.root / name)
+        try:
+            for report in self.reports(name):
+                if not (report.ended and self.await_release(name, 15)):
+                    raise BywaysError(
+                        f"workload {name} exists and has not ended: end it with `byways job "
+                        f"cancel {name}`, or choose another --name"
+                    )
+                stamp = report.created.replace(":", "")
+                folder.path.rename(self.root / f"{name}.{stamp}.{folder.record().run}")
+            folder.create(record)
+        except OSError as error:
+            raise BywaysError(f"cannot use {self.root}: {error}. Set --state-dir") from None
+        return folder
+
+    def logs(self, name: str, wanted: Callable[[str], bool], follow: bool) -> Logs:
+        return _Files(self.folder(name), wanted)

@@ -1,0 +1,132 @@
+"""One attempt at a local or Slurm workload: wait for slices, announce them, run the command."""
+
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from byways.client.environment import client_variables
+from byways.errors import BywaysError
+from byways.launch import guard
+from byways.launch.engine import now
+from byways.launch.folder import Folder
+from byways.link.address import Address
+from byways.link.secret import TOKEN_VARIABLE
+from byways.observe import remote
+from byways.process import PARENT_VARIABLE
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+# When the cluster ends first, the command gets this long to see the error and say so.
+_LAST_WORDS_SECONDS = 3.0
+
+
+class Service(ABC):
+    """The three roles, however they were started."""
+
+    port: int
+    """The proxy's."""
+    host = "127.0.0.1"
+    """Where clients find the proxy."""
+
+    @abstractmethod
+    def check(self, ready: bool) -> str:
+        """Raises if the cluster cannot go on. Returns what it is waiting for, if anything."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit_code: int | None
+    """The command's, if it ran to its own end."""
+    reason: str
+
+
+class Head:
+    def __init__(self, folder: Folder) -> None:
+        self.folder, self.record = folder, folder.record()
+        self.workload, self.token = self.record.workload, folder.read("token")
+        self.stopped = threading.Event()
+        self._reason = ""
+        for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(signum, lambda *_: self.stopped.set())
+
+    def serve(self, service: Service) -> Outcome | None:
+        """Returns None if it was told to stop."""
+        try:
+            while self._ready_slices(service) < self.workload.minimum:
+                if not self._pause(service, ready=False):
+                    return None
+            variables = client_variables(Address(service.host, service.port))
+            variables |= {TOKEN_VARIABLE: self.token} if self.token else {}
+            self.folder.announce(variables)
+            self._reason = ""
+            logger.info("READY: the client's variables are in %s/cluster.env", self.folder.path)
+            if not self.workload.headless:
+                return self._run_command(service, variables)
+            while self._pause(service, ready=True):
+                pass
+            return None
+        except BywaysError as error:
+            return Outcome(None, str(error))
+        finally:
+            self.folder.withdraw()
+
+    def finish(self, outcome: Outcome) -> int:
+        logger.info("the workload has ended: %s", outcome.reason or "its command succeeded")
+        self.folder.update(completed=now(), exit_code=outcome.exit_code, reason=outcome.reason)
+        return 1 if outcome.exit_code is None else outcome.exit_code
+
+    def _ready_slices(self, service: Service) -> int:
+        try:
+            status = remote.call(Address("127.0.0.1", service.port), self.token, "/status")
+        except BywaysError:
+            return 0
+        return sum(slice_["state"] == "ready" for slice_ in status["slices"])
+
+    def _pause(self, service: Service, ready: bool) -> bool:
+        time.sleep(_POLL_SECONDS)
+        if self.stopped.is_set():
+            return False
+        reason = service.check(ready)
+        if reason != self._reason:
+            self._reason = reason
+            self.folder.update(reason=reason)
+            logger.info("%s", reason or "no slice is waiting")
+        return True
+
+    def _run_command(self, service: Service, variables: dict[str, str]) -> Outcome | None:
+        # At its usual level, the stock client prints a stack trace on every clean exit.
+        environment = {"TF_CPP_MIN_LOG_LEVEL": "2", "PYTHONUNBUFFERED": "1", **os.environ}
+        environment |= {**variables, PARENT_VARIABLE: str(os.getpid())}
+        try:
+            with (self.folder.logs / "command.log").open("ab") as log:
+                child = subprocess.Popen(
+                    [sys.executable, "-Pm", guard.__name__, *self.workload.argv],
+                    env=environment,
+                    cwd=self.record.workdir,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                )
+        except OSError as error:
+            raise BywaysError(f"cannot run the command in {self.record.workdir}: {error}") from None
+        try:
+            while child.poll() is None:
+                if not self._pause(service, ready=True):
+                    return None
+        except BywaysError as error:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(_LAST_WORDS_SECONDS)
+            return Outcome(child.returncode or None, str(error))
+        finally:
+            child.send_signal(guard.END_SIGNAL)
+            child.wait()
+        code = child.returncode if child.returncode >= 0 else 128 - child.returncode
+        return Outcome(code, f"its command exited with status {code}" if code else "")

@@ -1,0 +1,1 @@
+"""Workloads on Kubernetes: a JobSet, or plain Indexed Jobs."""

@@ -1,0 +1,69 @@
+"""What a workload needs of a cluster, checked before anything is created."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+
+from byways.errors import BywaysError
+from byways.launch.engine import tell
+from byways.launch.kubernetes.kubectl import Kubectl
+from byways.launch.kubernetes.manifests import mounts
+from byways.launch.workload import Workload
+
+# The first release with sidecar containers on by default.
+_OLDEST = (1, 29)
+
+
+def check_cluster(kubectl: Kubectl, workload: Workload, jobset: bool) -> None:
+    if problems := list(_problems(kubectl, workload, jobset)):
+        raise BywaysError("nothing was submitted:" + "".join(f"\n  {p}" for p in problems))
+    for warning in _warnings(kubectl, workload):
+        tell(f"warning: {warning}, so pods will wait unless an autoscaler adds one")
+
+
+def _problems(kubectl: Kubectl, workload: Workload, jobset: bool) -> Iterator[str]:
+    if jobset and not kubectl.has_jobsets:
+        yield "the cluster has no JobSet: install it, or use --render jobs, without --queue"
+    version = json.loads(kubectl.run("get", "--raw=/version"))["gitVersion"]
+    if tuple(map(int, re.findall(r"[0-9]+", version)[:2])) < _OLDEST:
+        yield f"the cluster runs Kubernetes {version}, and Byways needs 1.29 or later"
+    wanted = [
+        ("--namespace", "namespace", workload.namespace),
+        ("--priority", "priorityclass", workload.priority),
+        ("--service-account", "serviceaccount", workload.service_account),
+        *[("--mount", "persistentvolumeclaim", mount.claim) for mount in mounts(workload)],
+    ]
+    if "kueue.x-k8s.io" in kubectl.groups:
+        wanted.append(("--queue", "localqueue.kueue.x-k8s.io", workload.queue))
+    elif workload.queue:
+        yield "the cluster has no Kueue: install it, or leave out --queue"
+    for flag, kind, name in wanted:
+        try:
+            if name and kubectl.get(kind, name) is None:
+                yield f"there is no {kind} {name}: create it, or change {flag}"
+        except BywaysError as error:
+            if "Forbidden" not in str(error):  # A user may use what they may not look at.
+                raise
+
+
+def _warnings(kubectl: Kubectl, workload: Workload) -> Iterator[str]:
+    if not (workload.accelerator or workload.node_selector or workload.head_node_selector):
+        return
+    try:
+        nodes = kubectl.find("nodes")
+    except BywaysError:
+        return
+
+    def offers(selector: Mapping[str, str]) -> list[Mapping[str, str]]:
+        matching = [n for n in nodes if selector.items() <= n["metadata"]["labels"].items()]
+        return [node["status"].get("allocatable", {}) for node in matching]
+
+    if not offers(workload.head_node_selector):
+        yield "no node matches --head-node-selector"
+    workers, count = offers(workload.node_selector), workload.shape.devices
+    if not workers:
+        yield "no node matches --node-selector"
+    elif resource := workload.accelerator:
+        amounts = [offer.get(resource, "0") for offer in workers]
+        if all(amount.isdecimal() and int(amount) < count for amount in amounts):
+            yield f"no node for the workers has {count} of {resource}"

@@ -1,0 +1,147 @@
+"""Submitting, listing and cancelling workloads on Kubernetes."""
+
+import contextlib
+import json
+from collections.abc import Callable
+
+import yaml
+
+from byways.errors import BywaysError
+from byways.launch.engine import Engine, Logs, Report, Tunnel, tell
+from byways.launch.kubernetes import status
+from byways.launch.kubernetes.checks import check_cluster
+from byways.launch.kubernetes.image import check_image, prepare_image
+from byways.launch.kubernetes.kubectl import JOBSETS, Kubectl
+from byways.launch.kubernetes.manifests import WORKLOAD_LABEL, Manifests, Object
+from byways.launch.kubernetes.streams import PodLogs, PortForward
+from byways.launch.workload import Workload
+
+_ACCESSORIES = "secrets,services,networkpolicies"
+_REAPER_ACCESSORIES = "serviceaccounts,roles,rolebindings"
+
+
+class _Dumper(yaml.SafeDumper):
+    """Kubernetes reads more words as numbers and booleans than PyYAML does, so quote freely."""
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        plain = len(data) > 1 and data.isascii() and data.isprintable()
+        plain = plain and (data[0].isalpha() or data.startswith(("--", "/")))
+        return self.represent_scalar("tag:yaml.org,2002:str", data, None if plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+class KubernetesEngine(Engine):
+    def __init__(self, settings: Workload) -> None:
+        super().__init__(settings)
+        self._kubectl = Kubectl(settings)
+
+    def _uses_jobset(self) -> bool:
+        render, queue = self.settings.render, self.settings.queue
+        if queue and render == "jobs":
+            raise BywaysError("Kueue would admit plain Jobs one by one: --queue needs a JobSet")
+        return render == "jobset" or bool(queue) or (render == "auto" and self._kubectl.has_jobsets)
+
+    def _objects(self, jobset: bool, image: str) -> list[Object]:
+        manifests = Manifests(self.settings, image)
+        return manifests.as_jobset() if jobset else manifests.as_jobs()
+
+    def render(self) -> str:
+        check_image(self.settings)
+        try:
+            jobset = self._uses_jobset()
+        except BywaysError:
+            if self.settings.render != "auto":
+                raise
+            tell("no cluster answers, so this is a JobSet; --render jobs gives plain Jobs")
+            jobset = True
+        objects = self._objects(jobset, prepare_image(self.settings, push=False))
+        return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=1 << 20)
+
+    def submit(self) -> str:
+        workload, kubectl, name = self.settings, self._kubectl, self.settings.name
+        check_image(workload)
+        jobset = self._uses_jobset()
+        check_cluster(kubectl, workload, jobset)
+        if self._resources(name) or kubectl.get("secret", f"{name}-byways"):
+            raise BywaysError(
+                f"workload {name} exists: remove it with `byways job cancel {name}`, or choose "
+                "another --name"
+            )
+        secret, *rest = objects = self._objects(jobset, prepare_image(workload, push=True))
+        try:
+            # A RoleBinding cannot be tried before its Role exists.
+            trial = [item for item in objects if item["kind"] != "RoleBinding"]
+            kubectl.run("create", "--dry-run=server", objects=trial)
+        except BywaysError as error:
+            raise BywaysError(f"the cluster would refuse this workload. {error}") from None
+        kubectl.run("create", objects=[secret])  # Of two who race for a name, one fails here.
+        try:
+            kubectl.run("create", objects=rest)
+            self._adopt(objects)
+        except BaseException:
+            with contextlib.suppress(BywaysError):
+                self._delete(name, plain=not jobset)
+            raise
+        return f"{'a JobSet' if jobset else 'plain Jobs'}, labelled {WORKLOAD_LABEL}={name}"
+
+    def _adopt(self, objects: list[Object]) -> None:
+        """So that `kubectl delete` of the JobSet, or of the head's Job, removes the rest."""
+        root = next(filter(status.is_root, objects))
+        found = json.loads(self._kubectl.run("get", "--output=json", objects=[root]))
+        metadata = found.get("items", [found])[0]["metadata"]
+        owner = {key: root[key] for key in ("apiVersion", "kind")}
+        owner |= {key: metadata[key] for key in ("name", "uid")}
+        patch = json.dumps({"metadata": {"ownerReferences": [owner]}})
+        rest = [item for item in objects if item is not root]
+        self._kubectl.run("patch", "--type=merge", f"--patch={patch}", objects=rest)
+
+    @property
+    def _job_kinds(self) -> str:
+        return f"{JOBSETS},jobs" if self._kubectl.has_jobsets else "jobs"
+
+    def _resources(self, name: str | None) -> list[Object]:
+        selector = f"{WORKLOAD_LABEL}={name}" if name else WORKLOAD_LABEL
+        return self._kubectl.find(f"{self._job_kinds},pods", selector)
+
+    def reports(self, name: str | None = None) -> list[Report]:
+        workloads: dict[str, list[Object]] = {}
+        for resource in self._resources(name):
+            workloads.setdefault(status.label(resource, WORKLOAD_LABEL), []).append(resource)
+        reports = []
+        for resources in workloads.values():
+            try:
+                reports += [status.report(r, resources) for r in resources if status.is_root(r)]
+            except BywaysError as error:
+                if name:
+                    raise
+                tell(f"warning: {error}")
+        return reports
+
+    def logs(self, name: str, wanted: Callable[[str], bool], follow: bool) -> Logs:
+        return PodLogs(self._kubectl, name, wanted, follow)
+
+    def _delete(self, name: str, plain: bool) -> str:
+        kinds = ",".join([self._job_kinds, _ACCESSORIES, *[_REAPER_ACCESSORIES] * plain])
+        selector = f"--selector={WORKLOAD_LABEL}={name}"
+        flags = ["--ignore-not-found", "--wait=false", "--output=name"]
+        return self._kubectl.run("delete", kinds, selector, *flags)
+
+    def cancel(self, name: str) -> None:
+        resources = self._resources(name)
+        plain = any(r["kind"] == "Job" and status.is_root(r) for r in resources)
+        if not self._delete(name, plain).strip() and not resources:
+            raise self.unknown(name)
+
+    def released(self, name: str) -> bool:
+        resources = self._resources(name)
+        if not any(map(status.is_root, resources)):
+            return not resources
+        return not any(map(status.is_live, status.pods_of(resources)))
+
+    def tunnel(self, name: str) -> Tunnel:
+        return PortForward(self._kubectl, name)

@@ -1,0 +1,330 @@
+"""One workload as Kubernetes objects. The two renderings share their pods."""
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from byways.client.environment import client_variables
+from byways.errors import BywaysError
+from byways.launch.spec import parse_size
+from byways.launch.workload import Workload
+from byways.link.address import MANAGER_PORT, PROXY_PORT, WORKER_PORT, Address
+from byways.link.secret import SECRET_VARIABLE, TOKEN_VARIABLE
+
+Object = dict[str, Any]
+
+MANIFEST_FORMAT = 1
+WORKLOAD_LABEL, COMPONENT_LABEL = "byways/workload", "byways/component"
+SLICE_LABEL, SUMMARY_ANNOTATION = "byways/slice", "byways/summary"
+JOBSET_INDEX_LABEL = "jobset.sigs.k8s.io/job-index"
+HEAD, WORKER, REAPER = "pathways-head", "worker", "reaper"
+COMMAND_CONTAINER = "workload-container"
+_MOUNT = re.compile(r"([a-z0-9][a-z0-9.-]*):(/[^:]*)(?::(ro|rw))?")
+# Pods may wait a long time for nodes, and it is for Kubernetes to end the workers.
+_PATIENCE = ["--startup-timeout=86400", "--grace-period=600"]
+
+
+class Mount(NamedTuple):
+    claim: str
+    path: str
+    read_only: bool
+
+
+def mounts(workload: Workload) -> list[Mount]:
+    found = []
+    for text in workload.mount:
+        if not (match := _MOUNT.fullmatch(text)):
+            raise BywaysError(f"--mount {text!r}: write CLAIM:/PATH, or CLAIM:/PATH:ro")
+        found.append(Mount(match[1], match[2], match[3] == "ro"))
+    return found
+
+
+def _literal(text: str) -> str:
+    """Kubernetes expands `$(NAME)` in commands and variables, and turns `$$` into `$`."""
+    return text.replace("$", "$$")
+
+
+def _given(**fields: object) -> Object:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _listening(port: int, period: int, failures: int) -> Object:
+    """The kubelet cannot dial a pod's loopback, so read the kernel's table of sockets."""
+    command = ["grep", "-qs", f":{port:04X} 0*:0000 0A", "/proc/net/tcp", "/proc/net/tcp6"]
+    timing = {"periodSeconds": period, "timeoutSeconds": 10, "failureThreshold": failures}
+    return {"exec": {"command": command}, **timing}
+
+
+class Manifests:
+    def __init__(self, workload: Workload, image: str) -> None:
+        self._workload, self._image, self._name = workload, image, workload.name
+        self._cluster, self._mounts = workload.cluster, mounts(workload)
+        self._secret_name = f"{self._name}-byways"
+
+    def as_jobset(self) -> list[Object]:
+        workload = self._workload
+        replicated = [
+            (HEAD, 1, self._head_job(retries=0)),
+            (WORKER, self._cluster.physical_slices, self._worker_job(None)),
+        ]
+        spec = {
+            "network": {"enableDNSHostnames": True, "publishNotReadyAddresses": True},
+            "coordinator": {"replicatedJob": HEAD},
+            "startupPolicy": {"startupPolicyOrder": "InOrder"},
+            "successPolicy": {"operator": "All", "targetReplicatedJobs": [HEAD]},
+            "failurePolicy": {"maxRestarts": workload.max_restarts, "restartStrategy": "Recreate"},
+            "replicatedJobs": [
+                {
+                    "name": name,
+                    "replicas": replicas,
+                    "template": {"metadata": {"labels": self._labels(name)}, "spec": job},
+                }
+                for name, replicas, job in replicated
+            ],
+        }
+        jobset = self._root(self._object("jobset.x-k8s.io/v1alpha2", "JobSet", "", spec=spec))
+        jobset["metadata"]["labels"] |= {
+            "xpk.google.com/workload": self._name,
+            "gcluster.google.com/workload": self._name,
+            **_given(**{"kueue.x-k8s.io/queue-name": workload.queue}),
+        }
+        return [*self._shared(), jobset]
+
+    def as_jobs(self) -> list[Object]:
+        """The Jobs have the names that a JobSet would give them, and so the same DNS names."""
+        service = {
+            "clusterIP": "None",
+            "publishNotReadyAddresses": True,
+            "selector": {WORKLOAD_LABEL: self._name},
+        }
+        head = self._job(f"-{HEAD}-0", HEAD, self._head_job(self._workload.max_restarts))
+        workers = [
+            self._job(f"-{WORKER}-{index}", WORKER, self._worker_job(index))
+            for index in range(self._cluster.physical_slices)
+        ]
+        jobs = [self._root(head), *workers]
+        for job in jobs:
+            job["spec"]["template"]["spec"]["subdomain"] = self._name
+        reaper = self._reaper([job["metadata"]["name"] for job in jobs])
+        return [*self._shared(), self._object("v1", "Service", "", spec=service), *jobs, *reaper]
+
+    def _labels(self, component: str | None = None) -> dict[str, str]:
+        labels = {"app.kubernetes.io/managed-by": "byways", WORKLOAD_LABEL: self._name}
+        return labels | ({COMPONENT_LABEL: component} if component else {})
+
+    def _object(self, version: str, kind: str, suffix: str, **content: object) -> Object:
+        metadata = {"name": self._name + suffix, **_given(namespace=self._workload.namespace)}
+        metadata["labels"] = self._labels()
+        return {"apiVersion": version, "kind": kind, "metadata": metadata, **content}
+
+    def _job(self, suffix: str, component: str, spec: Object) -> Object:
+        job = self._object("batch/v1", "Job", suffix, spec=spec)
+        job["metadata"]["labels"] = self._labels(component)
+        return job
+
+    def _root(self, root: Object) -> Object:
+        """The object that stands for the workload carries what `job list` needs to know."""
+        workload = self._workload
+        summary = {
+            "format": MANIFEST_FORMAT,
+            "headless": int(workload.headless),
+            "slices": workload.slices,
+            "hosts": workload.shape.hosts,
+            "needed": min(workload.needed, workload.minimum),
+        }
+        text = ",".join(f"{key}={value}" for key, value in summary.items())
+        root["metadata"]["annotations"] = {SUMMARY_ANNOTATION: text}
+        return root
+
+    def _shared(self) -> list[Object]:
+        workload = self._workload
+        names = ["secret", *["token"] * workload.needs_token]
+        values = {name: secrets.token_hex(32) for name in names}
+        own = {"matchLabels": {WORKLOAD_LABEL: self._name}}
+        # Collectives use any port and prove no secret, so only the workload's pods may connect.
+        ingress: list[Object] = [{"from": [{"podSelector": own}]}]
+        objects = [self._object("v1", "Secret", "-byways", immutable=True, stringData=values)]
+        if workload.expose:
+            blocks = [{"ipBlock": {"cidr": network}} for network in workload.allow_from]
+            ingress.append({"ports": [{"port": PROXY_PORT}], **_given(**{"from": blocks})})
+            objects.append(self._load_balancer())
+        policy = {"podSelector": own, "policyTypes": ["Ingress"], "ingress": ingress}
+        return [*objects, self._object("networking.k8s.io/v1", "NetworkPolicy", "", spec=policy)]
+
+    def _load_balancer(self) -> Object:
+        spec = {
+            "type": "LoadBalancer",
+            "externalTrafficPolicy": "Local",  # Keeps clients' addresses, for the NetworkPolicy.
+            "selector": {WORKLOAD_LABEL: self._name, COMPONENT_LABEL: HEAD},
+            "ports": [{"name": "proxy", "port": PROXY_PORT}],
+            **_given(loadBalancerSourceRanges=self._workload.allow_from),
+        }
+        service = self._object("v1", "Service", "-proxy", spec=spec)
+        service["metadata"]["annotations"] = {
+            "networking.gke.io/load-balancer-type": "Internal",
+            "service.beta.kubernetes.io/aws-load-balancer-internal": "true",
+            "service.beta.kubernetes.io/aws-load-balancer-scheme": "internal",
+            "service.beta.kubernetes.io/azure-load-balancer-internal": "true",
+        }
+        return service
+
+    def _from_secret(self, variable: str, key: str) -> Object:
+        source = {"secretKeyRef": {"name": self._secret_name, "key": key}}
+        return {"name": variable, "valueFrom": source}
+
+    def _container(
+        self, name: str, image: str, command: Sequence[str], variables: Mapping[str, str]
+    ) -> Object:
+        volumes = [
+            {"name": f"claim-{self._claims.index(m.claim)}", "mountPath": m.path}
+            | _given(readOnly=m.read_only)
+            for m in self._mounts
+        ]
+        return {
+            "name": name,
+            "image": image,
+            "command": [_literal(word) for word in command],
+            "env": [{"name": key, "value": _literal(value)} for key, value in variables.items()],
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            **_given(volumeMounts=volumes),
+        }
+
+    @property
+    def _claims(self) -> list[str]:
+        return list(dict.fromkeys(mount.claim for mount in self._mounts))
+
+    def _python(self, name: str, module: str, arguments: Sequence[str]) -> Object:
+        workload = self._workload
+        command = [workload.python or "python3", "-Pm", module, *arguments]
+        return self._container(name, workload.server_image or self._image, command, workload.env)
+
+    def _role(self, name: str, arguments: Sequence[str], port: int) -> Object:
+        role = self._python(name, "byways", [*arguments, f"--port={port}"])
+        role["env"].append(self._from_secret(SECRET_VARIABLE, "secret"))
+        return role | {
+            "ports": [{"containerPort": port}],
+            "startupProbe": _listening(port, period=1, failures=600),
+            "readinessProbe": _listening(port, period=10, failures=3),
+        }
+
+    def _pod(self, component: str, selector: Mapping[str, str], **spec: object) -> Object:
+        workload = self._workload
+        volumes = [
+            {"name": f"claim-{index}", "persistentVolumeClaim": {"claimName": claim}}
+            for index, claim in enumerate(self._claims)
+        ]
+        common = {
+            # Otherwise each program is process 1, which ignores signals that it does not handle.
+            "shareProcessNamespace": True,
+            "enableServiceLinks": False,
+            "automountServiceAccountToken": workload.service_account is not None,
+            "terminationGracePeriodSeconds": workload.termination_grace,
+            **_given(
+                nodeSelector=dict(selector),
+                priorityClassName=workload.priority,
+                serviceAccountName=workload.service_account,
+                volumes=volumes,
+            ),
+        }
+        return {"metadata": {"labels": self._labels(component)}, "spec": common | spec}
+
+    @staticmethod
+    def _indexed(pods: int, retries: int, template: Object) -> Object:
+        return {
+            "completionMode": "Indexed",
+            "completions": pods,
+            "parallelism": pods,
+            "backoffLimit": min(retries, 2**31 - 1),
+            # Two pods must never share a DNS name, or a place in a slice.
+            "podReplacementPolicy": "Failed",
+            "template": template,
+        }
+
+    def _head_job(self, retries: int) -> Object:
+        workload, cluster = self._workload, self._cluster
+        arguments = cluster.proxy_arguments(Address("127.0.0.1", MANAGER_PORT))
+        arguments += ["--listen=0.0.0.0"] * workload.expose
+        arguments += ["--allow-anyone"] * workload.allow_anyone
+        if workload.server_image and not workload.headless:
+            # The two images may run as different users, and only this pod reaches its loopback.
+            arguments.append("--allow-anyone")
+        manager = self._role("pathways-rm", cluster.manager_arguments(), MANAGER_PORT)
+        proxy = self._role("pathways-proxy", arguments, PROXY_PORT)
+        if workload.needs_token:
+            proxy["env"].append(self._from_secret(TOKEN_VARIABLE, "token"))
+        roles = [manager, proxy]
+        if workload.headless:
+            # As a sidecar, a manager that dies is restarted; a proxy that dies ends the pod.
+            containers = {"initContainers": [manager], "containers": [proxy]}
+        else:
+            variables = {"TF_CPP_MIN_LOG_LEVEL": "2", "PYTHONUNBUFFERED": "1", **workload.env}
+            variables |= client_variables(Address("127.0.0.1", PROXY_PORT))
+            command = self._container(COMMAND_CONTAINER, self._image, workload.argv, variables)
+            containers = {"initContainers": roles, "containers": [command]}
+        for sidecar in containers["initContainers"]:
+            sidecar["restartPolicy"] = "Always"
+        pod = self._pod(HEAD, workload.head_node_selector, restartPolicy="Never", **containers)
+        return self._indexed(1, retries, pod)
+
+    def _worker_job(self, index: int | None) -> Object:
+        """Without an index, for a JobSet, whose controller numbers the slices."""
+        workload, shape = self._workload, self._cluster.shape
+        manager = Address(f"{self._name}-{HEAD}-0-0.{self._name}", MANAGER_PORT)
+        role, *arguments = self._cluster.worker_arguments(manager)
+        worker = self._role("pathways-worker", [role, *_PATIENCE, *arguments], WORKER_PORT)
+        worker["command"] += ["--slice=$(BYWAYS_SLICE)", "--host=$(JOB_COMPLETION_INDEX)"]
+        label = JOBSET_INDEX_LABEL if index is None else SLICE_LABEL
+        source = {"fieldRef": {"fieldPath": f"metadata.labels['{label}']"}}
+        worker["env"].append({"name": "BYWAYS_SLICE", "valueFrom": source})
+        memory = workload.worker_memory and str(parse_size(workload.worker_memory))
+        limits = _given(memory=memory)
+        tolerations = []
+        if workload.accelerator:
+            limits[workload.accelerator] = shape.devices
+            tolerations = [{"key": workload.accelerator, "operator": "Exists"}]
+        requests = _given(cpu=workload.worker_cpus) | limits
+        worker |= _given(resources=_given(requests=requests, limits=limits))
+        pod = self._pod(
+            WORKER,
+            workload.node_selector,
+            restartPolicy="OnFailure",
+            containers=[worker],
+            **_given(tolerations=tolerations),
+        )
+        if index is not None:
+            pod["metadata"]["labels"][SLICE_LABEL] = str(index)
+        # Kubernetes fails a Job when its restarts reach the limit, not when they pass it.
+        retries = shape.hosts * workload.max_slice_restarts
+        return self._indexed(shape.hosts, retries + bool(retries), pod)
+
+    def _reaper(self, jobs: list[str]) -> list[Object]:
+        """Plain Jobs know nothing of each other, so a small pod ends the rest with the head."""
+        name, rbac = f"{self._name}-{REAPER}", "rbac.authorization.k8s.io"
+        rule = {"apiGroups": ["batch"], "resources": ["jobs"], "resourceNames": jobs}
+        arguments = [str(self._workload.needed), *jobs]
+        container = self._python(REAPER, "byways.launch.kubernetes.reaper", arguments)
+        container.pop("volumeMounts", None)
+        container["resources"] = {"requests": {"cpu": "10m", "memory": "32Mi"}}
+        pod = self._pod(
+            REAPER,
+            self._workload.head_node_selector,
+            restartPolicy="OnFailure",
+            containers=[container],
+            serviceAccountName=name,
+            automountServiceAccountToken=True,
+        )
+        pod["spec"].pop("volumes", None)
+        suffix = f"-{REAPER}"
+        return [
+            self._object("v1", "ServiceAccount", suffix),
+            self._object(f"{rbac}/v1", "Role", suffix, rules=[rule | {"verbs": ["get", "patch"]}]),
+            self._object(
+                f"{rbac}/v1",
+                "RoleBinding",
+                suffix,
+                roleRef={"apiGroup": rbac, "kind": "Role", "name": name},
+                subjects=[{"kind": "ServiceAccount", "name": name}],
+            ),
+            self._job(suffix, REAPER, {"backoffLimit": 1000, "template": pod}),
+        ]

@@ -1,0 +1,135 @@
+"""A workload's status, read from its JobSet or Jobs and its pods."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from byways.errors import BywaysError
+from byways.launch.engine import Report, Status
+from byways.launch.kubernetes import manifests as m
+from byways.launch.kubernetes.manifests import Object
+from byways.launch.kubernetes.reaper import REASON_ANNOTATION, condition
+
+_MAX_DETAIL = 200
+
+
+def label(resource: Object, name: str) -> str:
+    return str(resource["metadata"].get("labels", {}).get(name, ""))
+
+
+def is_root(resource: Object) -> bool:
+    annotations = resource["metadata"].get("annotations", {})
+    return resource["kind"] in ("JobSet", "Job") and m.SUMMARY_ANNOTATION in annotations
+
+
+def pods_of(resources: Sequence[Object], component: str | None = None) -> list[Object]:
+    """The oldest first."""
+    pods = [r for r in resources if r["kind"] == "Pod"]
+    pods = [pod for pod in pods if component in (None, label(pod, m.COMPONENT_LABEL))]
+    return sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
+
+
+def is_live(pod: Object) -> bool:
+    return pod["status"].get("phase") not in ("Succeeded", "Failed")
+
+
+def is_ready(pod: Object) -> bool:
+    return condition(pod, "Ready") is not None and "deletionTimestamp" not in pod["metadata"]
+
+
+def containers(pod: Object) -> list[Object]:
+    status = pod["status"]
+    return [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+
+
+def slice_of(pod: Object) -> str:
+    return label(pod, m.SLICE_LABEL) or label(pod, m.JOBSET_INDEX_LABEL)
+
+
+def pod_title(pod: Object) -> str:
+    if label(pod, m.COMPONENT_LABEL) != m.WORKER:
+        return "head"
+    host = pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"]
+    return f"worker-{slice_of(pod)}-{host}"
+
+
+def _explain(reason: str, message: str | None) -> str:
+    detail = (message or "").strip().rpartition("\n")[2][:_MAX_DETAIL]
+    return f"{reason} ({detail})" if detail else reason
+
+
+def _why_waiting(pod: Object) -> str:
+    for found in pod["status"].get("conditions", []):
+        if found["type"] == "PodScheduled" and found["status"] == "False":
+            return _explain(found.get("reason", "Unschedulable"), found.get("message"))
+    for container in containers(pod):
+        state = container["state"].get("waiting") or container["state"].get("terminated") or {}
+        if state.get("reason") not in (None, "PodInitializing", "Completed"):
+            last = container.get("lastState", {}).get("terminated", {})
+            return _explain(state["reason"], last.get("message") or state.get("message"))
+    return "Terminating" if "deletionTimestamp" in pod["metadata"] else "starting"
+
+
+def _waiting(pods: Sequence[Object]) -> str:
+    groups: dict[str, list[str]] = {}
+    for pod in sorted(pods, key=pod_title):
+        if is_live(pod) and not is_ready(pod):
+            groups.setdefault(_why_waiting(pod), []).append(pod_title(pod))
+    return "; ".join(
+        f"{titles[0]}{f' and {len(titles) - 1} more' * (len(titles) > 1)}: {why}"
+        for why, titles in groups.items()
+    )
+
+
+def _exit_code(heads: Sequence[Object]) -> int | None:
+    for container in containers(heads[-1]) if heads else ():
+        if container["name"] == m.COMMAND_CONTAINER and "terminated" in container["state"]:
+            return int(container["state"]["terminated"]["exitCode"])
+    return None
+
+
+def report(root: Object, resources: Sequence[Object]) -> Report:
+    name, annotations = label(root, m.WORKLOAD_LABEL), root["metadata"]["annotations"]
+    summary = dict(
+        item.partition("=")[::2] for item in annotations[m.SUMMARY_ANNOTATION].split(",")
+    )
+    if summary.get("format") != str(m.MANIFEST_FORMAT):
+        raise BywaysError(f"workload {name} is from another release of Byways: use that one")
+    heads, workers = pods_of(resources, m.HEAD), pods_of(resources, m.WORKER)
+    ready = Counter(slice_of(pod) for pod in workers if is_ready(pod))
+    whole = sum(count >= int(summary["hosts"]) for count in ready.values())
+    completed, code, reason = None, None, _waiting([*heads, *workers])
+    if ended := condition(root, "Complete", "Completed"):
+        status, completed, code, reason = Status.SUCCEEDED, ended["lastTransitionTime"], 0, ""
+    elif ended := condition(root, "Failed"):
+        status, completed = Status.FAILED, ended["lastTransitionTime"]
+        code = _exit_code(heads) or None
+        reason = annotations.get(REASON_ANNOTATION) or (
+            f"its command exited with status {code}"
+            if code
+            else _explain(ended.get("reason", "Failed"), ended.get("message"))
+        )
+    elif root["spec"].get("suspend"):
+        queue = label(root, "kueue.x-k8s.io/queue-name")
+        status, reason = Status.SUSPENDED, f"not admitted by queue {queue}" if queue else ""
+    elif _exit_code(heads) is not None:
+        status, reason = Status.RUNNING, "its command has ended"
+    elif any(map(is_ready, heads)) and whole >= int(summary["needed"]):
+        status = Status.RUNNING
+    else:
+        status = Status.PENDING
+        if not any(resource["kind"] == "Job" for resource in resources):
+            reason = "the JobSet controller has created no Jobs: check that it runs"
+        elif not reason:
+            reason = "some pods do not exist yet: see `kubectl get events`"
+    restarts = root.get("status", {}).get("restarts", max(len(heads) - 1, 0))
+    return Report(
+        name,
+        status,
+        summary["headless"] == "1",
+        int(summary["slices"]),
+        root["metadata"]["creationTimestamp"],
+        completed,
+        code,
+        restarts,
+        reason,
+    )

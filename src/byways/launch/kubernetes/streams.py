@@ -1,0 +1,154 @@
+"""The two things that kubectl keeps open: logs, and a port-forward."""
+
+import base64
+import contextlib
+import re
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from byways.errors import BywaysError
+from byways.launch.engine import Logs, Tunnel, tell
+from byways.launch.forward import probe
+from byways.launch.kubernetes import manifests as m
+from byways.launch.kubernetes import status
+from byways.launch.kubernetes.kubectl import Kubectl
+from byways.link.address import PROXY_PORT
+
+MAX_FOLLOWED = 64
+_COMPONENTS = {
+    "pathways-rm": "rm",
+    "pathways-proxy": "proxy",
+    m.COMMAND_CONTAINER: "command",
+    m.REAPER: "head",
+}
+_DRAIN_SECONDS = 10.0
+_OPEN_SECONDS = 30.0
+
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    child.kill()
+    child.wait()
+
+
+class PodLogs(Logs):
+    """One `kubectl logs` for each run of each container, each into a file of its own."""
+
+    def __init__(
+        self, kubectl: Kubectl, name: str, wanted: Callable[[str], bool], follow: bool
+    ) -> None:
+        self._kubectl, self._name, self._wanted, self._follow = kubectl, name, wanted, follow
+        self._folder = tempfile.TemporaryDirectory(prefix="byways-logs-")
+        self._files: dict[Path, str] = {}
+        self._followers: list[subprocess.Popen[bytes]] = []
+
+    def files(self, last: bool) -> dict[Path, str]:
+        for pod in status.pods_of(self._kubectl.find("pods", f"{m.WORKLOAD_LABEL}={self._name}")):
+            for container in status.containers(pod):
+                component = _COMPONENTS.get(container["name"]) or status.pod_title(pod)
+                if self._wanted(component):
+                    self._read(pod["metadata"]["name"], container, component, last)
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        for child in self._followers if last else ():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(max(deadline - time.monotonic(), 0))
+        return self._files
+
+    def _read(self, pod: str, container: m.Object, component: str, last: bool) -> None:
+        previous = container.get("lastState", {}).get("terminated")
+        runs = [(previous.get("containerID"), ["--previous"])] if previous else []
+        if "waiting" not in container["state"]:
+            live = self._follow and not last and "running" in container["state"]
+            runs.append((container.get("containerID"), ["--follow"] * live))
+        for identity, flags in runs:
+            path = Path(self._folder.name, re.sub(r"\W", "", identity or "") or pod)
+            if path in self._files:
+                continue
+            self._followers = [child for child in self._followers if child.poll() is None]
+            if len(self._followers) >= MAX_FOLLOWED:
+                raise BywaysError(f"cannot follow over {MAX_FOLLOWED} logs: name a component")
+            command = self._kubectl.command("logs", pod, f"--container={container['name']}", *flags)
+            with path.open("wb") as file:
+                child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file)
+            self._files[path] = component
+            self._followers.append(child)
+            if flags != ["--follow"]:
+                child.wait()
+
+    def close(self) -> None:
+        for child in self._followers:
+            _end(child)
+        self._folder.cleanup()
+
+
+class PortForward(Tunnel):
+    def __init__(self, kubectl: Kubectl, name: str) -> None:
+        self._kubectl, self._name = kubectl, name
+        self._lock = threading.Lock()
+        self._child: subprocess.Popen[bytes] | None = None
+        self._port, self._closed = 0, False
+        secret = kubectl.get("secret", f"{name}-byways") or {}
+        self.token = base64.b64decode(secret.get("data", {}).get("token", "")).decode() or None
+
+    def dial(self) -> socket.socket:
+        with self._lock:
+            if self._closed:
+                raise BywaysError("the tunnel is closed")
+            if not self._works():
+                self._open()
+            return socket.create_connection(("127.0.0.1", self._port))
+
+    def _works(self) -> bool:
+        """kubectl learns that its pod is gone only by failing a connection: let that be ours."""
+        if self._child is None:
+            return False
+        with contextlib.suppress(OSError):
+            if self._child.poll() is None and probe(
+                socket.create_connection(("127.0.0.1", self._port))
+            ):
+                return True
+        tell("the port-forward has dropped: opening it again")
+        _end(self._child)
+        self._child = None
+        return False
+
+    def _open(self) -> None:
+        selector = f"{m.WORKLOAD_LABEL}={self._name},{m.COMPONENT_LABEL}={m.HEAD}"
+        pods = [pod for pod in self._kubectl.find("pods", selector) if status.is_ready(pod)]
+        if not pods:
+            raise BywaysError("the workload's head is not running: see `byways job list`")
+        pod = f"pod/{pods[0]['metadata']['name']}"
+        command = self._kubectl.command(
+            "port-forward", "--address=127.0.0.1", pod, f":{PROXY_PORT}"
+        )
+        with tempfile.NamedTemporaryFile("ab") as output:
+            # In a session of its own, since Ctrl-C is for the user's program.
+            child = self._child = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+            deadline = time.monotonic() + _OPEN_SECONDS
+            while True:
+                ended = child.poll() is not None or time.monotonic() > deadline
+                text = Path(output.name).read_text(errors="replace")
+                if match := re.search(r"Forwarding from 127\.0\.0\.1:([0-9]+) ", text):
+                    self._port = int(match[1])
+                    return
+                if ended:
+                    _end(child)
+                    self._child = None
+                    raise BywaysError(f"kubectl port-forward failed: {text.strip() or 'no answer'}")
+                time.sleep(0.05)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._child is not None:
+                _end(self._child)

@@ -1,0 +1,26 @@
+"""What a workload's Slurm jobs run: `head FOLDER`, `slice FOLDER INDEX` or `sweep FOLDER`."""
+
+import sys
+from pathlib import Path
+
+from byways import process
+from byways.errors import BywaysError
+from byways.launch.folder import Folder
+from byways.launch.slurm.head import run_head
+from byways.launch.slurm.slices import run_slice, sweep
+
+
+def main(part: str, path: str, index: str = "") -> int:
+    process.configure_logging(f"{part} {index}".strip(), "info")
+    folder = Folder(Path(path))
+    try:
+        if part == "head":
+            return run_head(folder)
+        return run_slice(folder, int(index)) if part == "slice" else sweep(folder)
+    except BywaysError as error:
+        print(f"byways {part}: error: {error}", file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

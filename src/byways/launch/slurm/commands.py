@@ -1,0 +1,78 @@
+"""The `sbatch` commands of a workload. No text of the user's passes through a shell."""
+
+import math
+import shlex
+from pathlib import Path
+
+from byways.launch.folder import Record
+from byways.launch.spec import parse_size
+
+# xpk's levels. Slurm lets users only lower their priority, so the highest is the usual one.
+_NICE = {"very-high": 0, "high": 100, "medium": 200, "low": 300, "very-low": 400}
+
+
+class Commands:
+    def __init__(self, record: Record, folder: Path) -> None:
+        self._workload, self._folder, self._run = record.workload, folder, record.run
+        self.head_name, self.sweep_name = self._name("head"), self._name("sweep")
+        count = record.workload.cluster.physical_slices
+        self.slice_names = [self._name(f"slice-{index}") for index in range(count)]
+        self.names = [self.head_name, self.sweep_name, *self.slice_names]
+
+    def head(self) -> list[str]:
+        workload = self._workload
+        flags = [
+            "--nodes=1",
+            "--requeue" if workload.max_restarts else "--no-requeue",
+            *_given(partition=workload.head_partition, time=workload.time_limit),
+            *workload.head_sbatch,
+        ]
+        return self._sbatch(self.head_name, "head", flags, "head")
+
+    def slice(self, index: int) -> list[str]:
+        workload = self._workload
+        memory = workload.worker_memory
+        flags = [
+            f"--nodes={workload.shape.hosts}",
+            "--ntasks-per-node=1",
+            "--requeue",
+            f"--cpus-per-task={workload.worker_cpus}" if workload.worker_cpus else "--exclusive",
+            *_given(mem=memory and f"{math.ceil(parse_size(memory) / 2**20)}M"),
+            *_given(partition=workload.partition, time=workload.time_limit),
+            *workload.slice_sbatch,
+        ]
+        return self._sbatch(self.slice_names[index], f"slice-{index}", flags, "slice", str(index))
+
+    def sweep(self, head_id: str) -> list[str]:
+        """Runs only if the head ended without cancelling it, and so without ending the slices."""
+        flags = [
+            "--nodes=1",
+            *_given(partition=self._workload.head_partition),
+            *self._workload.head_sbatch,
+            "--time=5",
+            f"--dependency=afterany:{head_id}",
+        ]
+        return self._sbatch(self.sweep_name, "head", flags, "sweep")
+
+    def _name(self, part: str) -> str:
+        return f"{self._workload.name}-{part}.{self._run}"
+
+    def _sbatch(self, name: str, log: str, flags: list[str], part: str, *rest: str) -> list[str]:
+        workload = self._workload
+        level = workload.priority
+        priority = _given(nice=str(_NICE[level])) if level in _NICE else _given(qos=level)
+        program = [str(workload.python), "-Pm", "byways.launch.slurm", part, str(self._folder)]
+        return [
+            *("sbatch", "--parsable", "--export=ALL", "--open-mode=append"),
+            *_given(account=workload.account),
+            *priority,
+            *flags,
+            f"--job-name={name}",
+            f"--chdir={self._folder}",
+            f"--output={self._folder}/logs/{log}.log",
+            f"--wrap=exec {shlex.join([*program, *rest])}",
+        ]
+
+
+def _given(**values: str | None) -> list[str]:
+    return [f"--{name}={value}" for name, value in values.items() if value]

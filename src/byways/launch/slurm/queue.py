@@ -1,0 +1,96 @@
+"""Asking Slurm, and telling it, through its own commands."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from byways.errors import BywaysError
+from byways.launch.engine import require, run_tool
+
+_ENDED = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
+    *("OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"),
+}
+_USABLE = re.compile(r"(idle|mixed|allocated|completing|planned|reserved)[~#%!+-]?")
+
+
+class Job(NamedTuple):
+    id: str
+    state: str
+    reason: str
+    name: str
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _ENDED
+
+    @property
+    def why(self) -> str:
+        return self.state if self.reason in ("None", "") else f"{self.state} ({self.reason})"
+
+
+class Partition(NamedTuple):
+    name: str
+    default: bool
+    availability: str
+    nodes: dict[str, str]
+    """Each node's state."""
+
+    @property
+    def usable(self) -> int:
+        return sum(_USABLE.fullmatch(state) is not None for state in self.nodes.values())
+
+
+def slurm(*command: str) -> str:
+    require(command[0], "run this on a login host of the Slurm cluster")
+    # Inside a job, its variables would shape the jobs that it submits. SQUEUE_* would hide some.
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(("SLURM_CONF", "SLURM_JWT"))
+        or not name.startswith(("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_", "SINFO_"))
+    }
+    return run_tool(command, env=environment)
+
+
+def submit(command: Sequence[str]) -> str:
+    return slurm(*command).split()[-1].partition(";")[0]
+
+
+def jobs(*names: str) -> list[Job]:
+    """This user's, with those that have ended lately. With names, only those."""
+    only = [f"--name={','.join(names)}"] if names else []
+    user = f"--user={os.getuid()}"
+    lines = slurm("squeue", "--noheader", "--all", "--states=all", user, "-o%i|%T|%r|%j", *only)
+    return [Job(*line.split("|", 3)) for line in lines.splitlines() if line.count("|") >= 3]
+
+
+def is_running(name: str) -> bool:
+    return any(job.state == "RUNNING" for job in jobs(name))
+
+
+def cancel(*names: str) -> None:
+    if ids := [job.id for job in jobs(*names) if not job.ended]:
+        slurm("scancel", "--quiet", *ids)
+
+
+def partitions() -> dict[str, Partition]:
+    found: dict[str, Partition] = {}
+    for line in slurm("sinfo", "--noheader", "--all", "--Node", "-o%P|%a|%N|%T").splitlines():
+        marked, availability, node, state = line.split("|")
+        name = marked.removesuffix("*")
+        found.setdefault(name, Partition(name, marked != name, availability, {}))
+        found[name].nodes[node] = state
+    return found
+
+
+def choose_partitions(flag: str, names: str | None, known: dict[str, Partition]) -> list[Partition]:
+    choices = ", ".join(known) or "none"
+    chosen = names.split(",") if names else [p.name for p in known.values() if p.default]
+    if not chosen:
+        raise BywaysError(f"the cluster has no default partition: give {flag} (it has {choices})")
+    for name in chosen:
+        if name not in known:
+            raise BywaysError(f"{flag}: there is no partition {name} (the cluster has {choices})")
+    return [known[name] for name in chosen]
