@@ -72,7 +72,8 @@ def _parse(path: Path) -> Any:
             return _from_yaml(text)
     except (ValueError, yaml.YAMLError) as error:
         detail = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-        raise BywaysError(f"it is not valid {suffix[1:].upper()}: {detail[:400]}") from None
+        hint = ". It has no-break spaces: retype them as plain ones" if "\xa0" in text else ""
+        raise BywaysError(f"it is not valid {suffix[1:].upper()}: {detail[:400]}{hint}") from None
     except RecursionError:
         raise BywaysError(
             f"it nests over {MAX_DEPTH} deep or has over {MAX_VALUES} values: a spec is a flat "

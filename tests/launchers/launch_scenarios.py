@@ -1,0 +1,94 @@
+"""What must hold on every engine. Each engine's tests call these."""
+
+import json
+import re
+import shlex
+import sys
+
+import pytest
+from launch_sites import AWKWARD, eventually
+from support import BYWAYS, ROOT, client_command, wait_until
+
+SUM = client_command("""
+    x = jax.device_put(np.arange(8.0), jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x")))
+    print("sum", float(x.sum()), "on", jax.device_count(), "devices")
+""")
+
+
+def run_the_demo(site):
+    demo = [sys.executable, ROOT / "examples/train_transformer.py", "--steps=10"]
+    done = site.job("submit", "--name=demo", "--slices=2", "--hosts=2", "--wait", "--", *demo)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
+    assert losses[-1] < losses[0]
+    assert "'data': 2, 'model': 2" in done.stdout
+    report = site.report("demo")
+    assert (report["status"], report["exit_code"]) == ("Succeeded", 0)
+    assert report["completed"] >= report["created"]
+    eventually(lambda: not site.leftovers("demo"), "every machine to be released", 20)
+    logs = site.job("logs", "demo").stdout
+    assert re.search(r"^\[rm\] .*2/2 Pathways Slices Now Ready", logs, re.M)
+    assert re.search(r"^\[proxy\] .*IFRT proxy server started with status OK", logs, re.M)
+    assert site.job("logs", "demo", "--main-only").stdout == done.stdout
+
+
+def fail_with_awkward_text(site, restarts):
+    """Text arrives unchanged, the exit code comes back, and each restart runs the command."""
+    script = "import json, os, sys; print(json.dumps([sys.argv[1], os.environ['TEXT']]))"
+    command = f"{shlex.join([sys.executable, '-c', script, AWKWARD])}\nexit $((3 + 4))"
+    flags = [f"--env=TEXT={AWKWARD}", f"--max-restarts={restarts}", f"--command={command}"]
+    done = site.job("submit", "--name=text", "--wait", *flags, status=7)
+    lines = [json.loads(line) for line in done.stdout.splitlines()]
+    assert lines == [[AWKWARD, AWKWARD]] * (restarts + 1)
+    report = site.report("text")
+    assert (report["status"], report["exit_code"], report["restarts"]) == ("Failed", 7, restarts)
+    assert "text" in site.job("list", "--status=FAILED").stdout
+    assert "text" not in site.job("list", "--status=running").stdout
+    eventually(lambda: not site.leftovers("text"), "every machine to be released", 20)
+
+
+def serve_clients(site, processes, *flags, drop=lambda connect: None):
+    """Leaves the workload `served` running."""
+    site.job("submit", "--name=served", "--headless", "--devices=2", *flags)
+    assert "exists" in site.job("submit", "--name=served", "--headless", status=1).stderr
+    assert "sum 28.0 on 2 devices" in site.run(*BYWAYS, "connect", "served", "--", *SUM).stdout
+    assert site.report("served")["status"] == "Running"
+    site.run(*BYWAYS, "connect", "served", "--", "sh", "-c", "exit 9", status=9)
+
+    connect = site.start(processes, "connect", "served")
+    connect.wait_for("export IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS=true")
+    variables = re.findall(r"^export (.*)", connect.output, re.M)
+    drop(connect)
+    assert "sum 28.0" in site.run("env", *variables, *SUM).stdout
+    connect.terminate()
+    connect.wait(30)
+    worker = site.job("logs", "served", "--component=worker-0-0").stdout
+    assert "Pathways Server serving on" in worker and not worker.startswith("[")
+
+
+def cancel(site, name):
+    site.job("cancel", name)
+    eventually(lambda: not site.leftovers(name), "nothing to be left", 20)
+    report = site.report(name)
+    assert report is None or (report["status"], report["reason"]) == ("Failed", "cancelled")
+
+
+def lose_a_slice_while_training(site, processes, hosts, fault, repair=lambda: None):
+    pytest.importorskip("pathwaysutils")
+    training = [sys.executable, ROOT / "examples/elastic_training.py", "--steps=1000000"]
+    flags = ["--slices=2", f"--hosts={hosts}", "--elastic-slices=1", "--worker-timeout=6"]
+    site.job("submit", "--name=elastic", *flags, "--", *training)
+    follower = site.start(processes, "job", "logs", "elastic", "--main-only", "--follow")
+
+    def trains_on(*counts):
+        assert follower.poll() is None, follower.output
+        seen = "".join(re.findall(r"slices (\d)\n", follower.output))
+        return re.search(".*".join(map(str, counts)), seen)
+
+    wait_until(lambda: trains_on(2), "training to begin", 150)
+    fault()
+    wait_until(lambda: trains_on(2, 1), "training to go on without the slice", 90)
+    assert site.report("elastic")["status"] == "Running"
+    repair()
+    wait_until(lambda: trains_on(2, 1, 2), "the slice to return", 150)
+    cancel(site, "elastic")
+    follower.wait(60)

@@ -1,0 +1,80 @@
+import contextlib
+import socket
+
+import pytest
+from support import free_port
+
+from byways.cli.google import Translation
+from byways.errors import BywaysError
+
+
+@pytest.mark.parametrize(
+    ("theirs", "variables", "ours", "warned"),
+    [
+        (
+            "--server_port=29001 --node_type=resource_manager --expected_instances=tpuv5:2x2x1,"
+            "tpuv5:2x2x1 --gcs_scratch_location=/s --enable_gcs_olm",
+            {"JOBSET_NAME": "j"},
+            "resource-manager --port=29001 --slices=2",
+            ["--gcs_scratch_location, --enable_gcs_olm", "variables JOBSET_NAME"],
+        ),
+        (
+            "proxy_server --server_port 29000 --gcs_scratch_location=/s --num_elastic_slices=1 "
+            "--xla_cpu_use_x=true --virtual_slices=tpuv6e:2x4 --project_id=p --allow-anyone",
+            {"PATHWAYS_HEAD": "head"},
+            "proxy --resource-manager=head --port=29000 --virtual-slices=tpuv6e:2x4 "
+            "--elastic-slices=1 --scratch=/s --batch --listen=0.0.0.0 --xla_cpu_use_x=true "
+            "--allow-anyone",
+            ["--project_id"],
+        ),
+        ("--server_port=29000", {}, "proxy --port=29000", ["listening only on 127.0.0.1"]),
+        (
+            "server --server_port=29001 --resource_manager_address=h:1",
+            {"MEGASCALE_SLICE_ID": "3", "TPU_WORKER_ID": "1", "JOB_COMPLETION_INDEX": "2"},
+            "worker --port=29001 --resource-manager=h:1 --slice=3 --host=1",
+            [],
+        ),
+        ("run -- x --server_port=1", {"PATHWAYS_HEAD": "h"}, "run -- x --server_port=1", []),
+    ],
+)
+def test_translation(capsys, theirs, variables, ours, warned):
+    assert Translation(theirs.split(), variables).arguments == ours.split()
+    warnings = capsys.readouterr().err.splitlines()
+    assert len(warnings) == len(warned)
+    assert all(text in line for text, line in zip(warned, warnings, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("worker --node_type=resource_manager", "does not fit"),
+        ("resource-manager --instance_type=tpuv9:2x2", "unknown topology"),
+        ("resource-manager --instance_type=tpuv5:2x2x1 --instance_count=x", "--instance_count"),
+    ],
+)
+def test_contradictions_are_errors(flags, expected):
+    with pytest.raises(BywaysError, match=expected):
+        Translation(flags.split(), {})
+
+
+def _two_free_ports_in_a_row():
+    while True:
+        port = free_port()
+        with contextlib.suppress(OSError, OverflowError):
+            socket.create_server(("127.0.0.1", port + 1)).close()
+            return port
+
+
+def test_the_arguments_of_an_xpk_manifest_make_a_cluster(processes):
+    port, env = _two_free_ports_in_a_row(), {"BYWAYS_SECRET": "s" * 32}
+    member = [f"--resource_manager_address=127.0.0.1:{port}", "--server_port=0", "--v=1"]
+    proxy = processes.byways("proxy", *member, env=env)
+    worker = processes.byways(*member, env=env | {"MEGASCALE_SLICE_ID": "1"})
+    shape = ["--instance_count=2", "--instance_type=tpuv5:2x2x1", "--listen=127.0.0.1"]
+    manager = processes.byways(
+        "--node_type=resource_manager", f"--server_port={port}", *shape, env=env
+    )
+    manager.wait_for("*** 1/2 Pathways Slices Now Ready ***")
+    proxy.wait_for("Transition slice 1: unplaced -> placed")
+    assert "each slice is 1 host x 4 devices" in worker.output
+    assert "warning: ignoring --v=1" in worker.output

@@ -1,0 +1,181 @@
+"""Against a real one-node Kubernetes, which has no JobSet or Kueue controller."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import launch_scenarios as scenarios
+import psutil
+import pytest
+from launch_sites import TOOLS, Bed, eventually, need, python_folders, short_folder
+from support import BYWAYS, ROOT
+
+pytestmark = pytest.mark.engines
+
+KINDS = "jobs,pods,secrets,services,networkpolicies,serviceaccounts,roles,rolebindings"
+
+
+class Kubernetes(Bed):
+    def kubectl(self, *arguments, stdin=None):
+        return self.run("kubectl", *arguments, stdin=stdin).stdout
+
+    def find(self, kinds, name, *selectors):
+        selector = ",".join([f"byways/workload={name}", *selectors])
+        return json.loads(self.kubectl("get", kinds, "-l", selector, "-ojson"))["items"]
+
+    def leftovers(self, name):
+        """An ended workload keeps its records, but no pod runs. A cancelled one keeps nothing."""
+        found = self.find(KINDS, name)
+        if not any(item["kind"] == "Job" for item in found):
+            return found
+        pods = [item for item in found if item["kind"] == "Pod"]
+        return [pod for pod in pods if pod["status"]["phase"] not in ("Succeeded", "Failed")]
+
+
+@pytest.fixture(scope="module")
+def kubernetes(no_process_is_left_behind):
+    need("containerd", "runc", "busybox", "jq", "ip", "openssl", str(TOOLS / "bin/kubelet"))
+    if not Path("/sys/fs/cgroup/memory").is_dir():
+        pytest.skip("the Kubernetes test bed's node needs cgroup v1")
+    with short_folder() as folder:
+        defaults = {"on": "kubernetes", "image": "localhost/host:testbed", "python": sys.executable}
+        defaults |= {"env": {"PYTHONPATH": str(ROOT / "src")}, "termination_grace": 5}
+        bed = Kubernetes("kube-testbed.sh", folder, **defaults)
+        bed.env |= {
+            "KUBE_TESTBED_TOOLS": str(TOOLS),
+            "KUBE_TESTBED_MOUNTS": ":".join(python_folders()),
+            "PATH": f"{os.environ['PATH']}:{TOOLS / 'bin'}",
+        }
+        with bed.running():
+            yield bed
+
+
+@pytest.fixture
+def site(kubernetes):
+    yield kubernetes
+    kubernetes.cancel_all()
+
+
+def test_the_demo_runs_as_a_batch_workload(site):
+    scenarios.run_the_demo(site)
+    site.kubectl("delete", "job", "demo-pathways-head-0")
+    eventually(lambda: not site.find(KINDS, "demo"), "the rest to go with the head's Job")
+
+
+def test_text_exit_code_and_restarts(site):
+    scenarios.fail_with_awkward_text(site, restarts=1)
+
+
+def test_clients_reach_a_headless_workload_though_the_port_forward_drops(site, processes):
+    connects = []
+
+    def drop(connect):
+        (forward,) = psutil.Process(connect.pid).children()
+        assert "port-forward" in forward.cmdline()
+        forward.kill()
+        connects.append(connect)
+
+    scenarios.serve_clients(site, processes, drop=drop)
+    assert "the port-forward has dropped" in connects[0].output
+    scenarios.cancel(site, "served")
+    assert not site.find(KINDS, "served")
+
+
+def test_a_slice_returns_after_its_pod_was_deleted(site, processes):
+    def fault():
+        assert "deleted" in site.kubectl("delete", "pods", "-l", "job-name=elastic-worker-1")
+
+    scenarios.lose_a_slice_while_training(site, processes, 1, fault)
+
+
+def test_the_list_shows_why_pods_wait(site):
+    flags = ["--headless", "--accelerator=nvidia.com/gpu", "--image=localhost:1/absent:1"]
+    assert "has 1 of nvidia.com/gpu" in site.job("submit", "--name=stuck", *flags).stderr
+
+    def explained():
+        table = site.job("list", "--status=pending").stdout
+        pulling = "head: ImagePullBackOff" in table or "head: ErrImagePull" in table
+        return pulling and "worker-0-0: Unschedulable" in table and "nvidia.com/gpu" in table
+
+    eventually(explained, "both reasons")
+    scenarios.cancel(site, "stuck")
+
+
+def test_checks_name_all_that_is_missing(site):
+    flags = ["--queue=q", "--priority=high", "--mount=data:/data", "--service-account=s"]
+    error = site.job("submit", "--name=no", "--headless", *flags, status=1).stderr
+    for missing in ("JobSet", "Kueue", "priorityclass high", "persistentvolumeclaim data"):
+        assert f"no {missing}" in error
+    error = site.job("submit", "--name=no", "--headless", "--node-selector=a=b c", status=1).stderr
+    assert "the cluster would refuse this workload" in error and "nodeSelector" in error
+    assert not site.find(KINDS, "no")
+
+
+def test_a_folder_is_layered_on_a_base_image(site, processes, tmp_path):
+    need("crane", "docker-registry")
+    (tmp_path / "registry.yaml").write_text(
+        f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {tmp_path}/store}}}}\n"
+        "http: {addr: '127.0.0.1:5000'}\n"
+    )
+    registry = processes.start(*site.prefix, "docker-registry", "serve", tmp_path / "registry.yaml")
+    registry.wait_for("listening on")
+    site.run("crane", "push", site.bed / "kube-state/host.tar", "localhost:5000/base:1")
+    (context := tmp_path / "context").mkdir()
+    for name, text in {"né.txt": "layered\n", "key": "", ".dockerignore": "key\n"}.items():
+        (context / name).write_text(text)
+    flags = ["--base-image=localhost:5000/base:1", f"--build-context={context}", "--name=built"]
+    flags += ["--image-repo=localhost:5000/mine", "--command=pwd; cat né.txt; test ! -e key"]
+    plan = site.job("submit", *flags, "--dry-run").stdout
+    assert "mine" not in site.run("crane", "catalog", "localhost:5000").stdout
+    assert site.job("submit", *flags, "--wait").stdout == "/app\nlayered\n"
+    (head,) = site.find("pods", "built", "byways/component=pathways-head")
+    assert head["spec"]["containers"][0]["image"] in plan
+
+
+def test_the_jobset_fits_its_crd_and_its_pods_make_a_cluster(site):
+    crd = os.environ.get("BYWAYS_JOBSET_CRD")
+    if not crd:
+        pytest.skip("set BYWAYS_JOBSET_CRD to a file with JobSet's CustomResourceDefinition")
+    site.kubectl("apply", "--server-side", "-f", crd)
+    try:
+        site.kubectl("wait", "--for=condition=Established", "-f", crd)
+        eventually(lambda: "jobset.x-k8s.io" in site.kubectl("api-versions"), "the API")
+        everything = ["--queue=q", "--priority=high", "--accelerator=nvidia.com/gpu"]
+        everything += [f"--name={'n' * 39}", "--mount=data:/data:ro", "--worker-memory=1GiB"]
+        plan = site.job("submit", "--command=true", "--dry-run", *everything).stdout
+        site.kubectl("create", "--dry-run=server", "--validate=strict", "-f-", stdin=plan)
+
+        flags = ["--headless", "--slices=2", "--expose", "--allow-from=10.0.0.0/8"]
+        assert "a JobSet" in site.job("submit", "--name=set", *flags).stderr
+        assert "JobSet controller has created no Jobs" in site.report("set")["reason"]
+        for suspend, expected in (("true", "Suspended"), ("false", "Pending")):
+            site.kubectl("patch", "jobset/set", "--type=merge", f"-pspec: {{suspend: {suspend}}}")
+            assert site.report("set")["status"] == expected
+        (jobset,) = site.find("jobsets", "set")
+        site.kubectl("create", "-f-", stdin=json.dumps(_as_the_controller_would(jobset)))
+        status = site.run(*BYWAYS, "connect", "set", "--", *BYWAYS, "status", "--json").stdout
+        assert len(json.loads(status)["slices"]) == 2
+        eventually(lambda: "2/2" in site.job("logs", "set", "-c", "rm").stdout, "both slices")
+        scenarios.cancel(site, "set")
+        assert not site.find("jobsets", "set")
+    finally:
+        site.kubectl("delete", "-f", crd)
+
+
+def _as_the_controller_would(jobset):
+    """The Jobs and the Service that JobSet's documentation describes."""
+    name = jobset["metadata"]["name"]
+    labels = {"byways/workload": name}
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": labels}
+    metadata = {"name": name, "labels": labels}
+    items = [{"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}]
+    for replicated in jobset["spec"]["replicatedJobs"]:
+        for index in range(replicated["replicas"]):
+            job = json.loads(json.dumps(replicated["template"]))
+            job["metadata"]["name"] = f"{name}-{replicated['name']}-{index}"
+            pod = job["spec"]["template"]
+            pod["metadata"]["labels"]["jobset.sigs.k8s.io/job-index"] = str(index)
+            pod["spec"]["subdomain"] = name
+            items.append({"apiVersion": "batch/v1", "kind": "Job", **job})
+    return {"apiVersion": "v1", "kind": "List", "items": items}

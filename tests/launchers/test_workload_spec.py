@@ -1,0 +1,250 @@
+"""Settings from flags, files and saved defaults, as `--dry-run` shows them."""
+
+import json
+import random
+import re
+import shlex
+import tarfile
+
+import pytest
+import yaml
+from launch_sites import AWKWARD
+
+from byways.launch.kubernetes.image import write_layer
+
+TOML = """\
+name = "train"
+num-slices = 2
+topology = "v6e-8"
+command = "python train.py"
+
+[env]
+VERSION = 1.10
+FAST = true
+
+[slurm]
+time_limit = "1:30:00"
+"""
+YAML = """\
+name: train
+numSlices: 2
+topology: v6e-8
+command: python train.py
+scratch:
+env:
+  VERSION: 1.10
+  FAST: true
+slurm:
+  time-limit: 1:30:00
+"""
+EXPECTED = {
+    "name": "train",
+    "slices": 2,
+    "topology": "v6e-8",
+    "command": "python train.py",
+    "env": {"VERSION": "1.10", "FAST": "true"},
+    "time_limit": "1:30:00",
+}
+
+
+@pytest.fixture
+def workload(cli):
+    def read(*flags):
+        plan = cli("job", "submit", "--dry-run", *flags)
+        return json.JSONDecoder().raw_decode(plan, plan.index("\n{") + 1)[0]["workload"]
+
+    return read
+
+
+@pytest.fixture
+def objects(cli):
+    def read(*flags, render="jobs"):
+        common = ["--on=kubernetes", "--image=i", "--name=w", f"--render={render}"]
+        found = yaml.safe_load_all(cli("job", "submit", "--dry-run", *common, *flags))
+        return {(item["kind"], item["metadata"]["name"]): item for item in found}
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.toml", TOML), ("a.YML", YAML)], ids=["toml", "yaml"]
+)
+def test_a_spec_file_is_read_as_typed(workload, tmp_path, name, text, encoding):
+    (tmp_path / name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert workload(tmp_path / name) == EXPECTED
+
+
+BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 20}]\n" for n in range(6))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.yaml", "slice: 2", "did you mean slices?"),
+        ("a.yaml", "slices: two", "slices must be a whole number, not 'two'"),
+        ("a.yaml", "slices: 1.5", "slices must be a whole number"),
+        ("a.yaml", "slices: 1\nnum-slices: 2", "slices is given twice"),
+        ("a.yaml", "slices: 1\nslices: 2", "line 2 is repeated"),
+        ("a.yaml", "env: {A: [1]}", "env must be a table"),
+        ("a.yaml", "name: a\n---\nname: b", "several documents"),
+        ("a.yaml", "- a", "must be a table of settings"),
+        ("a.yaml", "name: 'a", "not valid YAML"),
+        ("a.yaml", "format: 2", "only format 1"),
+        ("a.yaml", "apiVersion: v1", "a Kubernetes manifest"),
+        ("a.yaml", "a: &a [*a]", "nests over"),
+        ("a.yaml", BOMB, "100000 values"),
+        ("a.toml", "a = " + "[" * 5000, "nests over"),
+        ("a.toml", "name = a", "line 1"),
+        ("a.toml", "#" * (2 << 20), "over 1 MiB"),
+        ("a.toml", 'command = "\\u0000"', "NUL"),
+        ("a.toml", "name = 'caf\udce9'", "not UTF-8"),
+        ("a.txt", "", "end its name in .toml or .yaml"),
+    ],
+    ids=lambda value: value[:20].encode("ascii", "replace").decode(),
+)
+def test_a_bad_spec_file_is_refused_with_the_cause(cli, tmp_path, name, content, expected):
+    (tmp_path / name).write_text(content, errors="surrogateescape")
+    error = cli("job", "submit", tmp_path / name, "--dry-run", status=1)
+    assert name in error and expected in error
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", "give --command for a batch workload, or --headless"),
+        ("--headless --command x", "not both"),
+        ("--command x -- y", "not both"),
+        ("--headless --name My_Job", "lower-case"),
+        ("--headless --slices 0", "--slices must be a whole number from 1"),
+        ("--headless --hosts 2 --topology v5p-8", "not both"),
+        ("--headless --slices 2 --min-slices 1 --elastic-slices 0", "raise one of the two"),
+        ("--headless --env A", "KEY=VALUE"),
+        ("--headless --env JAX_PLATFORMS=cpu", "sets JAX_PLATFORMS itself"),
+        ("--headless --on pbs", "local, slurm, kubernetes"),
+        ("--headless --allow-anyone", "go with --expose"),
+        ("--headless --on k8s", "--image"),
+        ("--headless --on k8s --base-image b", "go together"),
+        ("--headless --on k8s --image i --render jobs --queue q", "needs a JobSet"),
+        ("--headless --on k8s --image i --render jobs --mount data", "CLAIM:/PATH"),
+        ("--headless --on slurm --state-dir /a%j", "no % or"),
+    ],
+)
+def test_bad_flags_are_refused_with_the_fix(cli, flags, expected):
+    assert expected in cli("job", "submit", "--name=a", "--dry-run", *flags.split(), status=1)
+
+
+def test_flags_win_over_the_file_which_wins_over_defaults(cli, workload, tmp_path):
+    for setting in (["slices", 4], ["hosts", 3], ["env", "A=1", "FAST=no"], ["max-restarts", 2]):
+        cli("config", "set", *setting)
+    cli("config", "unset", "restarts")
+    assert cli("config", "show") == "env = A=1 FAST=no\nhosts = 3\nslices = 4\n"
+    assert "whole number" in cli("config", "set", "slices", "many", status=1)
+    (tmp_path / "a.toml").write_text(TOML)
+    (tmp_path / "env").write_text("# note\n\nB=x=y\nVERSION=2\n")
+    flags = ["--headless", "--tpu-type=v5p-8", "--env=VERSION=3", "--env-file", tmp_path / "env"]
+    assert workload(tmp_path / "a.toml", *flags) == {
+        "name": "train",
+        "slices": 2,
+        "headless": True,
+        "compute_type": "v5p-8",
+        "env": {"A": "1", "B": "x=y", "FAST": "true", "VERSION": "3"},
+        "time_limit": "1:30:00",
+    }
+
+
+def test_damaged_defaults_are_reported_and_kept(cli, tmp_path):
+    (path := tmp_path / "config/byways/config.json").parent.mkdir(parents=True)
+    path.write_text('{"format": 2, "defaults": {}}')
+    assert "not in format 1" in cli("config", "set", "slices", "2", status=1)
+    assert json.loads(path.read_text())["format"] == 2
+
+
+def test_the_spellings_of_xpk_and_gcluster(cli):
+    def plan(flags):
+        text = cli("job", "submit", "--on=k8s", "--render=jobset", "--dry-run", *shlex.split(flags))
+        return re.sub("secret: .*", "", text)
+
+    ours = plan("--name a --slices 2 --hosts 2 --devices 4 --image i --scratch /s --headless")
+    assert "--scratch=/s" in ours
+    assert ours == plan(
+        "--workload a --num-slices 2 --tpu-type v6e-8 --docker-image i --headless "
+        "--pathways-gcs-location /s"
+    )
+    assert ours == plan(
+        "--name a --num-slices 2 --compute-type ct6e-standard-4t --topology 2x4 --image i "
+        "--pathways --pathways-headless --pathways-gcs-location /s"
+    )
+    assert "--scratch" not in plan("--name a --image i --headless")
+
+
+def test_any_text_survives_kubernetes_expansion_and_yaml(objects):
+    generator = random.Random(0)
+    pieces = [*AWKWARD, "$(A)", "$$", "yes", "null", "1e3", "\r", "\x85", "\u2028", "\x1b", "- "]
+    texts = ["".join(generator.choices(pieces, k=generator.randint(0, 6))) for _ in range(300)]
+    head = objects("--env=A=$(A)", "--", "run", *texts)["Job", "w-pathways-head-0"]
+    (container,) = head["spec"]["template"]["spec"]["containers"]
+
+    def expand(text):
+        return re.sub(r"\$\$|\$\(A\)", lambda m: "$" if m[0] == "$$" else "expanded", text)
+
+    assert list(map(expand, container["command"])) == ["run", *texts]
+    assert {"name": "A", "value": "$$(A)"} in container["env"]
+
+
+def test_the_jobset_has_the_usual_names_and_the_same_pods_as_plain_jobs(objects):
+    flags = ["--command=x", "--slices=3", "--hosts=2", "--devices=8", "--max-restarts=4"]
+    flags += ["--accelerator=nvidia.com/gpu", "--node-selector=pool=a", "--priority=high"]
+    jobset, plain = objects(*flags, "--queue=q", render="jobset")["JobSet", "w"], objects(*flags)
+    assert jobset["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "q"
+    assert jobset["metadata"]["labels"]["xpk.google.com/workload"] == "w"
+    assert jobset["spec"]["failurePolicy"]["maxRestarts"] == 4
+    head, worker = jobset["spec"]["replicatedJobs"]
+    assert [(job["name"], job["replicas"]) for job in (head, worker)] == [
+        ("pathways-head", 1),
+        ("worker", 3),
+    ]
+    twin = plain["Job", "w-pathways-head-0"]["spec"]["template"]["spec"]
+    assert head["template"]["spec"]["template"]["spec"] | {"subdomain": "w"} == twin
+    pod = worker["template"]["spec"]["template"]["spec"]
+    assert (pod["nodeSelector"], pod["priorityClassName"]) == ({"pool": "a"}, "high")
+    assert pod["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 8}
+
+
+def test_only_an_exposed_proxy_is_open_to_the_network(objects):
+    closed = objects("--headless")
+    assert "--listen" not in json.dumps(list(closed.values()))
+    assert len(closed["NetworkPolicy", "w"]["spec"]["ingress"]) == 1
+    exposed = objects("--headless", "--load-balancer", "--allow-from=10.0.0.0/8")
+    assert "token" in exposed["Secret", "w-byways"]["stringData"]
+    assert exposed["Service", "w-proxy"]["spec"]["loadBalancerSourceRanges"] == ["10.0.0.0/8"]
+    rule = {"ports": [{"port": 29000}], "from": [{"ipBlock": {"cidr": "10.0.0.0/8"}}]}
+    assert exposed["NetworkPolicy", "w"]["spec"]["ingress"][1] == rule
+
+
+def test_the_slurm_plan_has_a_job_for_each_slice(cli):
+    flags = ["--slices=2", "--hosts=3", "--partition=t p", "--head-partition=c", "--priority=low"]
+    plan = cli("job", "submit", "--on=slurm", "--name=a", "--headless", "--dry-run", *flags)
+    head, sweep, *slices = (shlex.split(s) for s in plan.splitlines() if s.startswith("sbatch"))
+    assert {"--partition=c", "--no-requeue", "--nice=300"} <= set(head)
+    assert "--dependency=afterany:HEAD_JOB_ID" in sweep
+    assert len(slices) == 2
+    assert all({"--partition=t p", "--nodes=3", "--requeue"} <= set(job) for job in slices)
+
+
+def test_a_layer_follows_dockerignore_and_depends_only_on_content(tmp_path):
+    context = tmp_path / "context"
+    for name in ("a.py", "a.log", "sub/b.log", "data/big", "data/keep", ".git/HEAD", "x/y/z.tmp"):
+        (context / name).parent.mkdir(parents=True, exist_ok=True)
+        (context / name).write_text(name)
+    (context / "link").symlink_to(tmp_path)
+    (context / ".dockerignore").write_text(
+        "# note\n*.log\n/data/\n!data/keep\n**/*.tm[p]\n.docker*"
+    )
+    write_layer(context, tmp_path / "1.tar")
+    (context / "a.py").touch()
+    write_layer(context, tmp_path / "2.tar")
+    assert (tmp_path / "1.tar").read_bytes() == (tmp_path / "2.tar").read_bytes()
+    with tarfile.open(tmp_path / "1.tar") as layer:
+        names = {entry.name for entry in layer if not entry.isdir()}
+    assert names == {"app/a.py", "app/sub/b.log", "app/data/keep", "app/link"}
