@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("launch_scenarios", "launch_sites")
+pytest.register_assert_rewrite("launchers.scenarios", "launchers.sites")
 
 
 def pytest_configure(config):

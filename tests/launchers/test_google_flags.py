@@ -2,10 +2,10 @@ import contextlib
 import socket
 
 import pytest
-from support import free_port
 
 from byways.cli.google import Translation
 from byways.errors import BywaysError
+from support import free_port
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,11 @@ import os
 import sys
 from pathlib import Path
 
-import launch_scenarios as scenarios
 import psutil
 import pytest
-from launch_sites import TOOLS, Bed, eventually, need, python_folders, short_folder
+
+from launchers import scenarios
+from launchers.sites import TOOLS, Bed, eventually, need, python_folders, short_folder
 from support import BYWAYS, ROOT
 
 pytestmark = pytest.mark.engines

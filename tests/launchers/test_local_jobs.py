@@ -1,8 +1,9 @@
 import json
 
-import launch_scenarios as scenarios
 import pytest
-from launch_sites import Site, eventually
+
+from launchers import scenarios
+from launchers.sites import Site, eventually
 
 
 @pytest.fixture

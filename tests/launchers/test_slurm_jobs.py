@@ -7,9 +7,10 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
-import launch_scenarios as scenarios
 import pytest
-from launch_sites import Bed, eventually, need, short_folder
+
+from launchers import scenarios
+from launchers.sites import Bed, eventually, need, short_folder
 from support import BYWAYS, ROOT
 
 pytestmark = pytest.mark.engines

@@ -8,9 +8,9 @@ import tarfile
 
 import pytest
 import yaml
-from launch_sites import AWKWARD
 
 from byways.launch.kubernetes.image import write_layer
+from launchers.sites import AWKWARD
 
 TOML = """\
 name = "train"

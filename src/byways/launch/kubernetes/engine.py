@@ -78,7 +78,10 @@ class KubernetesEngine(Engine):
             trial = [item for item in objects if item["kind"] != "RoleBinding"]
             kubectl.run("create", "--dry-run=server", objects=trial)
         except BywaysError as error:
-            raise BywaysError(f"the cluster would refuse this workload. {error}") from None
+            hint = ""
+            if 'cannot create resource "roles"' in str(error):
+                hint = " Plain Jobs need the namespace's admin role: ask for it, or for JobSet."
+            raise BywaysError(f"the cluster would refuse this workload.{hint} {error}") from None
         kubectl.run("create", objects=[secret])  # Of two who race for a name, one fails here.
         try:
             kubectl.run("create", objects=rest)

@@ -6,7 +6,8 @@ import shlex
 import sys
 
 import pytest
-from launch_sites import AWKWARD, eventually
+
+from launchers.sites import AWKWARD, eventually
 from support import BYWAYS, ROOT, client_command, wait_until
 
 SUM = client_command("""

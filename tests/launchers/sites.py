@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+
 from support import BYWAYS, ROOT
 
 TOOLS = Path(os.environ.get("BYWAYS_ENGINE_TOOLS", "/var/tmp/byways-engine-tools"))
