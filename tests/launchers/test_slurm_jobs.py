@@ -81,7 +81,7 @@ def test_clients_reach_a_headless_workload_over_ssh(site, processes, sshd):
     assert (site.path("served") / "READY").exists()
     assert "export JAX_PLATFORMS=proxy" in (site.path("served") / "cluster.env").read_text()
     status = site.run(*BYWAYS, "connect", "served", "--login=login", "--", *BYWAYS, "status")
-    assert "tpu" in status.stdout
+    assert "proxy on cpu0" in status.stdout
     scenarios.cancel(site, "served")
     assert not (site.path("served") / "READY").exists()
 

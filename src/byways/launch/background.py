@@ -4,15 +4,15 @@ That process is this module, run with the workload's folder.
 """
 
 import contextlib
+import fcntl
 import logging
 import os
 import shlex
+import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
-
-import psutil
 
 from byways import process
 from byways.errors import BywaysError
@@ -32,14 +32,14 @@ def _command(folder: Path) -> list[str]:
     return [sys.executable, "-Pm", "byways.launch.background", str(folder)]
 
 
-def _head(folder: Folder) -> psutil.Process | None:
-    """A pid may have been reused, so the command line must match too."""
-    with contextlib.suppress(psutil.Error, ValueError):
-        head = psutil.Process(int(folder.read("pid") or ""))
-        words = head.cmdline()
-        if words[-2:-1] == _command(folder.path)[-2:-1] and folder.path.samefile(words[-1]):
-            return head
-    return None
+def _alive(folder: Folder) -> bool:
+    """The head holds a lock for as long as it lives. A pid alone may have been reused."""
+    try:
+        with (folder.path / "pid").open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 class _Direct(Tunnel):
@@ -47,7 +47,7 @@ class _Direct(Tunnel):
         self._folder = folder
 
     def dial(self) -> socket.socket:
-        if _head(self._folder) is None:  # Its port may be another program's by now.
+        if not _alive(self._folder):  # Its port may be another program's by now.
             raise BywaysError("the workload has ended")
         return socket.create_connection(self._folder.proxy())
 
@@ -60,36 +60,38 @@ class LocalEngine(FolderEngine):
 
     def submit(self) -> str:
         folder = self.claim(Record.of(self.settings))
-        with (folder.logs / "head.log").open("ab") as log:
+        with (folder.logs / "head.log").open("ab") as log, (folder.path / "pid").open("w") as pid:
+            fcntl.flock(pid, fcntl.LOCK_EX)
             head = subprocess.Popen(
                 _command(folder.path),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                pass_fds=[pid.fileno()],
                 start_new_session=True,
             )
-        folder.write("pid", str(head.pid))
+            pid.write(str(head.pid))
         return f"process {head.pid}; logs in {folder.logs}"
 
     def reports(self, name: str | None = None) -> list[Report]:
         gone = "its head process was ended: see `byways job logs`"
         return [
-            folder.report(Status.RUNNING if _head(folder) else None, gone)
+            folder.report(Status.RUNNING if _alive(folder) else None, gone)
             for folder in self.readable(name)
         ]
 
     def cancel(self, name: str) -> None:
         folder = self.folder(name)
-        if head := _head(folder):
+        if _alive(folder) and (pid := folder.read("pid")):
             folder.write("CANCELLED", now())
-            with contextlib.suppress(psutil.NoSuchProcess):
-                head.terminate()
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGTERM)
                 if not self.await_release(name, _STOP_SECONDS):
-                    head.kill()
+                    os.kill(int(pid), signal.SIGKILL)
         folder.withdraw()
 
     def released(self, name: str) -> bool:
-        return _head(self.folder(name)) is None
+        return not _alive(self.folder(name))
 
     def tunnel(self, name: str) -> Tunnel:
         return _Direct(self.folder(name))
