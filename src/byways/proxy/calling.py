@@ -1,0 +1,41 @@
+"""Executables with host callbacks. The others pay nothing for them."""
+
+from byways.errors import Failure
+from byways.link.plugin import Forget, mark_fingerprint
+from byways.proxy.executable import Completion, Program, XlaExecutable
+from byways.proxy.fleet import Place
+from byways.proxy.scope import Scope
+
+
+def bind_program(scope: Scope, program: Program, place: Place) -> XlaExecutable:
+    kind = CallingExecutable if program.description.signature.callbacks else XlaExecutable
+    return kind(scope, program, place)
+
+
+class CallingExecutable(XlaExecutable):
+    """The plugin keeps its callbacks until it is unloaded and its last run has ended."""
+
+    def __init__(self, scope: Scope, program: Program, place: Place) -> None:
+        super().__init__(scope, program, place)
+        self.fingerprint = mark_fingerprint(self.fingerprint, self._number)
+        self._holders = 1
+
+    def run(
+        self, arguments: list[int], results: list[int], kept: list[int], done: Completion | None
+    ) -> None:
+        def ended(failure: Failure | None) -> None:
+            self._release()
+            if done is not None:
+                done(failure)
+
+        super().run(arguments, results, kept, ended)
+        self._holders += 1
+
+    def unload(self) -> None:
+        super().unload()
+        self._release()
+
+    def _release(self) -> None:
+        self._holders -= 1
+        if not self._holders and (link := self._scope.callbacks.link):
+            link.send(Forget(self._number))
