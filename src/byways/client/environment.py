@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 
+from byways.client import plugin
 from byways.link.address import Address
 
 
@@ -28,7 +29,9 @@ def pointed_at(variables: Mapping[str, str]) -> Iterator[None]:
     try:
         _register_backend()
         _switch_jax(variables["JAX_PLATFORMS"], variables["JAX_BACKEND_TARGET"])
+        plugin.initialize()  # JAX calls it only once, which may have been for other settings.
         yield
+        _finish_callbacks()
     finally:
         for name, value in before.items():
             if value is None:
@@ -36,6 +39,13 @@ def pointed_at(variables: Mapping[str, str]) -> Iterator[None]:
             else:
                 os.environ[name] = value
         _switch_jax(*settings)
+
+
+def _finish_callbacks() -> None:
+    """They would be lost with the cluster. JAX has already logged those that failed."""
+    if (jax := sys.modules.get("jax")) and plugin.enabled() and sys.exception() is None:
+        with contextlib.suppress(jax.errors.JaxRuntimeError, ExceptionGroup):
+            jax.effects_barrier()
 
 
 def _jax_settings() -> tuple[str | None, str]:
@@ -53,7 +63,7 @@ def _switch_jax(platforms: str | None, target: str) -> None:
 
 
 def _register_backend() -> None:
-    """Before 0.12, jax gets its proxy backend from pathwaysutils."""
+    """Before 0.12, jax gets its proxy backend from the plugin, or else from pathwaysutils."""
     release = tuple(map(int, importlib.metadata.version("jax").split(".")[:2]))
     if release < (0, 12) and importlib.util.find_spec("pathwaysutils"):
         with contextlib.suppress(RuntimeError):  # It is registered and in use already.

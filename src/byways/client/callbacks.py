@@ -1,0 +1,92 @@
+"""Running host callbacks for the workers that wait on them.
+
+Order needs no care here: a program goes on only when its callback has returned, and JAX's tokens
+order the programs. Calls from different devices may wait for one another, so none waits for a
+thread.
+"""
+
+import contextlib
+import functools
+import queue
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from byways import values
+from byways.errors import Code, Failure, FailureError, refusal
+from byways.link.blocking import Link
+from byways.link.plugin import Call, Return
+
+Callback = Callable[..., Sequence[Any]]
+
+
+class Callbacks:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._programs: dict[int, Sequence[Callback]] = {}
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._threads = self._idle = 0
+
+    def register(self, program: int, callbacks: Sequence[Callback]) -> None:
+        self._programs[program] = callbacks
+        with self._lock:
+            if not self._threads:  # Python may refuse a new thread once the program is exiting.
+                self._add_thread()
+
+    def forget(self, program: int) -> None:
+        self._programs.pop(program, None)
+
+    def start(self, call: Call, payload: bytes) -> None:
+        with self._lock:
+            if self._idle <= 0:
+                with contextlib.suppress(RuntimeError):
+                    self._add_thread()
+            self._idle -= 1
+        callbacks = self._programs.get(call.program, ())
+        self._jobs.put(functools.partial(self._answer, callbacks, call, payload))
+
+    def close(self) -> None:
+        self._programs.clear()
+        with self._lock:
+            for _ in range(self._threads):
+                self._jobs.put(None)
+
+    def _add_thread(self) -> None:
+        # Not a ThreadPoolExecutor, which stops before JAX's exit handler waits for callbacks.
+        threading.Thread(target=self._serve, name="byways-callback", daemon=True).start()
+        self._threads += 1
+        self._idle += 1
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job
+
+    def _answer(self, callbacks: Sequence[Callback], call: Call, payload: bytes) -> None:
+        try:
+            if call.index >= len(callbacks):
+                raise refusal(
+                    "this process does not have the program's host callbacks. Compile a program "
+                    "with callbacks in the process that runs it"
+                )
+            results = callbacks[call.index](*values.unpack(call.arguments, payload))
+            arrays = [None if result is None else np.asarray(result) for result in results]
+            described, data = values.pack(arrays, "results")
+            answer = Return(call.call, described)
+        except BaseException as error:  # Even SystemExit: a program waits for this answer.
+            answer, data = Return(call.call, [], _failure(error)), bytearray()
+        with self._lock:
+            self._idle += 1  # Before the answer, which may bring the next call at once.
+        with contextlib.suppress(OSError):  # The proxy is gone, and the program with it.
+            self._link.send(answer, payload=data)
+
+
+def _failure(error: BaseException) -> Failure:
+    if isinstance(error, FailureError):
+        return error.failure
+    text = "".join(traceback.format_exception(error)).encode(errors="replace").decode()
+    return Failure.of(Code.UNKNOWN, f"a host callback raised an exception:\n{text.rstrip()}")

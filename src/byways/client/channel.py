@@ -1,0 +1,127 @@
+"""The plugin's own connection to the proxy, which never waits behind JAX's requests."""
+
+import contextlib
+import itertools
+import queue
+import socket
+import threading
+from typing import Self
+
+from byways.client.callbacks import Callbacks
+from byways.errors import BywaysError, Code, Failure, FailureError
+from byways.link import plugin
+from byways.link.address import Address, tune
+from byways.link.blocking import Link
+from byways.link.secret import TOKEN_VARIABLE
+
+# A launcher may open the port some time before the proxy answers on it.
+_OPENING_SECONDS = 15.0
+_CLOSED = Failure.of(Code.UNAVAILABLE, "the connection to the proxy has closed")
+
+
+class StrangerError(Exception):
+    """The server answered, and is not Byways."""
+
+
+class OtherVersionError(Exception):
+    """The server is Byways, with another version of the channel."""
+
+
+class SilenceError(ConnectionError):
+    """Something took the connection, and said nothing."""
+
+
+def _read_line(sock: socket.socket, start: bytes = b"") -> bytes:
+    """Stops at the first byte that differs from `start`: a stranger may never end a line."""
+    line = b""
+    while not line.endswith(b"\n"):
+        try:
+            data = sock.recv(plugin.MAX_LINE_BYTES)
+        except OSError as error:
+            raise SilenceError(f"it took the connection, then: {error}") from None
+        if not data:
+            raise SilenceError("it took the connection, and closed it without a word")
+        line += data
+        if line[: len(start)] != start[: len(line)] or len(line) > plugin.MAX_LINE_BYTES:
+            raise StrangerError
+    return line
+
+
+def _greet(sock: socket.socket, address: Address, token: bytes) -> bytes:
+    """Returns the channel's key."""
+    with contextlib.suppress(OSError):  # The read says what went wrong.
+        sock.sendall(plugin.GREETING)
+    if _read_line(sock, plugin.MAGIC) != plugin.GREETING:
+        raise OtherVersionError
+    if b"\n" in token or len(token) >= plugin.MAX_LINE_BYTES:
+        raise BywaysError(
+            f"{TOKEN_VARIABLE} must be one line of under {plugin.MAX_LINE_BYTES} characters"
+        )
+    sock.sendall(token + b"\n")
+    verdict, _, rest = _read_line(sock).strip().partition(b" ")
+    if verdict != b"OK":
+        raise BywaysError(f"{address} refused this client: {rest.decode(errors='replace')}")
+    return rest
+
+
+class Channel:
+    """Lasts until the proxy closes it, which it does when the IFRT session ends."""
+
+    def __init__(self, sock: socket.socket, key: bytes) -> None:
+        self.key = key
+        self._link = Link(sock)
+        self.callbacks = Callbacks(self._link)
+        self._numbers = itertools.count(1)
+        self._questions: dict[int, queue.SimpleQueue[plugin.Memory]] = {}
+        self._closed = False
+        threading.Thread(target=self._listen, name="byways-plugin", daemon=True).start()
+
+    @classmethod
+    def open(cls, address: Address, token: bytes) -> Self:
+        sock = socket.create_connection(address, _OPENING_SECONDS)
+        try:
+            tune(sock)
+            key = _greet(sock, address, token)
+            sock.settimeout(None)
+        except BaseException:
+            sock.close()
+            raise
+        return cls(sock, key)
+
+    def close(self) -> None:
+        self._link.interrupt()
+
+    def memory_stats(self, device: int) -> dict[str, int]:
+        number = next(self._numbers)
+        answers = self._questions[number] = queue.SimpleQueue()
+        try:
+            if self._closed:
+                raise FailureError(_CLOSED)
+            self._link.send(plugin.AskMemory(number, device))
+            answer = answers.get()
+        except OSError:
+            raise FailureError(_CLOSED) from None
+        finally:
+            del self._questions[number]
+        if answer.error is not None:
+            raise FailureError(answer.error)
+        return answer.stats
+
+    def _listen(self) -> None:
+        link = self._link
+        try:
+            with contextlib.suppress(OSError):
+                while True:
+                    for message in link.receive(plugin.decode_to_plugin):
+                        if isinstance(message, plugin.Call):
+                            self.callbacks.start(message, link.read(link.payload_size))
+                        elif isinstance(message, plugin.Forget):
+                            self.callbacks.forget(message.program)
+                        elif answers := self._questions.get(message.question):
+                            answers.put(message)
+        finally:
+            self._closed = True
+            link.close()
+            for number, waiting in self._questions.copy().items():
+                waiting.put(plugin.Memory(number, {}, _CLOSED))
+            self.callbacks.close()

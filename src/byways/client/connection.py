@@ -1,0 +1,157 @@
+"""Connecting JAX to a proxy: first finding out whether it is Byways, since nothing changes if not.
+
+JAX and pathwaysutils each register a backend factory of their own, in either order. Both end in
+`ifrt_proxy.get_client`, so that is where the plugin steps in.
+"""
+
+import contextlib
+import functools
+import importlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from byways.client import features, plugin
+from byways.client.channel import Channel, OtherVersionError, SilenceError, StrangerError
+from byways.errors import BywaysError
+from byways.link.address import Address, is_loopback
+from byways.link.plugin import CHANNEL_KEY, TOKEN_KEY
+from byways.link.secret import TOKEN_VARIABLE
+
+logger = logging.getLogger(__name__)
+
+TIMEOUT_VARIABLE = "PATHWAYS_PROXY_CONNECTION_TIMEOUT_SECS"
+_PLAIN_VARIABLE = "IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"
+_WEB_PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
+_GRPC_DEFAULT_PORT = 443
+_DEFAULT_SECONDS = 120
+_RETRY_SECONDS = 0.25
+_NOTICE_SECONDS = 3.0
+_STOCK_TURN_SECONDS = 10
+
+GetClient = Callable[[str, Any], Any]
+
+_lock = threading.Lock()
+
+
+@functools.cache
+def install() -> None:
+    backend = importlib.import_module("jax.extend.backend")
+    proxy = backend.ifrt_proxy
+    stock = proxy.get_client
+
+    @functools.wraps(stock)
+    def get_client(proxy_server_address: str, options: Any) -> Any:
+        if not plugin.enabled():
+            return stock(proxy_server_address, options)
+        return connect(stock, proxy_server_address, options)
+
+    def make_client() -> Any:
+        target = jax.config.read("jax_backend_target")  # type: ignore[no-untyped-call]
+        if not target:
+            raise BywaysError("name the proxy: set JAX_BACKEND_TARGET=grpc://HOST:PORT")
+        options = proxy.ClientConnectionOptions()
+        options.connection_timeout_in_seconds = _patience(options)
+        return proxy.get_client(target, options)
+
+    proxy.get_client = get_client
+    if jax.__version_info__ < (0, 12):  # Later ones register it themselves.
+        with contextlib.suppress(RuntimeError):  # It is registered and in use already.
+            backend.register_backend_factory("proxy", make_client, priority=-1)
+
+
+def connect(stock: GetClient, target: str, options: Any) -> Any:
+    """Waits for a server as the stock client would, but without trying ALTS meanwhile."""
+    try:
+        address = Address.parse(target, _GRPC_DEFAULT_PORT)
+    except BywaysError:
+        return stock(target, options)  # One of gRPC's other kinds of name.
+    # A caller's own token comes first. Neither is sent before the server has named itself.
+    own = (options.initialization_data or {}).get(TOKEN_KEY)
+    token = own or os.environ.get(TOKEN_VARIABLE, "").strip().encode(errors="replace")
+    patience, started, told = _patience(options), time.monotonic(), False
+    # gRPC would go through a web proxy, so our failure to reach the server says nothing.
+    indirect = not is_loopback(address.host) and any(map(os.environ.get, _WEB_PROXY_VARIABLES))
+    while True:
+        try:
+            channel = Channel.open(address, token)
+        except OtherVersionError:
+            channel = None
+            break
+        except StrangerError:
+            return stock(target, options)
+        except OSError as error:
+            detail, silent = str(error), isinstance(error, SilenceError)
+        else:
+            break
+        waited = time.monotonic() - started
+        if indirect or (silent and waited >= min(_NOTICE_SECONDS, patience)):
+            # A server that speaks ALTS, or a tunnel whose far end is not up yet: take turns.
+            turn = max(1, min(_STOCK_TURN_SECONDS, int(patience - waited)))
+            options.connection_timeout_in_seconds = turn
+            try:
+                return stock(target, options)
+            except Exception:
+                if time.monotonic() - started >= patience:
+                    raise
+            finally:
+                options.connection_timeout_in_seconds = patience
+        elif waited >= patience:
+            raise BywaysError(
+                f"no proxy answered at {address} for {patience} s ({detail}). Start one with "
+                f"`byways up`, check JAX_BACKEND_TARGET, or raise {TIMEOUT_VARIABLE}"
+            )
+        if waited >= _NOTICE_SECONDS and not told:
+            logger.warning("byways: waiting for a proxy at %s (%s)", address, detail)
+            told = True
+        time.sleep(_RETRY_SECONDS)
+    return _join(stock, target, options, token, channel)
+
+
+def _join(
+    stock: GetClient, target: str, options: Any, token: bytes, channel: Channel | None
+) -> Any:
+    data = dict(options.initialization_data or {})
+    if token:
+        data[TOKEN_KEY] = token
+    if channel is not None:
+        data[CHANNEL_KEY] = channel.key
+    options.initialization_data = data
+    try:
+        with _plain_text():
+            backend = stock(target, options)
+    except BaseException:
+        if channel is not None:
+            channel.close()
+        raise
+    features.turn_on(backend, channel)
+    return backend
+
+
+def _patience(options: Any) -> int:
+    if options.connection_timeout_in_seconds is not None:
+        return int(options.connection_timeout_in_seconds)
+    text = os.environ.get(TIMEOUT_VARIABLE) or str(_DEFAULT_SECONDS)
+    if not (text.isascii() and text.isdigit() and 0 < int(text[:10]) < 10**9):
+        raise BywaysError(f"{TIMEOUT_VARIABLE} is {text!r}: give a whole number of seconds")
+    return int(text)
+
+
+@contextlib.contextmanager
+def _plain_text() -> Iterator[None]:
+    """For this connection only: a later one, or a child's, may be to a server with ALTS."""
+    with _lock:
+        before = os.environ.get(_PLAIN_VARIABLE)
+        os.environ[_PLAIN_VARIABLE] = "true"
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[_PLAIN_VARIABLE]
+            else:
+                os.environ[_PLAIN_VARIABLE] = before

@@ -1,0 +1,21 @@
+"""The `jax_plugins` entry point. Every JAX program on this machine imports it, so it stays small.
+
+JAX calls `initialize` once, before it makes its first backend.
+"""
+
+import importlib
+import os
+import sys
+
+SWITCH_VARIABLE = "BYWAYS_PLUGIN"
+
+
+def enabled() -> bool:
+    return os.environ.get(SWITCH_VARIABLE, "").strip().lower() not in ("0", "false", "no", "off")
+
+
+def initialize() -> None:
+    """Does nothing unless JAX is to use a proxy. May be called again after that changes."""
+    jax = sys.modules.get("jax")
+    if jax is not None and enabled() and "proxy" in (jax.config.jax_platforms or "").split(","):
+        importlib.import_module("byways.client.connection").install()

@@ -1,0 +1,45 @@
+"""Tracing the workers along with the client, through the `profileRequest` plugin program."""
+
+import importlib
+import json
+import os
+import time
+from typing import Any
+
+_DEFAULT_HOST_LEVEL = 2
+
+
+def is_local(location: object) -> bool:
+    return bool(location) and "://" not in str(location)
+
+
+def absolute(location: Any) -> str:
+    """Workers have working folders of their own."""
+    return os.path.abspath(location) if is_local(location) else str(location)
+
+
+class WorkerTrace:
+    """One executable, run twice: the first run starts the trace and the second ends it."""
+
+    def __init__(self, backend: Any, location: Any, options: Any) -> None:
+        self.session: str = options.session_id or time.strftime("%Y_%m_%d_%H_%M_%S")
+        folder = absolute(location)
+        xprof: dict[str, Any] = {"traceDirectory": folder, "traceSessionName": self.session}
+        if options.host_tracer_level != _DEFAULT_HOST_LEVEL:
+            xprof["hostTraceLevel"] = options.host_tracer_level
+        request: dict[str, Any] = {
+            "traceLocation": folder,
+            "maxNumHosts": len({(d.slice_index, d.virtual_task_index) for d in backend.devices()}),
+            "xprofTraceOptions": xprof,
+        }
+        if options.duration_ms:
+            request["maxDurationSecs"] = options.duration_ms / 1000
+        programs = importlib.import_module("jax.extend.ifrt_programs").ifrt_programs
+        self._executable = backend.compile_ifrt_program(
+            programs.make_plugin_program(json.dumps({"profileRequest": request})),
+            programs.make_plugin_compile_options(),
+        )
+
+    def toggle(self) -> None:
+        results = self._executable.execute_sharded([], with_tokens=True)
+        results.consume_token().block_until_ready()
