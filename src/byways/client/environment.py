@@ -31,8 +31,8 @@ def pointed_at(variables: Mapping[str, str]) -> Iterator[None]:
         _switch_jax(variables["JAX_PLATFORMS"], variables["JAX_BACKEND_TARGET"])
         plugin.initialize()  # JAX calls it only once, which may have been for other settings.
         yield
-        _finish_callbacks()
     finally:
+        _finish_callbacks()
         for name, value in before.items():
             if value is None:
                 os.environ.pop(name, None)
@@ -42,8 +42,8 @@ def pointed_at(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def _finish_callbacks() -> None:
-    """They would be lost with the cluster. JAX has already logged those that failed."""
-    if (jax := sys.modules.get("jax")) and plugin.enabled() and sys.exception() is None:
+    """Dropping the backends would raise for those that failed, which JAX has already logged."""
+    if jax := sys.modules.get("jax"):
         with contextlib.suppress(jax.errors.JaxRuntimeError, ExceptionGroup):
             jax.effects_barrier()
 

@@ -4,7 +4,6 @@ Each `patch_*` looks up all it needs before it changes anything, so one that fai
 was. What it installs acts only on backends that are in `channels`.
 """
 
-import atexit
 import contextlib
 import functools
 import importlib
@@ -63,7 +62,8 @@ def patch_callbacks() -> None:
     executor, tokens = _module("interpreters.pxla").ExecuteReplicated, _module("dispatch")
     stock_compile, stock_init = compiler.backend_compile_and_load, executor.__init__
     _ = bridge._backend_lock, bridge._init_backend, executor.has_host_callbacks
-    _ = tokens.runtime_tokens.output_runtime_tokens, executor.has_unordered_effects
+    _ = tokens.runtime_tokens.output_runtime_tokens, tokens.runtime_tokens.current_tokens
+    _ = tokens.RuntimeTokenSet.clear, executor.has_unordered_effects
     client = _module("lib").xla_client
     copy = _copying_across_backends(client.batched_copy_array_to_devices_with_sharding)
     ahead = threading.local()
@@ -108,8 +108,22 @@ def patch_callbacks() -> None:
 
     compiler.backend_compile_and_load, executor.__init__ = compile_and_load, init
     client.batched_copy_array_to_devices_with_sharding = copy
-    # JAX waits too, but only after it has dropped the backends that callbacks need.
-    atexit.register(jax.effects_barrier)
+    if jax.__version_info__ < (0, 12, 1):
+        tokens.RuntimeTokenSet.block_until_ready = _barrier
+
+
+def _barrier(tokens: Any) -> None:
+    """JAX's own keeps a failed token, so one exception or lost slice would fail every later one."""
+    waiting = [*tokens.current_tokens.values(), *tokens.output_runtime_tokens.values()]
+    first = None
+    for token in waiting:
+        try:
+            token.block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            first = first or error
+    tokens.clear()
+    if first is not None:
+        raise first
 
 
 def _copying_across_backends(stock: Callable[..., Any]) -> Callable[..., Any]:
