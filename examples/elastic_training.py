@@ -16,9 +16,10 @@ import logging
 import jax
 import numpy as np
 import pathwaysutils
-import train_transformer as model
 from jax.sharding import Mesh
 from pathwaysutils.elastic import elastic, manager
+
+import train_transformer as model
 
 
 class Trainer:

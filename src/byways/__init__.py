@@ -2,9 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from byways.errors import BywaysError
-
 if TYPE_CHECKING:
+    from byways.errors import BywaysError
     from byways.launch.local import Cluster
 
 __all__ = ["BywaysError", "Cluster"]
@@ -12,7 +11,11 @@ __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
-    # Every role imports this package, and none of them needs the launcher.
+    # Every role imports this package, and so, for the plugin, does every JAX program.
+    if name == "BywaysError":
+        from byways.errors import BywaysError
+
+        return BywaysError
     if name == "Cluster":
         from byways.launch.local import Cluster
 

@@ -7,6 +7,7 @@ A *session* is one client. Array handles, gangs and programs all belong to a ses
 from byways.errors import Failure
 from byways.link.address import Address
 from byways.link.frames import Decoder, Message
+from byways.link.plugin import Call, Return
 from byways.link.programs import Signature
 
 PROXY_SEAT = 0
@@ -57,6 +58,12 @@ class Lost(Message):
 
 class Measure(Message):
     token: int
+
+
+class Weigh(Message):
+    token: int
+    shards: list[tuple[int, list[tuple[int, int]]]]
+    """By session, the handle and position of each shard on one device."""
 
 
 class Sabotage(Message):
@@ -249,6 +256,13 @@ class Usage(Message):
     gangs: int
 
 
+class Weight(Message):
+    token: int
+    bytes_in_use: int
+    buffers: int
+    host_memory: int
+
+
 class Undelivered(Scoped):
     """The proxy passes this on to the worker that waits for the transfer."""
 
@@ -321,13 +335,14 @@ class Read(Scoped):
 Instruction = (
     Ping | Peers | Lost | Measure | Sabotage | CloseSession | Assemble | Bitcast | Send | Deliver
     | FailTransfer | Free | Await | Fetch | Form | Load | Unload | Launch | Retire | Verdict | Halt
-    | Resume | Entry
+    | Resume | Entry | Weigh
 )
 Report = (
     Attached | Pong | Done | Fetched | Usage | Undelivered | Crashed | Vote | Halted | Put | Get
+    | Weight
 )
 # fmt: on
 decode_opening = Decoder(Attach | Carry)
 decode_instructions = Decoder(Instruction)
 decode_reports = Decoder(Report)
-decode_bulk = Decoder(Chunk | Sync | Read)
+decode_bulk = Decoder(Chunk | Sync | Read | Call | Return)

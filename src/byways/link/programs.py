@@ -22,6 +22,8 @@ class Signature(msgspec.Struct, frozen=True, array_like=True):
     donated: tuple[int, ...]
     collective: bool
     """Whether its devices wait for one another."""
+    callbacks: int = 0
+    """How many host callbacks it may call."""
 
 
 class Source(msgspec.Struct, frozen=True, array_like=True):

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from byways.errors import Code, refusal
 from byways.link.address import Address
+from byways.link.plugin import TOKEN_KEY
 from byways.link.secret import TOKEN_VARIABLE
 
-TOKEN_KEY = "byways_token"
 _ESTABLISHED = "01"
 
 
@@ -26,8 +26,8 @@ class Access:
                 sent = "a wrong one" if token else "none"
                 raise refusal(
                     f"this proxy needs a token, and the client sent {sent}. "
-                    f"Put it in the connection's initialization_data as {TOKEN_KEY!r}, or in "
-                    f"{TOKEN_VARIABLE} for the byways command",
+                    f"Put it in {TOKEN_VARIABLE} for the client plugin and the byways command, or "
+                    f"in the connection's initialization_data as {TOKEN_KEY!r}",
                     Code.UNAUTHENTICATED,
                 )
         # Root can do anything anyway, and `kubectl port-forward` connects as root.

@@ -9,6 +9,7 @@ from byways.ifrt.replies import Op
 from byways.link import instructions as ins
 from byways.link.frames import Buffer
 from byways.link.membership import Lease
+from byways.link.plugin import Call
 from byways.proxy.fleet import Fleet, Seat, State, Wire
 from byways.proxy.identity import init_response
 from byways.proxy.ledger import Ledger
@@ -138,7 +139,7 @@ class Proxy:
     def hear(self, seat: Seat, report: ins.Report) -> None:
         if seat.lost:
             return
-        if isinstance(report, ins.Done | ins.Fetched | ins.Usage):
+        if isinstance(report, ins.Done | ins.Fetched | ins.Usage | ins.Weight):
             self.fleet.answer(seat, report)
         elif isinstance(report, ins.Scoped) and (session := self.sessions.get(report.session)):
             if isinstance(report, ins.GangReport):
@@ -152,6 +153,10 @@ class Proxy:
     def hear_chunk(self, chunk: ins.Chunk, data: Buffer) -> None:
         if session := self.sessions.get(chunk.session):
             session.scope.downloads.receive(chunk, data)
+
+    def hear_call(self, seat: Seat, call: Call, data: Buffer) -> None:
+        if session := self.sessions.get(call.session):
+            session.scope.callbacks.call(seat, call, data)
 
     def place(self, lease: Lease, wires: Sequence[Wire]) -> None:
         fleet = self.fleet

@@ -26,6 +26,7 @@ class Ledger:
         self._topology = topology
         self.limits = [limit] * len(topology.devices)
         self.used = [0] * len(topology.devices)
+        self.peaks = [0] * len(topology.devices)
         self.enabled = limit is not None
 
     def check(self, charges: Iterable[Charge], what: str, freed: Iterable[Charge] = ()) -> None:
@@ -51,7 +52,9 @@ class Ledger:
         for charge in charges:
             charge.holders += 1
             if charge.holders == 1:
-                self.used[charge.device] += charge.size
+                used = self.used[charge.device] = self.used[charge.device] + charge.size
+                if used > self.peaks[charge.device]:
+                    self.peaks[charge.device] = used
 
     def release(self, charges: Sequence[Charge]) -> None:
         for charge in charges:

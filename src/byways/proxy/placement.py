@@ -14,6 +14,7 @@ from byways.link import membership as mem
 from byways.link.address import Address
 from byways.link.aio import Link
 from byways.link.frames import Buffer, Message
+from byways.link.plugin import Call
 from byways.link.secret import HandshakeError, LinkError
 from byways.proxy.core import Proxy
 from byways.proxy.fleet import Seat
@@ -138,7 +139,8 @@ class Placement:
         for wire, seat in zip(holding.wires, proxy.fleet.seats_in(lease.virtual), strict=True):
             control, bulk = wire.links
             control.on_messages = functools.partial(self._hear_worker, wire, seat)
-            bulk.on_messages, bulk.on_drain = self._hear_bulk, proxy.fleet.wake
+            bulk.on_messages = functools.partial(self._hear_bulk, seat)
+            bulk.on_drain = proxy.fleet.wake
             control.on_close = bulk.on_close = functools.partial(self._hung_up, holding, wire)
 
     async def _attach_worker(self, lease: mem.Lease, wire: _Wire) -> None:
@@ -165,10 +167,12 @@ class Placement:
         for report in reports:
             self._proxy.hear(seat, report)
 
-    def _hear_bulk(self, messages: list[Any], payload: Buffer) -> None:
+    def _hear_bulk(self, seat: Seat, messages: list[Any], payload: Buffer) -> None:
         for message in messages:
             if isinstance(message, ins.Chunk):
                 self._proxy.hear_chunk(message, payload)
+            elif isinstance(message, Call):
+                self._proxy.hear_call(seat, message, payload)
 
     def _hung_up(self, holding: _Holding, wire: _Wire, reason: str) -> None:
         self._drop(holding, f"{wire} is gone: {reason}")

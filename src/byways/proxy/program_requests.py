@@ -8,6 +8,7 @@ from byways.ifrt import ifrt_pb2 as pb
 from byways.ifrt.replies import Op
 from byways.link.programs import Source
 from byways.proxy import colocated
+from byways.proxy.calling import bind_program
 from byways.proxy.channel import READY_FUTURE
 from byways.proxy.executable import Executable, Program, XlaExecutable
 from byways.proxy.scope import Scope
@@ -78,7 +79,7 @@ class Executables:
             if isinstance(program, Failure):
                 return scope.channel.reply(op, program)
             try:
-                self._add(op, XlaExecutable(scope, program, place))
+                self._add(op, bind_program(scope, program, place))
             except FailureError as error:
                 scope.channel.reply(op, error.failure)
 

@@ -1,6 +1,7 @@
 """All that belongs to one client, for the request handlers to work on."""
 
 from byways.errors import FailureError
+from byways.proxy.callbacks import Callbacks
 from byways.proxy.channel import Channel
 from byways.proxy.downloads import Downloads
 from byways.proxy.fleet import Fleet
@@ -24,6 +25,7 @@ class Scope:
         self.uploads = Uploads(session, fleet, spool)
         self.downloads = Downloads(session, fleet)
         self.gangs = Gangs(session, fleet)
+        self.callbacks = Callbacks(fleet, self.throttle)
 
     def making(self, *handles: int) -> "_Making":
         """A context in which an error becomes the value of these new arrays."""

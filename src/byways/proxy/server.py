@@ -19,6 +19,7 @@ from byways.proxy.admin import Admin
 from byways.proxy.compiler import CompilerProcess
 from byways.proxy.core import Policy, Proxy
 from byways.proxy.placement import Placement
+from byways.proxy.plugin import PluginConnection
 from byways.proxy.service import Service
 from byways.topology import Topology
 
@@ -44,7 +45,7 @@ class ProxyConfig:
 
 
 class _Doorway(asyncio.Protocol):
-    """gRPC and plain HTTP share the port, so that one tunnel serves both."""
+    """gRPC, plain HTTP and the client plugin share the port, so that one tunnel serves all."""
 
     def __init__(self, server: "_Server") -> None:
         self._server, self._data = server, b""
@@ -94,6 +95,8 @@ class _Server:
     def protocol_for(self, first_bytes: bytes) -> asyncio.Protocol:
         if first_bytes.startswith(b"PRI"):
             return _Connection(self._service, self._acknowledge_soon, self._config.client_timeout)
+        if first_bytes.startswith(b"BYW"):
+            return PluginConnection(self._service.plugins)
         return HttpConnection(self._admin.serve)
 
     def _wake(self) -> None:

@@ -10,8 +10,10 @@ from byways.ifrt.grpc import Call
 from byways.ifrt.versions import negotiate
 from byways.ifrt.wire import chunk_data
 from byways.link.address import Address
-from byways.proxy.access import TOKEN_KEY, Access
+from byways.link.plugin import CHANNEL_KEY, TOKEN_KEY
+from byways.proxy.access import Access
 from byways.proxy.core import Proxy
+from byways.proxy.plugin import Plugins
 from byways.proxy.session import Session
 
 logger = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ def _answer(call: Call, message: bytes = b"") -> None:
 class Service:
     def __init__(self, proxy: Proxy, access: Access, client_timeout: float) -> None:
         self._proxy, self._access, self._client_timeout = proxy, access, client_timeout
+        self.plugins = Plugins(proxy, access, client_timeout)
         self._silence: dict[Session, tuple[Call, float]] = {}
         self._streaming = {"IfrtSession": self._session, "HostBufferStore": self._store}
         self._unary: dict[str, Callable[[Call, bytes], None]] = {
@@ -90,6 +93,9 @@ class Service:
             call.on_message = lambda _, failure=error.failure: call.finish(failure)  # type: ignore[misc]
             return
         session = self._proxy.open(call, str(peer))
+        self.plugins.pair(
+            metadata.initialization_data.attributes[CHANNEL_KEY].string_value, session
+        )
         call.max_message = MAX_REQUEST_BYTES
         call.on_message = session.receive
         call.on_end = call.on_cancel = lambda: self._proxy.close(session)

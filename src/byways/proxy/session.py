@@ -170,4 +170,5 @@ class Session:
         scope.downloads.lose(Failure.of(Code.CANCELLED, "the session has ended"), everything=True)
         scope.fleet.forget(scope.session)
         if self.admitted:
+            scope.callbacks.close()
             scope.fleet.broadcast(ins.CloseSession(scope.session))

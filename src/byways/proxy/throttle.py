@@ -20,10 +20,12 @@ class Throttle:
         self.load = 0
         self.brought = 0
         """The weight of arrays made since the last launch, which is likely to keep them alive."""
+        self.lifted = False
+        """Set while work waits for a host callback, and so does not drain by itself."""
 
     @property
     def full(self) -> bool:
-        if self.load <= LIMIT:
+        if self.load <= LIMIT or self.lifted:
             return False
         return self.load > _WAITING_LIMIT or not self._fleet.count(State.WAITING)
 

@@ -6,11 +6,12 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from byways.link.address import Address
 from byways.link.frames import Message
 from byways.link.instructions import Form, Get, Put, Verdict
+from byways.worker.callbacks import Switchboard
 from byways.worker.platforms import Loaded, Platform, Runner
 from byways.worker.programs import Program
 from byways.worker.rendezvous import Rendezvous
@@ -29,6 +30,7 @@ class Host:
     timeout: float
     report: Callable[[Message], None]
     sidecar_python: str = sys.executable
+    switchboard: Switchboard = field(default_factory=Switchboard)
 
 
 class Formation:

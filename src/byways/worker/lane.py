@@ -137,8 +137,10 @@ class Lane:
         self._stop(formation)
 
     def _stop(self, formation: Formation, launch: int = 0, error: Failure | None = None) -> None:
-        if self._phase is _Phase.RUNNING and self._queue[0].program.signature.donated:
-            self._spent = self._queue[0].launch
+        if self._phase is _Phase.RUNNING:
+            signature = self._queue[0].program.signature
+            if signature.donated or signature.callbacks:  # Neither can be done twice.
+                self._spent = self._queue[0].launch
         formation.stopped, self._phase = True, _Phase.PREPARING
         self._changed.notify_all()
         scope = self._form.session, self._form.gang, formation.epoch
@@ -253,7 +255,8 @@ class Lane:
     def _load(self, formation: Formation, run: Run) -> Loaded:
         self._wait_for(formation, run.program.code)
         assert formation.runner is not None
-        loaded = formation.runner.load(run.program.binary(), run.program.signature)
+        program = run.program
+        loaded = formation.runner.load(program.binary(), program.signature, program.caller)
         formation.loaded[run.program] = loaded
         return loaded
 

@@ -9,12 +9,14 @@ from byways.errors import Failure, FailureError
 from byways.ifrt.dtypes import BY_NAME
 from byways.link.programs import Binary, Signature
 from byways.worker.blocks import Block
-from byways.worker.platforms import DeviceArray, Loaded
+from byways.worker.platforms import Caller, DeviceArray, Loaded
 
 
 class Program:
-    def __init__(self, signature: Signature, code: Block, devices: int, hosts: int) -> None:
-        self.signature, self.code = signature, code
+    def __init__(
+        self, signature: Signature, code: Block, devices: int, hosts: int, caller: Caller
+    ) -> None:
+        self.signature, self.code, self.caller = signature, code, caller
         self.gated = signature.collective and hosts > 1
         """Whether a run needs every member, so that none may fail it alone."""
         self.result_sizes = [

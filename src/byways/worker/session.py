@@ -1,5 +1,6 @@
 """One client's arrays, gangs and programs on this host, and the instructions about them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ class Session:
         self.blocks: dict[int, Block] = {}
         self.lanes: dict[int, Lane] = {}
         self.inbox = Inbox(host.name)
+        host.switchboard.open_session(number)
         self._programs: dict[int, dict[int, Program]] = {}
         self._sidecar = Sidecar(host, self.blocks, self.inbox)
         self.handlers: dict[type, Callable[[Any], None]] = {
@@ -61,6 +63,7 @@ class Session:
             lane.kill(error)
         self._sidecar.close(error)
         self.inbox.close(error)
+        self._host.switchboard.close_session(self._number, error)
         for table in (self.lanes, self.blocks, self._programs, self.handlers):
             table.clear()
 
@@ -168,7 +171,8 @@ class Session:
 
     def _load(self, order: ins.Load) -> None:
         lane, code = self.lanes[order.gang], self.inbox.expect(order.transfer, ins.PROXY_SEAT)
-        program = Program(order.signature, code, lane.devices, len(lane.seats))
+        caller = functools.partial(self._host.switchboard.call, self._number, order.program)
+        program = Program(order.signature, code, lane.devices, len(lane.seats), caller)
         self._programs[order.gang][order.program] = program
 
     def _retire(self, order: ins.Retire) -> None:

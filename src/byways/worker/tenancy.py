@@ -15,8 +15,10 @@ from byways.link import instructions as ins
 from byways.link.blocking import Link
 from byways.link.colocated import ColocatedInstruction
 from byways.link.frames import Decoder, Message
+from byways.link.plugin import Return
 from byways.worker.courier import Courier
 from byways.worker.formation import Host
+from byways.worker.memory import weigh
 from byways.worker.platforms import Platform
 from byways.worker.session import Session
 
@@ -55,6 +57,7 @@ class Tenancy:
             ins.Peers: self._peers,
             ins.Lost: self._lost,
             ins.Measure: self._measure,
+            ins.Weigh: lambda order: self._report(weigh(order, self._sessions)),
             ins.Sabotage: self._sabotage,
             ins.CloseSession: lambda order: self._close_session(order.session),
         }
@@ -99,6 +102,8 @@ class Tenancy:
             if self._over:
                 return
             self._bulk_links[link] = sender
+        if not sender:
+            self._host.switchboard.connect(link)
         try:
             while True:
                 for message in link.receive(ins.decode_bulk):
@@ -106,6 +111,8 @@ class Tenancy:
                         self._take_chunk(link, message)
                     elif isinstance(message, ins.Read):
                         self._read(link, message)
+                    elif isinstance(message, Return):
+                        self._host.switchboard.hear(message, link.read(link.payload_size))
                     else:
                         link.send(message)
         finally:

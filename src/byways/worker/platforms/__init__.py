@@ -3,7 +3,7 @@
 Outside it, a shard is a NumPy array of unsigned integers as wide as its real elements.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import numpy.typing as npt
@@ -14,6 +14,8 @@ from byways.link.programs import Binary, Description, Signature, Source
 Shard = npt.NDArray[Any]
 DeviceArray = Any
 """One host's shards of an array, in the form that a program takes and returns."""
+Caller = Callable[..., tuple[Any, ...]]
+"""Takes a host callback's index and arguments, and has the client run it."""
 
 
 class Port(Protocol):
@@ -48,7 +50,7 @@ class Runner(Protocol):
     def connect(self) -> None:
         """Return once every member has called this."""
 
-    def load(self, binary: Binary, signature: Signature) -> Loaded: ...
+    def load(self, binary: Binary, signature: Signature, caller: Caller) -> Loaded: ...
 
     def watch(self, endpoints: Collection[Address], timeout: float) -> None:
         """From another thread: make the run fail if the network goes silent for `timeout`."""

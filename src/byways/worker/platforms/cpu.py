@@ -3,6 +3,7 @@
 import byways.worker.platforms.environment  # noqa: F401  # isort: skip
 
 import contextlib
+import functools
 import hashlib
 import importlib
 import itertools
@@ -24,7 +25,8 @@ from jaxlib.cpu import _lapack
 from byways.errors import Code, refusal
 from byways.link.address import Address, tune
 from byways.link.programs import Binary, Description, Signature, Slot, Source
-from byways.worker.platforms import DeviceArray, Port, Shard, sockets
+from byways.worker.platforms import Caller, DeviceArray, Loaded, Port, Shard, sockets
+from byways.worker.platforms.callbacks import CallingLoaded, can_serialize, compile_calling
 from byways.worker.platforms.describe import describe
 from byways.worker.shards import raw_dtype
 
@@ -88,7 +90,10 @@ class CpuPlatform:
                 self._client = _jax.get_tfrt_cpu_client(num_devices=count)
             client = self._client
         executable = _compile(client, source, client.devices()[:count])
-        return Binary(source, executable.serialize(), self.target), describe(executable)
+        description = describe(executable)
+        if not can_serialize(description.signature):
+            return Binary(source, b"", ""), description
+        return Binary(source, executable.serialize(), self.target), description
 
     def runner(
         self, members: Sequence[tuple[int, int]], rank: int, host: str, rendezvous: str | None
@@ -152,13 +157,23 @@ class CpuRunner:
         listed = _jax.DeviceList(tuple(devices))
         self.sharding = _jax.GSPMDSharding(listed, xla_client.HloSharding.manual())
 
-    def load(self, binary: Binary, signature: Signature) -> "CpuLoaded":
+    def load(self, binary: Binary, signature: Signature, caller: Caller) -> Loaded:
+        load = functools.partial(self._load, binary, signature)
+        return CallingLoaded(load, signature.callbacks, caller) if signature.callbacks else load([])
+
+    def _load(self, binary: Binary, signature: Signature, callbacks: Sequence[Any]) -> "CpuLoaded":
         if binary.target == self._target:
             _prepare_kernels(binary.source)
             executable = self.client.deserialize_executable(
                 binary.executable,
                 _jax.DeviceList(tuple(self._devices)),
                 _options(binary.source, self._devices),
+                callbacks,
+            )
+        elif callbacks:
+            options = _options(binary.source, self._devices)
+            executable = compile_calling(
+                self.client, binary.source.module, self._devices, options, callbacks
             )
         else:
             executable = _compile(self.client, binary.source, self._devices)

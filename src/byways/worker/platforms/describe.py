@@ -8,6 +8,7 @@ from byways.ifrt import dtypes
 from byways.ifrt import ifrt_pb2 as pb
 from byways.ifrt.layout import order_of
 from byways.link.programs import Description, Signature, Slot
+from byways.worker.platforms.callbacks import count_callbacks
 
 _TUPLE = 13
 _COLLECTIVES = ("all-", "collective-", "reduce-scatter", "ragged-all-", "send", "recv")
@@ -32,12 +33,14 @@ def describe(executable: Any) -> Description:
         for computation in module.computations
         for instruction in computation.instructions
     )
+    hlo_text = executable.get_hlo_text()
     signature = Signature(
         module.name,
         tuple(map(_slot, parameters)),
         tuple(map(_slot, results)),
         tuple(donated),
         collective,
+        count_callbacks(hlo_text),
     )
 
     metadata = pb.MetadataResponse(
@@ -61,5 +64,5 @@ def describe(executable: Any) -> Description:
         setattr(metadata.compiled_memory_stats, field.name, getattr(stats, field.name))
 
     cost = {name: float(value) for name, value in executable.cost_analysis().items()}
-    text = zlib.compress(executable.get_hlo_text().encode(), 1)
+    text = zlib.compress(hlo_text.encode(), 1)
     return Description(signature, metadata.SerializeToString(), cost, text)
