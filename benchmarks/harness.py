@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import byways
+from byways import process
 
 HERE = Path(__file__).parent
 ENV = os.environ | {
@@ -18,6 +19,7 @@ ENV = os.environ | {
     "IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS": "true",
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "BYWAYS_PLUGIN": "0",
+    process.PARENT_VARIABLE: str(os.getpid()),
     "PYTHONPATH": os.pathsep.join(
         filter(None, [str(HERE.parent / "examples"), os.getenv("PYTHONPATH")])
     ),

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import jax
+from jax.experimental import serialize_executable
 
 import train_transformer as model
 
@@ -53,8 +54,6 @@ def on_byways():
 def as_controller(folder):
     from workloads import connect, mesh_of, place
 
-    jax.config.update("jax_compilation_cache_dir", f"{folder}/cache")
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     connect()
     checkpoint, mesh, text = Path(folder, "checkpoint"), mesh_of(2), model.read_text()
     state = (
@@ -62,8 +61,20 @@ def as_controller(folder):
     )
     step, first = model.compile_step(state, mesh), int(state["step"])
     state = jax.tree.map(place, state, model.state_shardings(state, mesh))
+
+    def batch(index):
+        return place(model.batch_at(text, index), model.batch_sharding(mesh))
+
+    # Loading a saved executable is the peer's best case. With JAX's own cache, this job hangs.
+    saved = Path(folder, "cache", str(jax.process_index()))
+    if saved.exists():
+        step = serialize_executable.deserialize_and_load(*pickle.loads(saved.read_bytes()))
+    else:
+        step = step.lower(state, batch(0)).compile()
+        saved.parent.mkdir(exist_ok=True)
+        saved.write_bytes(pickle.dumps(serialize_executable.serialize(step)))
     for index in range(first, 10**9):
-        state, loss = step(state, place(model.batch_at(text, index), model.batch_sharding(mesh)))
+        state, loss = step(state, batch(index))
         print("step", index, loss.addressable_data(0))
         if index % 5 == 4 and jax.process_index() == 0:
             local = jax.device_get(jax.tree.map(lambda x: x.addressable_data(0), state))

@@ -25,7 +25,7 @@ JAX = "multi-controller JAX"
 PARITY_MS = (0.1, 0.3, 1, 3, 10, 30, 100)
 RAY_SETUP = """
     ip link set lo up
-    "$0" -m ray.scripts.scripts get-auth-token --generate > /dev/null
+    "$0" -m ray.scripts.scripts get-auth-token --generate > /dev/null 2>&1
     exec "$0" "$@"
 """
 
@@ -174,7 +174,7 @@ def main():
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {' '.join(names)}")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each side gets")
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"))
-    parser.add_argument("--ray-python", default=sys.executable, help="one that has ray and jax")
+    parser.add_argument("--ray-python", default=sys.executable, help="one that has the extra")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(names):
         parser.error(f"no suite {', '.join(unknown)}: choose from {', '.join(names)}")

@@ -13,15 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 
 import train_transformer as model
+from byways import process
 
 SAMPLES = 5
 MIB = 1 << 20
 
 
 def connect():
+    process.end_with_parent()
     model.register_backend()
     if "CONTROLLER" in os.environ:
         port, processes, rank = map(int, os.environ["CONTROLLER"].split())
+        os.environ.pop("IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS")  # JAX takes it for a web proxy.
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
         address = f"127.0.0.1:{port}"
         jax.distributed.initialize(
@@ -124,7 +127,7 @@ def mesh_of(data):
 
 
 def train_step():
-    results = training("train_step", 9, 32, 12, mesh_of(2))
+    results = training("train_step", 9, 32, 24, mesh_of(2))
     assert results["train_step arrays"] > 200
     return results
 

@@ -89,6 +89,10 @@ class NullServer:
                 )
             case "fully_replicated_shard":
                 self.sizes[body.result_handle] = self.sizes[body.array_handle]
+            case "assemble_array_from_single_device_arrays":
+                self.sizes[body.result_handle] = math.prod(body.shape.dims)
+            case "disassemble_into_single_device_arrays":
+                self.sizes[body.result_handles[0]] = self.sizes[body.array_handle]
             case "copy_to_host_buffer":
                 self.sizes[body.host_buffer_handle] = self.sizes[body.array_handle]
             case "get_default_layout":
