@@ -274,16 +274,18 @@ class DeviceAssignment(_message.Message):
 class CompileOptions(_message.Message):
     __slots__ = ("executable_build_options", "compile_portable_executable")
     class BuildOptions(_message.Message):
-        __slots__ = ("device_ordinal", "num_replicas", "num_partitions", "device_assignment")
+        __slots__ = ("device_ordinal", "debug_options", "num_replicas", "num_partitions", "device_assignment")
         DEVICE_ORDINAL_FIELD_NUMBER: _ClassVar[int]
+        DEBUG_OPTIONS_FIELD_NUMBER: _ClassVar[int]
         NUM_REPLICAS_FIELD_NUMBER: _ClassVar[int]
         NUM_PARTITIONS_FIELD_NUMBER: _ClassVar[int]
         DEVICE_ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
         device_ordinal: int
+        debug_options: Empty
         num_replicas: int
         num_partitions: int
         device_assignment: DeviceAssignment
-        def __init__(self, device_ordinal: _Optional[int] = ..., num_replicas: _Optional[int] = ..., num_partitions: _Optional[int] = ..., device_assignment: _Optional[_Union[DeviceAssignment, _Mapping]] = ...) -> None: ...
+        def __init__(self, device_ordinal: _Optional[int] = ..., debug_options: _Optional[_Union[Empty, _Mapping]] = ..., num_replicas: _Optional[int] = ..., num_partitions: _Optional[int] = ..., device_assignment: _Optional[_Union[DeviceAssignment, _Mapping]] = ...) -> None: ...
     EXECUTABLE_BUILD_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     COMPILE_PORTABLE_EXECUTABLE_FIELD_NUMBER: _ClassVar[int]
     executable_build_options: CompileOptions.BuildOptions
@@ -291,6 +293,12 @@ class CompileOptions(_message.Message):
     def __init__(self, executable_build_options: _Optional[_Union[CompileOptions.BuildOptions, _Mapping]] = ..., compile_portable_executable: bool = ...) -> None: ...
 
 class XlaCompileOptions(_message.Message):
+    __slots__ = ("compile_options",)
+    COMPILE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    compile_options: CompileOptions
+    def __init__(self, compile_options: _Optional[_Union[CompileOptions, _Mapping]] = ...) -> None: ...
+
+class ExecutableAndOptions(_message.Message):
     __slots__ = ("compile_options",)
     COMPILE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     compile_options: CompileOptions
@@ -523,11 +531,11 @@ class Request(_message.Message):
     bitcast_arrays_request: RespecifyRequest
     cancel_execution_request: Empty
     hash_values_request: Empty
-    deserialize_loaded_executable_request: Empty
-    def __init__(self, request_metadata: _Optional[_Union[Request.Metadata, _Mapping]] = ..., init_request: _Optional[_Union[Empty, _Mapping]] = ..., check_future_request: _Optional[_Union[CheckFutureRequest, _Mapping]] = ..., make_array_from_host_buffer_request: _Optional[_Union[MakeArrayRequest, _Mapping]] = ..., assemble_array_from_single_device_arrays_request: _Optional[_Union[AssembleRequest, _Mapping]] = ..., copy_to_host_buffer_request: _Optional[_Union[CopyToHostRequest, _Mapping]] = ..., disassemble_into_single_device_arrays_request: _Optional[_Union[DisassembleRequest, _Mapping]] = ..., check_value_ready_request: _Optional[_Union[CheckValueReadyRequest, _Mapping]] = ..., delete_array_request: _Optional[_Union[DropArraysRequest, _Mapping]] = ..., is_array_deleted_request: _Optional[_Union[ArrayHandle, _Mapping]] = ..., destruct_array_request: _Optional[_Union[DropArraysRequest, _Mapping]] = ..., compile_request: _Optional[_Union[CompileRequest, _Mapping]] = ..., loaded_executable_metadata_request: _Optional[_Union[ExecutableHandle, _Mapping]] = ..., loaded_executable_execute_request: _Optional[_Union[ExecuteRequest, _Mapping]] = ..., loaded_executable_delete_request: _Optional[_Union[ExecutableHandle, _Mapping]] = ..., loaded_executable_is_deleted_request: _Optional[_Union[ExecutableHandle, _Mapping]] = ..., loaded_executable_destruct_request: _Optional[_Union[ExecutableHandle, _Mapping]] = ..., get_default_device_assignment_request: _Optional[_Union[DeviceAssignmentRequest, _Mapping]] = ..., fully_replicated_shard_request: _Optional[_Union[ReplicatedShardRequest, _Mapping]] = ..., loaded_host_callback_poll_request: _Optional[_Union[Empty, _Mapping]] = ..., loaded_host_callback_return_request: _Optional[_Union[Empty, _Mapping]] = ..., remap_arrays_request: _Optional[_Union[RemapRequest, _Mapping]] = ..., copy_arrays_request: _Optional[_Union[CopyArraysRequest, _Mapping]] = ..., make_arrays_from_host_buffer_shards_request: _Optional[_Union[MakeShardedArraysRequest, _Mapping]] = ..., make_error_arrays_request: _Optional[_Union[MakeErrorArraysRequest, _Mapping]] = ..., get_default_layout_request: _Optional[_Union[DefaultLayoutRequest, _Mapping]] = ..., loaded_executable_cost_analysis_request: _Optional[_Union[ExecutableHandle, _Mapping]] = ..., loaded_executable_human_readable_program_text_request: _Optional[_Union[ExecutableHandle, _Mapping]] = ..., loaded_executable_mpmd_metadata_request: _Optional[_Union[Empty, _Mapping]] = ..., loaded_executable_mpmd_cost_analysis_request: _Optional[_Union[Empty, _Mapping]] = ..., loaded_executable_fetch_execute_result_request: _Optional[_Union[ExecuteResultRequest, _Mapping]] = ..., reshard_arrays_request: _Optional[_Union[RespecifyRequest, _Mapping]] = ..., bitcast_arrays_request: _Optional[_Union[RespecifyRequest, _Mapping]] = ..., cancel_execution_request: _Optional[_Union[Empty, _Mapping]] = ..., hash_values_request: _Optional[_Union[Empty, _Mapping]] = ..., deserialize_loaded_executable_request: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
+    deserialize_loaded_executable_request: DeserializeRequest
+    def __init__(self, request_metadata: _Optional[_Union[Request.Metadata, _Mapping]] = ..., init_request: _Optional[_Union[Empty, _Mapping]] = ..., check_future_request: _Optional[_Union[CheckFutureRequest, _Mapping]] = ..., make_array_from_host_buffer_request: _Optional[_Union[MakeArrayRequest, _Mapping]] = ..., assemble_array_from_single_device_arrays_request: _Optional[_Union[AssembleRequest, _Mapping]] = ..., copy_to_host_buffer_request: _Optional[_Union[CopyToHostRequest, _Mapping]] = ..., disassemble_into_single_device_arrays_request: _Optional[_Union[DisassembleRequest, _Mapping]] = ..., check_value_ready_request: _Optional[_Union[CheckValueReadyRequest, _Mapping]] = ..., delete_array_request: _Optional[_Union[DropArraysRequest, _Mapping]] = ..., is_array_deleted_request: _Optional[_Union[ArrayHandle, _Mapping]] = ..., destruct_array_request: _Optional[_Union[DropArraysRequest, _Mapping]] = ..., compile_request: _Optional[_Union[CompileRequest, _Mapping]] = ..., loaded_executable_metadata_request: _Optional[_Union[ExecutableHandle, _Mapping]] = ..., loaded_executable_execute_request: _Optional[_Union[ExecuteRequest, _Mapping]] = ..., loaded_executable_delete_request: _Optional[_Union[ExecutableHandle, _Mapping]] = ..., loaded_executable_is_deleted_request: _Optional[_Union[ExecutableHandle, _Mapping]] = ..., loaded_executable_destruct_request: _Optional[_Union[ExecutableHandle, _Mapping]] = ..., get_default_device_assignment_request: _Optional[_Union[DeviceAssignmentRequest, _Mapping]] = ..., fully_replicated_shard_request: _Optional[_Union[ReplicatedShardRequest, _Mapping]] = ..., loaded_host_callback_poll_request: _Optional[_Union[Empty, _Mapping]] = ..., loaded_host_callback_return_request: _Optional[_Union[Empty, _Mapping]] = ..., remap_arrays_request: _Optional[_Union[RemapRequest, _Mapping]] = ..., copy_arrays_request: _Optional[_Union[CopyArraysRequest, _Mapping]] = ..., make_arrays_from_host_buffer_shards_request: _Optional[_Union[MakeShardedArraysRequest, _Mapping]] = ..., make_error_arrays_request: _Optional[_Union[MakeErrorArraysRequest, _Mapping]] = ..., get_default_layout_request: _Optional[_Union[DefaultLayoutRequest, _Mapping]] = ..., loaded_executable_cost_analysis_request: _Optional[_Union[ExecutableHandle, _Mapping]] = ..., loaded_executable_human_readable_program_text_request: _Optional[_Union[ExecutableHandle, _Mapping]] = ..., loaded_executable_mpmd_metadata_request: _Optional[_Union[Empty, _Mapping]] = ..., loaded_executable_mpmd_cost_analysis_request: _Optional[_Union[Empty, _Mapping]] = ..., loaded_executable_fetch_execute_result_request: _Optional[_Union[ExecuteResultRequest, _Mapping]] = ..., reshard_arrays_request: _Optional[_Union[RespecifyRequest, _Mapping]] = ..., bitcast_arrays_request: _Optional[_Union[RespecifyRequest, _Mapping]] = ..., cancel_execution_request: _Optional[_Union[Empty, _Mapping]] = ..., hash_values_request: _Optional[_Union[Empty, _Mapping]] = ..., deserialize_loaded_executable_request: _Optional[_Union[DeserializeRequest, _Mapping]] = ...) -> None: ...
 
 class Response(_message.Message):
-    __slots__ = ("response_metadata", "init_response", "make_array_from_host_buffer_response", "delete_array_response", "is_array_deleted_response", "compile_response", "loaded_executable_metadata_response", "loaded_executable_execute_response", "loaded_executable_delete_response", "loaded_executable_is_deleted_response", "get_default_device_assignment_response", "get_default_layout_response", "loaded_executable_cost_analysis_response", "loaded_executable_human_readable_program_text_response")
+    __slots__ = ("response_metadata", "init_response", "make_array_from_host_buffer_response", "delete_array_response", "is_array_deleted_response", "compile_response", "loaded_executable_metadata_response", "loaded_executable_execute_response", "loaded_executable_delete_response", "loaded_executable_is_deleted_response", "get_default_device_assignment_response", "get_default_layout_response", "loaded_executable_cost_analysis_response", "loaded_executable_human_readable_program_text_response", "deserialize_loaded_executable_response")
     class Metadata(_message.Message):
         __slots__ = ("op_id", "status", "seq_num", "destroyed_user_context_ids")
         OP_ID_FIELD_NUMBER: _ClassVar[int]
@@ -553,6 +561,7 @@ class Response(_message.Message):
     GET_DEFAULT_LAYOUT_RESPONSE_FIELD_NUMBER: _ClassVar[int]
     LOADED_EXECUTABLE_COST_ANALYSIS_RESPONSE_FIELD_NUMBER: _ClassVar[int]
     LOADED_EXECUTABLE_HUMAN_READABLE_PROGRAM_TEXT_RESPONSE_FIELD_NUMBER: _ClassVar[int]
+    DESERIALIZE_LOADED_EXECUTABLE_RESPONSE_FIELD_NUMBER: _ClassVar[int]
     response_metadata: Response.Metadata
     init_response: InitResponse
     make_array_from_host_buffer_response: ArrayHandle
@@ -567,7 +576,8 @@ class Response(_message.Message):
     get_default_layout_response: DefaultLayoutResponse
     loaded_executable_cost_analysis_response: CostAnalysisResponse
     loaded_executable_human_readable_program_text_response: ProgramTextResponse
-    def __init__(self, response_metadata: _Optional[_Union[Response.Metadata, _Mapping]] = ..., init_response: _Optional[_Union[InitResponse, _Mapping]] = ..., make_array_from_host_buffer_response: _Optional[_Union[ArrayHandle, _Mapping]] = ..., delete_array_response: _Optional[_Union[DeleteArrayResponse, _Mapping]] = ..., is_array_deleted_response: _Optional[_Union[IsArrayDeletedResponse, _Mapping]] = ..., compile_response: _Optional[_Union[CompileResponse, _Mapping]] = ..., loaded_executable_metadata_response: _Optional[_Union[MetadataResponse, _Mapping]] = ..., loaded_executable_execute_response: _Optional[_Union[ExecuteResponse, _Mapping]] = ..., loaded_executable_delete_response: _Optional[_Union[CheckFutureRequest, _Mapping]] = ..., loaded_executable_is_deleted_response: _Optional[_Union[IsExecutableDeletedResponse, _Mapping]] = ..., get_default_device_assignment_response: _Optional[_Union[DeviceAssignmentResponse, _Mapping]] = ..., get_default_layout_response: _Optional[_Union[DefaultLayoutResponse, _Mapping]] = ..., loaded_executable_cost_analysis_response: _Optional[_Union[CostAnalysisResponse, _Mapping]] = ..., loaded_executable_human_readable_program_text_response: _Optional[_Union[ProgramTextResponse, _Mapping]] = ...) -> None: ...
+    deserialize_loaded_executable_response: DeserializeResponse
+    def __init__(self, response_metadata: _Optional[_Union[Response.Metadata, _Mapping]] = ..., init_response: _Optional[_Union[InitResponse, _Mapping]] = ..., make_array_from_host_buffer_response: _Optional[_Union[ArrayHandle, _Mapping]] = ..., delete_array_response: _Optional[_Union[DeleteArrayResponse, _Mapping]] = ..., is_array_deleted_response: _Optional[_Union[IsArrayDeletedResponse, _Mapping]] = ..., compile_response: _Optional[_Union[CompileResponse, _Mapping]] = ..., loaded_executable_metadata_response: _Optional[_Union[MetadataResponse, _Mapping]] = ..., loaded_executable_execute_response: _Optional[_Union[ExecuteResponse, _Mapping]] = ..., loaded_executable_delete_response: _Optional[_Union[CheckFutureRequest, _Mapping]] = ..., loaded_executable_is_deleted_response: _Optional[_Union[IsExecutableDeletedResponse, _Mapping]] = ..., get_default_device_assignment_response: _Optional[_Union[DeviceAssignmentResponse, _Mapping]] = ..., get_default_layout_response: _Optional[_Union[DefaultLayoutResponse, _Mapping]] = ..., loaded_executable_cost_analysis_response: _Optional[_Union[CostAnalysisResponse, _Mapping]] = ..., loaded_executable_human_readable_program_text_response: _Optional[_Union[ProgramTextResponse, _Mapping]] = ..., deserialize_loaded_executable_response: _Optional[_Union[DeserializeResponse, _Mapping]] = ...) -> None: ...
 
 class InitResponse(_message.Message):
     __slots__ = ("platform_name", "platform_version", "platform_id", "runtime_type", "all_devices", "addressable_device_ids", "session_id", "memories", "primary_device_ids", "client_attributes")
@@ -871,6 +881,20 @@ class CompileResponse(_message.Message):
     ready_future_handle: int
     device_ids: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, loaded_executable_handle: _Optional[int] = ..., name: _Optional[str] = ..., num_devices: _Optional[int] = ..., addressable_device_ids: _Optional[_Iterable[int]] = ..., fingerprint_value: _Optional[bytes] = ..., ready_future_handle: _Optional[int] = ..., device_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class DeserializeRequest(_message.Message):
+    __slots__ = ("serialized_executable_handle", "device_ids")
+    SERIALIZED_EXECUTABLE_HANDLE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_IDS_FIELD_NUMBER: _ClassVar[int]
+    serialized_executable_handle: int
+    device_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, serialized_executable_handle: _Optional[int] = ..., device_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class DeserializeResponse(_message.Message):
+    __slots__ = ("compile_response",)
+    COMPILE_RESPONSE_FIELD_NUMBER: _ClassVar[int]
+    compile_response: CompileResponse
+    def __init__(self, compile_response: _Optional[_Union[CompileResponse, _Mapping]] = ...) -> None: ...
 
 class MetadataResponse(_message.Message):
     __slots__ = ("parameter_shardings", "output_shardings", "output_memory_kinds", "parameter_layouts_list", "output_layouts_list", "donated_input_indices", "compiled_memory_stats", "size_of_generated_code_in_bytes")

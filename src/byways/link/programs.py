@@ -1,9 +1,13 @@
 """Compiled programs, and the messages between a proxy and its compiler process."""
 
+import enum
+
 import msgspec
 
 from byways.errors import Failure
 from byways.link.frames import Decoder, Message
+
+DEFAULT_CACHE_BYTES = 4 << 30
 
 
 class Slot(msgspec.Struct, frozen=True, array_like=True):
@@ -33,6 +37,8 @@ class Source(msgspec.Struct, frozen=True, array_like=True):
     options: bytes
     replicas: int
     partitions: int
+    compiled: bool = False
+    """Whether `module` is an executable that a client brought, and not MLIR."""
 
 
 class Binary(msgspec.Struct, frozen=True, array_like=True):
@@ -54,6 +60,28 @@ class Description(msgspec.Struct, frozen=True, array_like=True):
     """The optimized program, compressed with zlib."""
 
 
+class Origin(enum.StrEnum):
+    """Where a program came from, as the proxy's log says it."""
+
+    COMPILED = "compiled"
+    SCRATCH = "found in the scratch location"
+    CLIENT = "loaded from the client"
+
+
+class Settings(msgspec.Struct, frozen=True):
+    """The compiler process's argument."""
+
+    scratch: str | None = None
+    cache_bytes: int = DEFAULT_CACHE_BYTES
+    xla_flags: str = ""
+
+
+class Ready(Message):
+    """The compiler's first message."""
+
+    problem: str | None
+
+
 class Compile(Message):
     """The payload is an encoded `Source`."""
 
@@ -65,6 +93,7 @@ class Compiled(Message):
 
     job: int
     description: Description
+    origin: Origin
 
 
 class CompileFailed(Message):
@@ -73,4 +102,4 @@ class CompileFailed(Message):
 
 
 decode_to_compiler = Decoder(Compile)
-decode_from_compiler = Decoder(Compiled | CompileFailed)
+decode_from_compiler = Decoder(Ready | Compiled | CompileFailed)

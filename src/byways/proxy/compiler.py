@@ -7,13 +7,16 @@ import os
 import socket
 import subprocess
 import sys
-from collections import OrderedDict
+import time
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from byways import process
-from byways.errors import Code, Failure
+from byways.errors import BywaysError, Code, Failure
 from byways.link import programs
 from byways.link.aio import Link
 from byways.link.frames import Buffer, encode
@@ -22,6 +25,7 @@ from byways.proxy.executable import Program
 logger = logging.getLogger(__name__)
 
 _CACHE_BYTES = 64 << 20
+_INLINE_BYTES = 1 << 20
 
 Callback = Callable[[Program | Failure], None]
 
@@ -31,31 +35,71 @@ class _Job:
     key: bytes
     source: bytes
     callbacks: list[Callback] = field(default_factory=list)
+    began: float = field(default_factory=time.monotonic)
     suspect: bool = False
     """The compiler died with this job among others, so it is tried again alone."""
 
 
+def _identify(source: programs.Source) -> tuple[bytes, bytes]:
+    encoded = encode(source)
+    return hashlib.sha256(encoded).digest(), encoded
+
+
+def _size(program: Program) -> int:
+    return len(program.binary) + len(program.description.text) + len(program.description.metadata)
+
+
 class CompilerProcess:
-    def __init__(self) -> None:
+    def __init__(self, settings: programs.Settings) -> None:
+        self._settings = settings
+        self.counts: Counter[programs.Origin] = Counter()
+        """Programs so far, by where they came from. Those found in memory do not count."""
         self._link: Link | None = None
         self._jobs: dict[bytes, _Job] = {}
         self._running: dict[int, _Job] = {}
         self._count = 0
         self._cache: OrderedDict[bytes, Program] = OrderedDict()
         self._cached_bytes = 0
+        self._problem: str | None = None
+        self._checked = asyncio.Event()
+        if settings.scratch is None and not settings.xla_flags:
+            self._checked.set()
         self._wanted = asyncio.Event()
         self._wanted.set()
 
-    async def run(self) -> None:
+    async def start(self) -> "asyncio.Task[None]":
+        """Raises if the settings do not work. Cancel the task that this returns to stop."""
+        running, checked = (
+            asyncio.create_task(self._run()),
+            asyncio.create_task(self._checked.wait()),
+        )
+        await asyncio.wait([running, checked], return_when=asyncio.FIRST_COMPLETED)
+        checked.cancel()
+        if running.done():
+            running.result()
+        return running
+
+    async def _run(self) -> None:
         """Keep a compiler running. After a crash, the next one starts when there is work."""
+        settings = msgspec.json.encode(self._settings).decode()
+        variables = {
+            process.PARENT_VARIABLE: str(os.getpid()),
+            "XLA_FLAGS": self._settings.xla_flags,
+        }
         while await self._wanted.wait():
             ours, theirs = socket.socketpair()
             with theirs:
                 child = subprocess.Popen(
-                    [sys.executable, "-Pm", "byways.worker.compiler", str(theirs.fileno())],
+                    [
+                        sys.executable,
+                        "-Pm",
+                        "byways.worker.compiler",
+                        str(theirs.fileno()),
+                        settings,
+                    ],
                     pass_fds=[theirs.fileno()],
                     stdin=subprocess.DEVNULL,
-                    env={**os.environ, process.PARENT_VARIABLE: str(os.getpid())},
+                    env=os.environ | variables,
                     start_new_session=True,
                 )
             try:
@@ -64,6 +108,12 @@ class CompilerProcess:
                 self._link = None
                 child.kill()
                 child.wait()
+            if not self._checked.is_set():
+                raise BywaysError(
+                    self._problem
+                    or f"the compiler could not start with the XLA flags "
+                    f"{self._settings.xla_flags!r}: XLA's own message is in the proxy's log"
+                )
             self._crashed(child.returncode)
 
     async def _serve(self, sock: socket.socket) -> None:
@@ -75,8 +125,12 @@ class CompilerProcess:
         await closed.wait()
 
     def compile(self, source: programs.Source, callback: Callback) -> None:
-        encoded = encode(source)
-        key = hashlib.sha256(encoded).digest()
+        if len(source.module) <= _INLINE_BYTES:
+            return self._compile(*_identify(source), callback)
+        hashing = asyncio.get_running_loop().run_in_executor(None, _identify, source)
+        hashing.add_done_callback(lambda _: self._compile(*hashing.result(), callback))
+
+    def _compile(self, key: bytes, encoded: bytes, callback: Callback) -> None:
         if key in self._cache:
             self._cache.move_to_end(key)
             return callback(self._cache[key])
@@ -96,14 +150,29 @@ class CompilerProcess:
 
     def _hear(self, messages: list[Any], payload: Buffer) -> None:
         for message in messages:
+            if isinstance(message, programs.Ready):
+                self._ready(message.problem)
+                continue
             job = self._running.pop(message.job)
             if isinstance(message, programs.CompileFailed):
                 self._finish(job, message.error)
             else:
                 program = Program(message.description, bytes(payload), job.key.hex().encode())
+                self.counts[message.origin] += 1
+                name, seconds = message.description.signature.name, time.monotonic() - job.began
+                logger.info("program %s: %s in %.2f s", name, message.origin, seconds)
                 self._remember(job.key, program)
                 self._finish(job, program)
         self._start_jobs()
+
+    def _ready(self, problem: str | None) -> None:
+        if problem is None:
+            self._checked.set()
+        elif self._checked.is_set():  # A compiler that follows a crash does without.
+            logger.warning("%s", problem)
+        elif self._link is not None:
+            self._problem = problem
+            self._link.close()
 
     def _finish(self, job: _Job, outcome: Program | Failure) -> None:
         del self._jobs[job.key]
@@ -112,9 +181,9 @@ class CompilerProcess:
 
     def _remember(self, key: bytes, program: Program) -> None:
         self._cache[key] = program
-        self._cached_bytes += len(program.binary)
+        self._cached_bytes += _size(program)
         while self._cached_bytes > _CACHE_BYTES:
-            self._cached_bytes -= len(self._cache.popitem(last=False)[1].binary)
+            self._cached_bytes -= _size(self._cache.popitem(last=False)[1])
 
     def _crashed(self, status: int) -> None:
         logger.warning("the compiler process ended with status %d", status)

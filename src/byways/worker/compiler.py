@@ -1,6 +1,7 @@
 """The proxy's compiler process, which needs no devices and so also compiles for absent slices.
 
-Run as `python -m byways.worker.compiler FD`. A crash in XLA costs only the compilations in hand.
+Run as `python -m byways.worker.compiler FD SETTINGS`. A crash in XLA costs only the compilations
+in hand. The cache under `--scratch` is kept here too, so that the proxy never waits for storage.
 """
 
 import contextlib
@@ -16,30 +17,77 @@ from byways.errors import Failure
 from byways.link import programs
 from byways.link.blocking import Link
 from byways.link.frames import encode
-from byways.worker.platforms import Platform, load_platform
+from byways.link.programs import Binary, Description, Origin, Settings, Source
+from byways.worker.platforms import load_platform
+from byways.worker.storage.program_cache import Entry, ProgramCache
+from byways.worker.storage.stores import failure_of
 
 _THREADS = 8
+_LOAD_FAILED = (
+    "cannot load the executable, which must have been compiled for this platform and kind of "
+    "processor, by the jaxlib that the cluster has"
+)
 
 
-def _compile(platform: Platform, link: Link, job: int, payload: bytes) -> None:
+class Compiler:
+    def __init__(self, settings: Settings) -> None:
+        self._platform = load_platform(devices=1)
+        from byways.worker.platforms import sources  # It imports jax, so it has to come second.
+
+        self._flags, self._key = sources.Flags(bool(settings.xla_flags)), sources.cache_key
+        self._cache: ProgramCache | None = None
+        self.problem: str | None = None
+        if settings.scratch is not None:
+            try:
+                self._cache = ProgramCache(settings.scratch, settings.cache_bytes)
+                self._cache.check()
+            except Exception as error:
+                cause = failure_of(error, "writing failed").message
+                self.problem = f"cannot use --scratch {settings.scratch}: {cause}"
+
+    def compile(self, source: Source) -> tuple[Binary, Description, Origin]:
+        platform, cache = self._platform, self._cache
+        if source.compiled:
+            # Workers load the client's own bytes, so that they travel once.
+            return Binary(source, b"", ""), platform.compile(source)[1], Origin.CLIENT
+        source = self._flags.apply(source)
+        if cache is None:
+            return *platform.compile(source), Origin.COMPILED
+        key = self._key(source, platform.target)
+        if entry := cache.get(key):
+            return (
+                Binary(source, entry.executable, platform.target),
+                entry.description,
+                Origin.SCRATCH,
+            )
+        binary, description = platform.compile(source)
+        # Before the answer: a cluster may end the moment that its client has one.
+        cache.put(Entry(key, description, binary.executable))
+        return binary, description, Origin.COMPILED
+
+
+def _answer(compiler: Compiler, link: Link, job: int, payload: bytes) -> None:
+    context = "compilation failed"
     try:
-        binary, description = platform.compile(
-            msgspec.msgpack.decode(payload, type=programs.Source)
-        )
-        link.send(programs.Compiled(job, description), payload=encode(binary))
+        source = msgspec.msgpack.decode(payload, type=Source)
+        context = _LOAD_FAILED if source.compiled else context
+        binary, description, origin = compiler.compile(source)
+        link.send(programs.Compiled(job, description, origin), payload=encode(binary))
     except Exception as error:
-        link.send(programs.CompileFailed(job, Failure.from_exception(error, "compilation failed")))
+        link.send(programs.CompileFailed(job, Failure.from_exception(error, context)))
 
 
 def main() -> None:
     process.end_with_parent()
+    process.configure_logging("compiler", "warning")
     link = Link(socket.socket(fileno=int(sys.argv[1])))
-    platform = load_platform(devices=1)
+    compiler = Compiler(msgspec.json.decode(sys.argv[2], type=Settings))
     pool = ThreadPoolExecutor(_THREADS, "compile")
     with contextlib.suppress(OSError):
+        link.send(programs.Ready(compiler.problem))
         while True:
             (request,) = link.receive(programs.decode_to_compiler)
-            pool.submit(_compile, platform, link, request.job, link.read(link.payload_size))
+            pool.submit(_answer, compiler, link, request.job, link.read(link.payload_size))
     os._exit(0)  # The proxy is gone, and XLA cannot be interrupted.
 
 

@@ -1,0 +1,62 @@
+import argparse
+import asyncio
+import os
+import subprocess
+import sys
+
+import uvloop
+
+from byways import process
+from byways.cli import compilation
+from byways.cli import options as shared
+from byways.client.environment import client_variables
+from byways.errors import BywaysError
+from byways.launch import guard
+from byways.link.address import Address, listen
+from byways.link.programs import Origin, Settings
+from byways.proxy.compiler import CompilerProcess
+from byways.proxy.dry_run import serving
+from byways.topology import MAX_SLICES, Topology, check_count, choose_shape, plural
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --scratch LOCATION [OPTIONS] -- COMMAND ..."
+    parser.add_argument("--slices", type=int, default=1, metavar="N", help="default: 1")
+    shared.add_shape(parser)
+    compilation.add_arguments(parser)
+    shared.add_log_level(parser, "warning")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+async def _compile(topology: Topology, settings: Settings, command: list[str]) -> int:
+    compiler, listener = CompilerProcess(settings), listen(Address("127.0.0.1", 0))
+    variables = client_variables(Address.of(listener)) | {process.PARENT_VARIABLE: str(os.getpid())}
+    async with serving(topology, compiler, listener):
+        # The guard ends the command, and all that it started, if this process ends first.
+        child = subprocess.Popen(
+            [sys.executable, "-Pm", guard.__name__, *command],
+            env={"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, **variables},
+        )
+        for signum in guard.FORWARDED:
+            asyncio.get_running_loop().add_signal_handler(signum, child.send_signal, signum)
+        status = await asyncio.to_thread(child.wait)
+    print(
+        f"byways compile: compiled {plural(compiler.counts[Origin.COMPILED], 'program')}, and "
+        f"found {compiler.counts[Origin.SCRATCH]} in {settings.scratch}",
+        file=sys.stderr,
+    )
+    return status if status >= 0 else 128 - status
+
+
+def run(options: argparse.Namespace) -> int:
+    command = options.command[options.command[:1] == ["--"] :]
+    if not command or options.scratch is None:
+        raise BywaysError(
+            "name a location and a command, as in: "
+            "byways compile --scratch cache --hosts 2 -- python train.py"
+        )
+    process.configure_logging("compile", options.log_level)
+    check_count("--slices", options.slices, 1, MAX_SLICES)
+    shape = choose_shape(options.hosts, options.devices, options.topology)
+    topology = Topology([shape] * options.slices)
+    return uvloop.run(_compile(topology, compilation.settings(options), command))

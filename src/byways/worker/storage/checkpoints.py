@@ -1,0 +1,226 @@
+"""Saving and restoring this host's shards, on threads of their own, while programs go on."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from byways.errors import Code, Failure, FailureError, refusal
+from byways.ifrt.dtypes import BY_NAME
+from byways.ifrt.sharding import box_shape
+from byways.link import storage
+from byways.link.instructions import Done
+from byways.worker.blocks import Block, when_all_done
+from byways.worker.formation import Host
+from byways.worker.storage import arrays
+from byways.worker.storage.arrays import Job, Window
+from byways.worker.storage.stores import failure_of
+
+_OPENERS = 16
+_SETTLE_SECONDS = 5.0
+_threads = ThreadPoolExecutor(8, "checkpoint")
+
+
+class _Transfer:
+    """The operations of one job. A failure names the array that it befell."""
+
+    def __init__(self, job: Job, verb: str, where: str) -> None:
+        self._job, self._verb, self._where = job, verb, where
+        self._window = Window()
+        self._futures: set[Any] = set()
+
+    @contextlib.contextmanager
+    def about(self, stored: storage.Stored) -> Iterator[None]:
+        try:
+            yield
+        except _Named:
+            raise
+        except Exception as error:
+            context = f"{self._where} could not {self._verb} {stored.location}/{stored.name}"
+            if isinstance(error, FailureError):
+                raise _Named(Failure(error.failure.code, f"{context}: {error}")) from None
+            raise _Named(failure_of(error, context)) from None
+
+    def add(
+        self,
+        stored: storage.Stored,
+        operations: Iterable[tuple[int, Any]],
+        check: Callable[[Any], None] | None = None,
+    ) -> None:
+        def finish(future: Any) -> None:
+            with self.about(stored):
+                result = self._job.wait(future, stored.timeout)
+                self._futures.discard(future)
+                if check is not None:
+                    check(result)
+
+        for size, future in operations:
+            future.force()
+            self._futures.add(future)
+            self._window.add(size, functools.partial(finish, future))
+
+    def drain(self) -> None:
+        self._window.drain()
+
+    def stop(self) -> None:
+        """After a failure. The client may clear the folder as soon as it hears of it."""
+        settling = Job()
+        for future in self._futures:
+            with contextlib.suppress(Exception):
+                settling.wait(future, _SETTLE_SECONDS)
+            future.cancel()
+
+
+class _Named(FailureError):
+    pass
+
+
+def _must_be_absent(read: Any) -> None:
+    if read.state == "value":
+        raise refusal(
+            "an array is there already. Remove it, or save elsewhere", Code.ALREADY_EXISTS
+        )
+
+
+def _must_be_present(read: Any) -> None:
+    if read.state != "value":
+        raise refusal(
+            "it cannot see what another host wrote. Save to a bucket, or to a folder that every "
+            "host shares",
+            Code.FAILED_PRECONDITION,
+        )
+
+
+class Checkpoints:
+    """Handlers run on the dispatch thread, and never wait."""
+
+    def __init__(self, host: Host, blocks: dict[int, Block]) -> None:
+        self._host, self._blocks = host, blocks
+        self._jobs: dict[int, Job] = {}
+        self.handlers: dict[type, Callable[[Any], None]] = {
+            storage.Save: self._save,
+            storage.Commit: self._commit,
+            storage.Restore: self._restore,
+            storage.Abandon: self._abandon,
+        }
+
+    def close(self) -> None:
+        for job in list(self._jobs.values()):
+            job.abandoned.set()
+
+    def _abandon(self, order: storage.Abandon) -> None:
+        if job := self._jobs.get(order.job):
+            job.abandoned.set()
+
+    def _run(
+        self,
+        token: int,
+        verb: str,
+        work: Callable[[_Transfer], None],
+        results: Iterable[Block] = (),
+    ) -> None:
+        transfer, failure = _Transfer(self._jobs[token], verb, self._host.name), None
+        try:
+            work(transfer)
+            transfer.drain()
+        except Exception as error:
+            failure = failure_of(error, f"{self._host.name} could not {verb} arrays")
+            transfer.stop()
+            for block in results:
+                if not block.done:
+                    block.fail(failure)
+        self._finish(token, failure)
+
+    def _finish(self, token: int, failure: Failure | None) -> None:
+        del self._jobs[token]
+        self._host.report(Done(token, failure))
+
+    def _save(self, order: storage.Save) -> None:
+        self._jobs[order.token] = Job()
+        # Views, taken the moment that each array is ready, make a later donation copy it.
+        snapshots = [self._snapshot(writing) for writing in order.arrays]
+
+        def work(transfer: _Transfer) -> None:
+            for writing in order.arrays:
+                with transfer.about(writing.stored):
+                    reads = arrays.find_existing(writing.stored)
+                    transfer.add(writing.stored, ((0, read) for read in reads), _must_be_absent)
+            transfer.drain()
+            for writing in order.arrays:
+                stored, views = writing.stored, snapshots.pop(0).shards or []
+                with transfer.about(stored):
+                    for box, view in zip(writing.boxes.values(), views, strict=True):
+                        transfer.add(stored, arrays.write_shard(stored, writing.chunk, box, view))
+
+        def ready(error: Failure | None) -> None:
+            if error is not None:
+                return self._finish(order.token, error)
+            _threads.submit(self._run, order.token, "save", work)
+
+        when_all_done(snapshots, ready)
+
+    def _snapshot(self, writing: storage.Writing) -> Block:
+        snapshot = Block(())
+
+        def take(block: Block) -> None:
+            if block.error is not None:
+                return snapshot.fail(block.error)
+            try:
+                views = [block.view(position) for position in writing.boxes]
+            except Exception as error:
+                context = f"reading an array on {self._host.name}"
+                return snapshot.fail(Failure.from_exception(error, context))
+            snapshot.fill(views)
+
+        self._blocks[writing.handle].when_done(take)
+        return snapshot
+
+    def _commit(self, order: storage.Commit) -> None:
+        def work(transfer: _Transfer) -> None:
+            for written in order.arrays:
+                with transfer.about(written.stored):
+                    reads = arrays.find_samples(written)
+                    transfer.add(written.stored, ((0, read) for read in reads), _must_be_present)
+            transfer.drain()
+            for written in order.arrays:
+                with transfer.about(written.stored):
+                    transfer.add(written.stored, [(0, arrays.write_metadata(written))])
+
+        self._jobs[order.token] = Job()
+        _threads.submit(self._run, order.token, "save", work)
+
+    def _restore(self, order: storage.Restore) -> None:
+        job = self._jobs[order.token] = Job()
+        results = []
+        for reading in order.arrays:
+            itemsize = BY_NAME[reading.stored.dtype].itemsize
+            block = Block([math.prod(box_shape(box)) * itemsize for box in reading.boxes])
+            block.roots = [(reading.handle, reading.boxes.index(box)) for box in reading.boxes]
+            self._blocks[reading.handle] = block
+            results.append(block)
+
+        def work(transfer: _Transfer) -> None:
+            reader = arrays.Reader(job)
+
+            def find(reading: storage.Reading) -> Any:
+                with transfer.about(reading.stored):
+                    return reader.open(reading.stored)
+
+            with ThreadPoolExecutor(_OPENERS, "open") as openers:
+                found = list(openers.map(find, order.arrays))
+            values = []
+            for reading, array in zip(order.arrays, found, strict=True):
+                stored = reading.stored
+                with transfer.about(stored):
+                    # Replicas on one host share their memory, which is never written again.
+                    made = {box: arrays.empty_shard(stored, box) for box in set(reading.boxes)}
+                    for box, shard in made.items():
+                        transfer.add(stored, arrays.read_shard(array, stored, box, shard))
+                values.append([made[box] for box in reading.boxes])
+            transfer.drain()
+            for block, shards in zip(results, values, strict=True):
+                block.fill(shards)
+
+        _threads.submit(self._run, order.token, "restore", work, results)
