@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 
 from byways.errors import BywaysError
 from byways.launch.spec import parse_size
@@ -28,11 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _quoted(flag: str) -> str:
     """As `XLA_FLAGS` spells it."""
-    name, equals, value = flag.partition("=")
+    name, _, value = flag.partition("=")
     if not name.startswith("--xla_") or not name[2:].isidentifier():
         raise BywaysError(f"{flag!r} is not an XLA flag: write each as --xla_NAME=VALUE")
     escaped = value.replace("\\", "\\\\").replace('"', '\\"')
-    return f'{name}="{escaped}"' if equals and not value.replace("_", "").isalnum() else flag
+    return f'{name}="{escaped}"' if re.search(r"""[\s"'\\]""", value) else flag
 
 
 def settings(options: argparse.Namespace) -> Settings:

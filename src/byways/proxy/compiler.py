@@ -61,6 +61,7 @@ class CompilerProcess:
         self._cache: OrderedDict[bytes, Program] = OrderedDict()
         self._cached_bytes = 0
         self._problem: str | None = None
+        self._closed = asyncio.Event()
         self._checked = asyncio.Event()
         if settings.scratch is None and not settings.xla_flags:
             self._checked.set()
@@ -118,6 +119,7 @@ class CompilerProcess:
 
     async def _serve(self, sock: socket.socket) -> None:
         link, closed = Link(programs.decode_from_compiler, None), asyncio.Event()
+        self._closed = closed
         link.on_messages, link.on_close = self._hear, lambda _: closed.set()
         await asyncio.get_running_loop().create_unix_connection(lambda: link, sock=sock)
         self._link = link
@@ -170,9 +172,9 @@ class CompilerProcess:
             self._checked.set()
         elif self._checked.is_set():  # A compiler that follows a crash does without.
             logger.warning("%s", problem)
-        elif self._link is not None:
+        else:
             self._problem = problem
-            self._link.close()
+            self._closed.set()
 
     def _finish(self, job: _Job, outcome: Program | Failure) -> None:
         del self._jobs[job.key]

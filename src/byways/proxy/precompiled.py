@@ -28,6 +28,7 @@ def _read(pieces: list[Buffer], offered: set[int]) -> tuple[tuple[int, ...], Sou
             f"the executable was compiled for devices {list(devices)}, but is to run on "
             f"{sorted(offered)}. Compile it for this topology"
         )
+    build.device_ordinal = -1  # The compiler noted its own first device here.
     return devices, Source(serialized, options.SerializeToString(), replicas, partitions, True)
 
 

@@ -106,6 +106,5 @@ def cache_key(source: Source, target: str) -> str:
     # The client writes the maps in its options in any order, and jaxlib sorts them.
     options = _jax.CompileOptions.ParseFromString(source.options).SerializeAsString()
     program = Source(_without_locations(source.module), options, source.replicas, source.partitions)
-    # Some flags are no field of the options.
-    flags = os.environ.get("XLA_FLAGS", "").split()
+    flags = os.environ.get("XLA_FLAGS", "").strip()  # Some are no field of the options.
     return hashlib.sha256(encode((__version__, target, machine(), flags, program))).hexdigest()
