@@ -2,6 +2,7 @@
 
 import msgspec
 
+from byways.errors import Failure
 from byways.link.instructions import Box, Scoped, Shape
 
 
@@ -59,6 +60,7 @@ class Abandon(Scoped):
     """Another host has failed: stop the job that answers `job`."""
 
     job: int
+    error: Failure
 
 
 class StartTrace(Scoped):

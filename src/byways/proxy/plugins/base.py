@@ -57,7 +57,7 @@ class Plugin:
             if isinstance(answer, Failure) and not failures:
                 failures.append(answer)
                 for other, token in tokens.items():
-                    fleet.post([other], storage.Abandon(session, token))
+                    fleet.post([other], storage.Abandon(session, token, answer))
             if not tokens and done is not None:
                 done(failures[0] if failures else None)
 

@@ -32,7 +32,7 @@ _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
 def _fields(message: pb.Empty) -> dict[int, bytes]:
-    """Each field's whole encoding, by number. We have no schema for XLA's 400 flags."""
+    """Each field's whole encoding, by number. We have no schema for XLA's flags."""
     fields: dict[int, bytes] = defaultdict(bytes)
     unknown: Any = UnknownFieldSet(message)
     for field in unknown:

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from byways.errors import Code, refusal
+from byways.errors import Code, Failure, FailureError, refusal
 from byways.ifrt.sharding import Box, box_shape
 from byways.link.instructions import Shape
 from byways.link.storage import Stored, Written
@@ -25,16 +24,20 @@ _POLL_SECONDS = 0.5
 _FORMATS = {".zarray": "zarr", "zarr.json": "zarr3"}
 
 
+class FinalError(FailureError):
+    """Its message says already which host and array it is about."""
+
+
 class Job:
     """Lets each wait of a save or restore end early: at its timeout, or when it is abandoned."""
 
     def __init__(self) -> None:
-        self.abandoned = threading.Event()
+        self.abandoned: Failure | None = None
         self._began: float | None = None
 
     def wait(self, future: Any, timeout: float) -> Any:
         self._began = self._began or time.monotonic()
-        while not self.abandoned.is_set():
+        while self.abandoned is None:
             left = self._began + timeout - time.monotonic()
             if left <= 0:
                 raise refusal(f"it took longer than its timeout of {timeout:g} s", Code.ABORTED)
@@ -43,7 +46,7 @@ class Job:
             except TimeoutError:
                 if future.done():
                     return future.result()
-        raise refusal("another host failed, or the client left", Code.CANCELLED)
+        raise FinalError(self.abandoned)
 
 
 class Window:

@@ -15,7 +15,7 @@ from byways.link.instructions import Done
 from byways.worker.blocks import Block, when_all_done
 from byways.worker.formation import Host
 from byways.worker.storage import arrays
-from byways.worker.storage.arrays import Job, Window
+from byways.worker.storage.arrays import FinalError, Job, Window
 from byways.worker.storage.stores import failure_of
 
 _OPENERS = 16
@@ -35,13 +35,13 @@ class _Transfer:
     def about(self, stored: storage.Stored) -> Iterator[None]:
         try:
             yield
-        except _Named:
+        except FinalError:
             raise
         except Exception as error:
             context = f"{self._where} could not {self._verb} {stored.location}/{stored.name}"
             if isinstance(error, FailureError):
-                raise _Named(Failure(error.failure.code, f"{context}: {error}")) from None
-            raise _Named(failure_of(error, context)) from None
+                raise FinalError(Failure(error.failure.code, f"{context}: {error}")) from None
+            raise FinalError(failure_of(error, context)) from None
 
     def add(
         self,
@@ -73,10 +73,6 @@ class _Transfer:
             future.cancel()
 
 
-class _Named(FailureError):
-    pass
-
-
 def _must_be_absent(read: Any) -> None:
     if read.state == "value":
         raise refusal(
@@ -106,13 +102,13 @@ class Checkpoints:
             storage.Abandon: self._abandon,
         }
 
-    def close(self) -> None:
+    def close(self, error: Failure) -> None:
         for job in list(self._jobs.values()):
-            job.abandoned.set()
+            job.abandoned = error
 
     def _abandon(self, order: storage.Abandon) -> None:
         if job := self._jobs.get(order.job):
-            job.abandoned.set()
+            job.abandoned = order.error
 
     def _run(
         self,
