@@ -8,6 +8,8 @@ This is plain JAX, and gives the same losses on local devices:
 """
 
 import argparse
+import contextlib
+import importlib
 import math
 import os
 import sysconfig
@@ -25,11 +27,10 @@ LEARNING_RATE = 3e-3
 
 
 def register_backend():
-    """Before 0.12, jax gets its proxy backend from pathwaysutils."""
+    """Before 0.12, jax gets its proxy backend from pathwaysutils, or else from Byways' plugin."""
     if "proxy" in os.environ.get("JAX_PLATFORMS", "") and jax.__version_info__ < (0, 12):
-        import pathwaysutils
-
-        pathwaysutils.initialize()
+        with contextlib.suppress(ImportError):
+            importlib.import_module("pathwaysutils").initialize()
 
 
 def read_text():

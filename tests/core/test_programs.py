@@ -157,6 +157,15 @@ def test_a_compile_error_reaches_the_caller(devices):
     assert int(jnp.add(1, 2)) == 3
 
 
+def test_a_program_that_points_into_the_client_is_refused(devices):
+    def inspected(x):
+        jax.debug.inspect_array_sharding(x, callback=print)
+        return x + 1
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"UNIMPLEMENTED.*inspect_array_sharding"):
+        jax.jit(inspected)(jax.device_put(np.ones(2), sharded(devices[:2], "x")))
+
+
 def test_a_run_time_error_flows_to_what_depends_on_it(devices):
     risky = jax.jit(lambda x: fail_if(x[0] > 0, x))
     for _ in range(2):  # The client treats an executable's first run differently.

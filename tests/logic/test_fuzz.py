@@ -16,6 +16,7 @@ from byways.link import instructions as ins
 from byways.link import membership as mem
 from byways.link.aio import Link
 from byways.link.frames import encode, frame
+from byways.link.orders import Order, decode_orders
 from byways.link.secret import Handshake, LinkError
 from byways.observe.http import HttpConnection
 from byways.proxy.core import Policy, Proxy
@@ -166,7 +167,7 @@ def test_requests(seed, caplog, monkeypatch):
             if not session.closed:
                 session.receive(damaged(rng, data) if rng.random() < 0.03 else data)
         for seat in proxy.fleet.seats:
-            ins.decode_instructions(frame(seat.queue)[8:])  # A worker could read them all.
+            decode_orders(frame(seat.queue)[8:])  # A worker could read them all.
         ended += client.failure is not None
         proxy.close(session)
         answered += len([pb.Response.FromString(reply) for reply in client.written])
@@ -258,8 +259,8 @@ def test_messages_and_chunks(seed):
     order = ins.Assemble(1, 2, 4, [(3,)], [[ins.Held(5, 0, ((0, 3),))], [ins.Arriving(6, 7, (3,))]])
     for _ in range(3000):
         try:
-            for decoded in ins.decode_instructions(damaged(rng, msgspec.msgpack.encode([order]))):
-                assert isinstance(decoded, ins.Instruction)
+            for decoded in decode_orders(damaged(rng, msgspec.msgpack.encode([order]))):
+                assert isinstance(decoded, Order)
         except LinkError:
             refused += 1
         data = rng.randbytes(rng.choice([0, 1, 127, 128, 16_384]))

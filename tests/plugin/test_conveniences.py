@@ -102,9 +102,6 @@ def test_a_trace_goes_to_a_local_folder(own_cluster, start_client, tmp_path, thr
                 jax.numpy.ones((8, 8)).sum().block_until_ready()
         """,
     )
-    client.wait(120)
-    if "PluginProgram" in client.output:
-        pytest.skip("this server has no profiling program")
     client.finish()
     hosts = 4 if through == "jax" else 1  # pathwaysutils asks for one, unless told otherwise.
     for folder in ("first", "second"):

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 
 import pytest
+
 from support import BYWAYS
 
 PYTHON = os.environ.get("BYWAYS_MAXTEXT_PYTHON")

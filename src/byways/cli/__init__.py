@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from byways import __version__
-from byways.cli import google
+from byways.cli import google, xla_flags
 from byways.errors import BywaysError
 
 COMMANDS = {
@@ -18,6 +18,7 @@ COMMANDS = {
     "connect": "open a tunnel to a headless workload, and point a client at it",
     "config": "set and show the defaults of workloads",
     "slurm": "prepare a Slurm cluster for workloads",
+    "compile": "compile a command's programs for a topology, with no cluster running",
     "status": "show a cluster's slices, workers and clients",
     "chaos": "kill or freeze a slice's workers, to rehearse a fault",
     "proxy": "start a proxy, which clients connect to",
@@ -51,8 +52,10 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     translation = google.Translation(arguments)
     arguments = translation.arguments
     if not translation.foreign:
-        return _parser(arguments).parse_args(arguments)
-    options, unknown = _parser(arguments).parse_known_args(arguments)
+        if arguments[:1] == ["job"]:  # Its --command is one string, and its flags may hold XLA's.
+            return _parser(arguments).parse_args(arguments)
+        return xla_flags.parse(_parser(arguments), arguments)
+    options, unknown = _parser(arguments).parse_known_args(xla_flags.disguise(arguments))
     if unknown:
         google.warn(arguments[0], f"ignoring {' '.join(unknown)}")
     translation.settle_shapes(options)

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from byways import process
+from byways.cli import compilation
 from byways.launch.spec import DEFAULT_MAX_SLICE_RESTARTS
 from byways.link import membership as mem
 from byways.link.address import MANAGER_PORT, PROXY_PORT, Address
@@ -72,6 +73,7 @@ def add_proxy_policy(parser: Parser, port: int) -> None:
         help="silence after which a client counts as gone (default: %(default)g)",
     )
     add_device_memory(parser)
+    compilation.add_arguments(parser)
     add_listening(parser, "127.0.0.1", port, "the proxy's address (default: 127.0.0.1)")
     add("--token-file", metavar="PATH", help=f"require this token (default: ${TOKEN_VARIABLE})")
     add("--allow-anyone", action="store_true", help="let whoever connects run code on the workers")

@@ -4,6 +4,7 @@ import logging
 import uvloop
 
 from byways import process
+from byways.cli import compilation
 from byways.cli import options as shared
 from byways.errors import BywaysError
 from byways.launch.spec import check_timeout, elastic_limits, parse_size
@@ -73,5 +74,6 @@ def run(options: argparse.Namespace) -> int:
         options.client_timeout,
         options.grace_period,
         options.startup_timeout,
+        compiler=compilation.settings(options),
     )
     return uvloop.run(serve(config, inherit_or_listen(Address(options.listen, options.port))))

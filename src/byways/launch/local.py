@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from byways.launch.spec import DEFAULT_MAX_SLICE_RESTARTS, ClusterSpec, parse_si
 from byways.launch.supervisor import Supervisor
 from byways.link.address import Address, listen
 from byways.link.colocated import find_interpreter
+from byways.link.locations import read_scratch
 from byways.link.secret import TOKEN_VARIABLE, check_credential, check_exposure
 from byways.observe import remote
 from byways.process import LOG_LEVELS
@@ -52,6 +54,9 @@ class Cluster:
         worker_timeout: float | None = None,
         client_timeout: float | None = None,
         sidecar_python: str | Path | None = None,
+        scratch: str | Path | None = None,
+        cache_size: int | str | None = None,
+        xla_flags: Sequence[str] = (),
         token: str | None = None,
         allow_anyone: bool = False,
         log_dir: str | Path | None = None,
@@ -72,6 +77,9 @@ class Cluster:
             client_timeout,
             batch,
             sidecar_python=None if sidecar_python is None else find_interpreter(sidecar_python),
+            scratch=None if scratch is None else read_scratch(scratch),
+            cache_size=None if cache_size is None else parse_size(cache_size),
+            xla_flags=(xla_flags,) if isinstance(xla_flags, str) else tuple(xla_flags),
         )
         if token is not None:
             check_credential(token, "the token")

@@ -62,6 +62,9 @@ class ClusterSpec:
     batch: bool = False
     """Whether the cluster ends when more slices are missing than may be."""
     sidecar_python: str | None = None
+    scratch: str | None = None
+    cache_size: int | None = None
+    xla_flags: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         check_count("--slices", self.slices, 1, MAX_SLICES)
@@ -97,7 +100,10 @@ class ClusterSpec:
             max_clients=self.max_clients,
             device_memory=self.device_memory,
             client_timeout=self.client_timeout,
+            scratch=self.scratch,
+            cache_size=self.cache_size,
         )
+        flags += [f"--xla-flag={flag}" for flag in self.xla_flags]
         return ["proxy", *flags, *["--batch"] * self.batch]
 
     def worker_arguments(self, manager: Address | str) -> list[str]:

@@ -343,6 +343,5 @@ Report = (
 )
 # fmt: on
 decode_opening = Decoder(Attach | Carry)
-decode_instructions = Decoder(Instruction)
 decode_reports = Decoder(Report)
 decode_bulk = Decoder(Chunk | Sync | Read | Call | Return)

@@ -5,12 +5,15 @@ from collections.abc import Callable
 
 from byways.errors import Code, Failure, FailureError, refusal
 from byways.ifrt import ifrt_pb2 as pb
+from byways.ifrt import plugin_programs
 from byways.ifrt.replies import Op
 from byways.link.programs import Source
 from byways.proxy import colocated
 from byways.proxy.calling import bind_program
 from byways.proxy.channel import READY_FUTURE
 from byways.proxy.executable import Executable, Program, XlaExecutable
+from byways.proxy.plugins import plugin_executable
+from byways.proxy.precompiled import receive_executable
 from byways.proxy.scope import Scope
 from byways.proxy.table import DELETED
 
@@ -68,6 +71,8 @@ class Executables:
         scope, kind = self._scope, request.program.type_name
         if kind == colocated.PROGRAM_TYPE:
             return self._add(op, colocated.ColocatedExecutable(scope, request.program.data))
+        if kind == plugin_programs.TYPE_NAME:
+            return self._add(op, plugin_executable(scope, request.program.data))
         if kind not in ("xla::ifrt::XlaProgram", "xla::ifrt::HloProgram"):
             raise refusal(f"Byways does not run programs of type {kind}", Code.UNIMPLEMENTED)
         if request.host_callbacks:
@@ -86,7 +91,15 @@ class Executables:
         module = request.program.data
         self._compiler(Source(module, source.options, source.replicas, source.partitions), compiled)
 
-    def _add(self, op: Op, executable: Executable) -> None:
+    def deserialize(self, op: Op, request: pb.DeserializeRequest) -> None:
+        def loaded(outcome: Executable | Failure) -> None:
+            if isinstance(outcome, Failure):
+                return self._scope.channel.reply(op, outcome)
+            self._add(op, outcome, deserialized=True)
+
+        receive_executable(self._scope, request, self._compiler, loaded)
+
+    def _add(self, op: Op, executable: Executable, deserialized: bool = False) -> None:
         handle, devices = next(self._scope.channel.handles), executable.place.devices
         self._table[handle] = executable
         response = pb.CompileResponse(
@@ -98,7 +111,8 @@ class Executables:
             fingerprint_value=executable.fingerprint,
             ready_future_handle=READY_FUTURE,
         )
-        self._scope.channel.reply(op, response)
+        wrapped = pb.DeserializeResponse(compile_response=response) if deserialized else response
+        self._scope.channel.reply(op, wrapped)
 
     def execute(self, op: Op, request: pb.ExecuteRequest) -> None:
         """Errors go to the results, even on a first run: elastic clients guard only the wait."""
@@ -125,6 +139,8 @@ class Executables:
             executable.run(arguments, results, kept, done)
         except FailureError as error:
             table.drop(executable.donated(arguments, kept), DELETED)
+            if first and not all(output.HasField("dtype") for output in executable.outputs):
+                raise  # With no argument to learn them from, the results cannot be described.
             table.poison(results, error.failure)
             if done is not None:
                 done(error.failure)

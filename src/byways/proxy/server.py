@@ -6,13 +6,14 @@ import logging
 import signal
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 from byways.errors import BywaysError
 from byways.ifrt.grpc import Connection
 from byways.link import membership as mem
 from byways.link.address import Address, tune
+from byways.link.programs import Settings
 from byways.observe.http import HttpConnection
 from byways.proxy.access import Access
 from byways.proxy.admin import Admin
@@ -42,6 +43,7 @@ class ProxyConfig:
     client_timeout: float = mem.DEFAULT_CLIENT_TIMEOUT
     grace_period: float = mem.DEFAULT_GRACE_PERIOD
     startup_timeout: float = mem.DEFAULT_STARTUP_TIMEOUT
+    compiler: Settings = field(default_factory=Settings)
 
 
 class _Doorway(asyncio.Protocol):
@@ -86,7 +88,7 @@ class _Server:
     def __init__(self, config: ProxyConfig) -> None:
         self._config, self.loop = config, asyncio.get_running_loop()
         self._woken = self._acknowledging = False
-        self._compiler = CompilerProcess()
+        self._compiler = CompilerProcess(config.compiler)
         self._proxy = Proxy(config.topology, config.policy, self._compiler.compile, self._wake)
         self._placement = Placement(self._proxy, config.manager, config.secret)
         self._service = Service(self._proxy, config.access, config.client_timeout)
@@ -135,16 +137,16 @@ class _Server:
     async def run(self, listener: socket.socket) -> int:
         config, address, stopped = self._config, Address.of(listener), asyncio.Event()
         self.loop.add_signal_handler(signal.SIGTERM, stopped.set)
+        compiling = await self._compiler.start()
         await self.loop.create_server(lambda: _Doorway(self), sock=listener, backlog=1024)
         logger.info("IFRT proxy server started with status OK on %s", address)
         gc.freeze()
         jobs = (
             stopped.wait(),
-            self._compiler.run(),
             self._keep_time(),
             self._placement.run(config.startup_timeout, config.grace_period),
         )
-        tasks = [asyncio.create_task(job) for job in jobs]
+        tasks = [compiling, *(asyncio.create_task(job) for job in jobs)]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:

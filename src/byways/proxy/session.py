@@ -83,6 +83,7 @@ class Session:
         handlers: dict[str, Handler] = {
             "check_future": scope.channel.check_future,
             "compile": executables.compile,
+            "deserialize_loaded_executable": executables.deserialize,
             "loaded_executable_execute": executables.execute,
             "loaded_executable_fetch_execute_result": scope.channel.check_execution,
             "loaded_executable_metadata": executables.metadata,

@@ -5,6 +5,7 @@ goes. An error in that RPC would disconnect the client, so a bad buffer fails on
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from byways.errors import Code, Failure, refusal
@@ -30,6 +31,8 @@ class Upload:
     transfer: int = 0
     expected: int | None = None
     """The size that the request implies."""
+    collector: Callable[[list[Buffer] | Failure], None] | None = None
+    """Takes it whole, if it is for the proxy itself."""
 
 
 class Uploads:
@@ -83,8 +86,15 @@ class Uploads:
             self._advance(upload)
         return transfer
 
+    def collect(self, handle: int, collector: Callable[[list[Buffer] | Failure], None]) -> None:
+        upload = self._upload(handle)
+        if upload.seats is not None or upload.collector is not None:
+            raise refusal(f"host buffer {handle} is used twice")
+        upload.collector = collector
+        self._advance(upload)
+
     def delete(self, handle: int) -> None:
-        if (upload := self._uploads.get(handle)) and upload.seats is None:
+        if (upload := self._uploads.get(handle)) and upload.seats is None and not upload.collector:
             self.name(handle, [])
 
     def send(self, data: bytes, seats: list[Seat]) -> int:
@@ -116,6 +126,11 @@ class Uploads:
 
     def _advance(self, upload: Upload) -> None:
         seats, size = upload.seats, upload.size
+        if upload.collector is not None and (upload.failure or upload.received == size):
+            collector, upload.collector = upload.collector, None
+            outcome = upload.failure or [self._take(upload) for _ in range(len(upload.segments))]
+            self._finish(upload)
+            return collector(outcome)
         if seats is None or size is None:
             return
         if upload.failure is None and upload.expected not in (None, size):

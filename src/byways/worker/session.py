@@ -16,6 +16,8 @@ from byways.worker.lane import Lane
 from byways.worker.platforms import Shard
 from byways.worker.programs import Program, Run
 from byways.worker.sidecar.calls import Sidecar
+from byways.worker.storage.checkpoints import Checkpoints
+from byways.worker.storage.traces import Traces
 
 
 class Session:
@@ -49,6 +51,8 @@ class Session:
             ins.Resume: lambda m: self.lanes[m.gang].resume(m),
             **self._sidecar.handlers(),
         }
+        self._checkpoints, self._traces = Checkpoints(host, self.blocks), Traces(host)
+        self.handlers |= self._checkpoints.handlers | self._traces.handlers
 
     def lose(self, seats: set[int], error: Failure) -> None:
         for gang, lane in list(self.lanes.items()):
@@ -64,6 +68,8 @@ class Session:
         self._sidecar.close(error)
         self.inbox.close(error)
         self._host.switchboard.close_session(self._number, error)
+        self._checkpoints.close(error)
+        self._traces.close()
         for table in (self.lanes, self.blocks, self._programs, self.handlers):
             table.clear()
 

@@ -13,8 +13,8 @@ from typing import Any
 from byways.errors import Code, Failure
 from byways.link import instructions as ins
 from byways.link.blocking import Link
-from byways.link.colocated import ColocatedInstruction
-from byways.link.frames import Decoder, Message
+from byways.link.frames import Message
+from byways.link.orders import decode_orders
 from byways.link.plugin import Return
 from byways.worker.courier import Courier
 from byways.worker.formation import Host
@@ -24,7 +24,6 @@ from byways.worker.session import Session
 
 logger = logging.getLogger(__name__)
 
-_decode_instructions = Decoder(ins.Instruction | ColocatedInstruction)
 _CLOSED = Failure.of(Code.CANCELLED, "the client has left")
 _DISCARD_BYTES = 1 << 20
 _THAW = (
@@ -71,7 +70,7 @@ class Tenancy:
         try:
             self._report(ins.Attached())
             while True:
-                self._follow(self._link.receive(_decode_instructions))
+                self._follow(self._link.receive(decode_orders))
         finally:
             with self._lock:
                 self._over = True

@@ -60,6 +60,9 @@ class Runner(Protocol):
 
 
 class Platform(Protocol):
+    target: str
+    """Names what a compiled program depends on, beyond its source and options."""
+
     def compile(self, source: Source) -> tuple[Binary, Description]: ...
 
     def runner(

@@ -33,6 +33,11 @@ from byways.worker.shards import raw_dtype
 _DEVICES_PER_RANK = 2048
 _LAUNCH_IDS = 2**31 - 1
 _UNREADABLE = ("failed to deserialize", "failed to parse", "unable to parse", "bytecode")
+# These custom calls hold an address in the client's memory.
+_CLIENT_POINTERS = {
+    b"InspectSharding\0": "jax.debug.inspect_array_sharding",
+    b"CustomSPMDPartitioning\0": "custom_partitioning",
+}
 _preparing = threading.Lock()
 
 
@@ -63,6 +68,8 @@ def _compile(client: Any, source: Source, devices: Sequence[Any]) -> Any:
     _prepare_kernels(source)
     try:
         listed = _jax.DeviceList(tuple(devices))
+        if source.compiled:
+            return client.deserialize_executable(source.module, listed, _options(source, devices))
         return client.compile_and_load(source.module, listed, _options(source, devices))
     except jax.errors.JaxRuntimeError as error:
         if not any(words in str(error).lower() for words in _UNREADABLE):
@@ -84,6 +91,12 @@ class CpuPlatform:
         self._lock = threading.Lock()
 
     def compile(self, source: Source) -> tuple[Binary, Description]:
+        for call, feature in _CLIENT_POINTERS.items():
+            if call in source.module:
+                text = (
+                    f"{feature} has the compiler call Python in the client, which it cannot reach"
+                )
+                raise refusal(text, Code.UNIMPLEMENTED)
         count = source.replicas * source.partitions
         with self._lock:
             if self._client.device_count() < count:
