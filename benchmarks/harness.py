@@ -73,9 +73,16 @@ def run_script(script, *arguments, **options):
         return result_of(child)
 
 
+def as_client(env, *workloads):
+    """Started as `byways run` starts its command, unless BYWAYS_BENCHMARK_PLAIN is set."""
+    plain = os.environ.get("BYWAYS_BENCHMARK_PLAIN")
+    with contextlib.nullcontext() if plain else process.relaxed_timers():
+        return run_script("workloads.py", *workloads, env=env)
+
+
 def on_byways(slices, hosts, *workloads):
     with byways.Cluster(slices, hosts, activate=False) as cluster:
-        return run_script("workloads.py", *workloads, env=cluster.env)
+        return as_client(cluster.env, *workloads)
 
 
 @contextlib.contextmanager

@@ -84,7 +84,7 @@ class Suites:
         def null_server():
             with harness.started("peers/null_server.py") as server:
                 env = client_variables(Address("127.0.0.1", int(server.stdout.readline())))
-                return run_script("workloads.py", "host_transfers:no", env=env)
+                return harness.as_client(env, "host_transfers:no")
 
         self.rows += compare(
             {"slice_to_slice": Row("256 MiB from slice to slice", "plain TCP socket", 0.6)},

@@ -7,11 +7,14 @@ import os
 import resource
 import signal
 import sys
+from collections.abc import Iterator
 
 PARENT_VARIABLE = "BYWAYS_PARENT_PID"
 LOG_LEVELS = ("debug", "info", "warning", "error")
 _PR_SET_PDEATHSIG = 1
+_PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK = 29, 30
 _PR_SET_CHILD_SUBREAPER = 36
+_TIMER_SLACK_NS = 1_000_000
 
 
 def configure_logging(role: str, level: str) -> None:
@@ -43,6 +46,22 @@ def end_with_parent(signum: int = signal.SIGKILL) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signum), 0, 0, 0)
         if os.getppid() != int(parent):
             os.kill(os.getpid(), signum)
+
+
+@contextlib.contextmanager
+def relaxed_timers() -> Iterator[None]:
+    """Threads and processes started in this block may oversleep by a millisecond.
+
+    The stock client has a thread that sleeps for 50 µs in a loop. Its wake-ups take a sixth of a
+    core, and interrupt the collectives of any worker on the same machine.
+    """
+    prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: -1)  # Clients need not be on Linux.
+    before = prctl(_PR_GET_TIMERSLACK, 0, 0, 0, 0)
+    prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(max(before, _TIMER_SLACK_NS)), 0, 0, 0)
+    try:
+        yield
+    finally:
+        prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(max(before, 0)), 0, 0, 0)
 
 
 def adopt_orphans() -> None:

@@ -22,6 +22,7 @@ from byways.errors import BywaysError
 from byways.link.address import Address, is_loopback
 from byways.link.plugin import CHANNEL_KEY, TOKEN_KEY
 from byways.link.secret import TOKEN_VARIABLE
+from byways.process import relaxed_timers
 
 logger = logging.getLogger(__name__)
 
@@ -123,7 +124,7 @@ def _join(
         data[CHANNEL_KEY] = channel.key
     options.initialization_data = data
     try:
-        with _plain_text():
+        with _plain_text(), relaxed_timers():
             backend = stock(target, options)
     except BaseException:
         if channel is not None:

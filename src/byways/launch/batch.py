@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from byways.errors import BywaysError
 from byways.launch import guard
 from byways.launch.local import Cluster
-from byways.process import PARENT_VARIABLE
+from byways.process import PARENT_VARIABLE, relaxed_timers
 
 # When the cluster ends first, the command gets this long to see the error and say so.
 _LAST_WORDS_SECONDS = 3.0
@@ -20,10 +20,11 @@ _QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2"}
 
 def run_command(cluster: Cluster, command: Sequence[str]) -> int:
     """Returns the command's exit status. Call from the main thread."""
-    child = subprocess.Popen(
-        [sys.executable, "-Pm", guard.__name__, *command],
-        env={**_QUIET, **os.environ, **cluster.env, PARENT_VARIABLE: str(os.getpid())},
-    )
+    with relaxed_timers():
+        child = subprocess.Popen(
+            [sys.executable, "-Pm", guard.__name__, *command],
+            env={**_QUIET, **os.environ, **cluster.env, PARENT_VARIABLE: str(os.getpid())},
+        )
     for signum in guard.FORWARDED:
         signal.signal(signum, lambda number, _: child.send_signal(number))
     exited, cut_short = threading.Event(), threading.Event()
