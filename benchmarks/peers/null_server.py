@@ -8,6 +8,7 @@ import math
 
 import uvloop
 
+from byways import process
 from byways.ifrt import ifrt_pb2 as pb
 from byways.ifrt.grpc import PREFIX, Connection
 from byways.ifrt.replies import Op, Replies
@@ -115,4 +116,5 @@ async def main():
 
 
 if __name__ == "__main__":
+    process.keep_freed_memory()
     uvloop.run(main())

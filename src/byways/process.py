@@ -14,6 +14,7 @@ LOG_LEVELS = ("debug", "info", "warning", "error")
 _PR_SET_PDEATHSIG = 1
 _PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK = 29, 30
 _PR_SET_CHILD_SUBREAPER = 36
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _TIMER_SLACK_NS = 1_000_000
 
 
@@ -62,6 +63,13 @@ def relaxed_timers() -> Iterator[None]:
         yield
     finally:
         prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(max(before, 0)), 0, 0, 0)
+
+
+def keep_freed_memory() -> None:
+    """By default, malloc gives each large buffer back to the kernel, which zeroes it again."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
+    mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+    mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
 
 def adopt_orphans() -> None:

@@ -55,6 +55,7 @@ def _topology(options: argparse.Namespace) -> Topology:
 
 def run(options: argparse.Namespace) -> int:
     process.become_role("proxy", options.log_level)
+    process.keep_freed_memory()
     topology = _topology(options)
     elastic, minimum = elastic_limits(
         len(topology.shapes), options.elastic_slices, options.min_slices

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 Buffer = bytes | bytearray | memoryview
 
 SMALL_WINDOW = 65_535
-_BULK_WINDOW = 16 << 20
+_BULK_WINDOW = 8 << 20
 _CONNECTION_WINDOW = 1 << 30
 _MAX_DATA_FRAME = 4 << 20
 _MAX_OTHER_FRAME = 64 << 10
@@ -25,6 +25,7 @@ _MAX_STREAMS = 1 << 16
 _HIGH_WATER = 4 << 20
 _MAX_UNREAD = 256 << 20
 _JOIN_BYTES = 32 << 10
+_PING_SECONDS = 0.005
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _HEADER = struct.Struct(">IBI")  # The length and the type share the first word.
@@ -241,7 +242,10 @@ class Connection(asyncio.Protocol):
             if self._writers:
                 self._schedule()
         elif kind == _PING and not flags & _ACK:
-            self._send(_PING, _ACK, 0, payload)
+            # gRPC pings all the time, to measure bandwidth. The answer can share a later write.
+            if not self._out:
+                self._loop.call_later(_PING_SECONDS, self.flush)
+            self._out.append(_frame(_PING, _ACK, 0, payload))
         elif kind == _SETTINGS and not flags & _ACK:
             self._apply_settings(payload)
         elif kind == _RST_STREAM and number in self._streams:

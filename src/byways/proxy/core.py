@@ -132,7 +132,8 @@ class Proxy:
                 session.send_replies()
 
     def acknowledge(self) -> None:
-        """Send the replies that nobody waits for. The fewer times, the less the client wakes."""
+        """Send what nobody waits for. The fewer times, the less the client and workers wake."""
+        self.fleet.catch_up()
         for session in self.sessions.values():
             session.send_replies()
 

@@ -105,6 +105,7 @@ class Fleet:
         """By host."""
         self.by_number = {seat.number: seat for seat in self.seats}
         self._dirty: list[Seat] = []
+        self._behind: set[Seat] = set()
         self._questions: dict[int, _Question] = {}
         self._places: dict[tuple[int, ...], Place] = {}
 
@@ -140,6 +141,21 @@ class Fleet:
                 seat.dirty = True
                 self._dirty.append(seat)
                 self.wake()
+
+    def post_later(self, seats: Iterable[Seat], message: Message) -> None:
+        """For what nothing waits on yet. It goes with the next instruction, or at `catch_up`."""
+        encoded = encode(message)
+        for seat in seats:
+            seat.queue.append(encoded)
+            self._behind.add(seat)
+
+    def catch_up(self) -> None:
+        behind, self._behind = self._behind, set()
+        for seat in behind:
+            if seat.queue and not seat.dirty:
+                seat.dirty = True
+                self._dirty.append(seat)
+        self.flush()
 
     def broadcast(self, message: Message) -> None:
         """To every worker that has, or will get, any other instruction."""

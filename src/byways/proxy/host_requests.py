@@ -110,7 +110,7 @@ def copy_to_host(scope: Scope, op: Op, request: pb.CopyToHostRequest) -> None:
 
     def answered(answer: ins.Fetched | Failure) -> None:
         if isinstance(answer, Failure) or answer.data is not None:
-            fleet.post([seat], ins.Free(scope.session, [staged]))
+            fleet.post_later([seat], ins.Free(scope.session, [staged]))
         if isinstance(answer, Failure):
             return scope.channel.reply(op, answer)
         data = Staged(seat, staged, answer.size) if answer.data is None else answer.data

@@ -89,7 +89,7 @@ class Mover:
     ) -> None:
         shapes = [target.shard_shapes[index] for index in target.place.hosts[host]]
         order = ins.Assemble(self._session, handle, target.dtype.itemsize, shapes, pieces)
-        self._fleet.post([self._fleet.seats[host]], order)
+        self._fleet.post_later([self._fleet.seats[host]], order)
 
     def weigh(self, handle: int, target: Array, weight: int) -> None:
         """Count a new array's transfers against the client's queue."""

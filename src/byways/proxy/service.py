@@ -109,7 +109,7 @@ class Service:
     def _store(self, call: Call) -> None:
         metadata = pb.StoreMetadata.FromString(call.metadata(_STORE_METADATA))
         uploads = self._find(metadata.session_id).scope.uploads
-        upload = uploads.open(metadata.handle, metadata.buffer_size)
+        upload = uploads.open(metadata.handle, metadata.buffer_size, call)
 
         def end() -> None:
             uploads.end(upload)

@@ -108,7 +108,7 @@ class Table:
                 if self.charges:
                     self.ledger.release(self.charges.pop(handle, ()))
         for place, dropped in freed.items():
-            self._fleet.post(self._fleet.seats_of(place), ins.Free(self._session, dropped))
+            self._fleet.post_later(self._fleet.seats_of(place), ins.Free(self._session, dropped))
 
     def lose(self, index: int, error: Failure) -> None:
         doomed = [

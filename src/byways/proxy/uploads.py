@@ -7,6 +7,7 @@ goes. An error in that RPC would disconnect the client, so a bad buffer fails on
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from byways.errors import Code, Failure, refusal
 from byways.link import instructions as ins
@@ -17,11 +18,20 @@ from byways.proxy.spool import Segment, Spool
 _CHUNK_BYTES = 1 << 20
 
 
+class Store(Protocol):
+    """The client's RPC."""
+
+    holding: bool
+
+    def release(self) -> None: ...
+
+
 @dataclass(slots=True, eq=False)
 class Upload:
     handle: int | None
     size: int | None = None
     """What the store declared."""
+    store: Store | None = None
     received: int = 0
     sent: int = 0
     segments: deque[Segment] = field(default_factory=deque)
@@ -46,11 +56,11 @@ class Uploads:
             self._uploads[handle] = Upload(handle)
         return self._uploads[handle]
 
-    def open(self, handle: int, size: int) -> Upload:
+    def open(self, handle: int, size: int, store: Store | None = None) -> Upload:
         upload = self._upload(handle)
         if upload.size is not None:
             raise refusal(f"the host buffer {handle} is already being stored")
-        upload.size = size
+        upload.size, upload.store = size, store
         self._advance(upload)
         return upload
 
@@ -99,7 +109,7 @@ class Uploads:
 
     def send(self, data: bytes, seats: list[Seat]) -> int:
         """Send bytes of the proxy's own. Returns their transfer number."""
-        upload = Upload(None, len(data), len(data), seats=seats)
+        upload = Upload(None, len(data), received=len(data), seats=seats)
         upload.transfer = next(self._fleet.numbers)
         view = memoryview(data)
         upload.segments.extend(
@@ -158,17 +168,25 @@ class Uploads:
         while upload.segments:
             if len(wires) < len(seats) or any(wire.congested for wire in wires):
                 self._blocked[upload] = None
+                # A busy link drains by itself, and pausing this one store is cheaper than a disk.
+                if upload.store is not None and len(wires) == len(seats):
+                    upload.store.holding = True
                 return
             data = self._take(upload)
             chunk = ins.Chunk(self._session, upload.transfer, upload.sent, size)
             for wire in wires:
                 wire.carry(chunk, data)
             upload.sent += len(data)
+        self._unblock(upload)
+
+    def _unblock(self, upload: Upload) -> None:
         self._blocked.pop(upload, None)
+        if upload.store is not None and upload.store.holding:
+            upload.store.release()
 
     def _finish(self, upload: Upload) -> None:
         upload.seats = []
-        self._blocked.pop(upload, None)
+        self._unblock(upload)
         if upload.handle is not None:
             if self._uploads.get(upload.handle) is upload:
                 del self._uploads[upload.handle]
