@@ -164,6 +164,12 @@ class Suites:
             ]
         self.tables.append(report.table(*lines))
 
+    def breakdown(self):
+        results = run_script("breakdown.py")
+        lines = [(name, *map(report.duration, times)) for name, times in results.items()]
+        header = "Work", "Time", "Client's CPU", "Proxy's CPU", "Worker's CPU"
+        self.tables.append(report.table(header, *lines))
+
     def footprint(self):
         self.tables.append(report.table(("Of", "Figure"), *run_script("footprint.py").items()))
 

@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
 _DIAL_SECONDS = 5.0
+_BATCH = 512
 # The manager should be first to rule on a silent worker, since it also has it restarted.
 _LENIENCE = 2.0
 
@@ -39,7 +40,9 @@ class _Wire:
         return self.links[1].congested
 
     def instruct(self, encoded: Sequence[bytes]) -> None:
-        self.links[0].send_encoded(encoded)
+        # What queued up for a slice without workers may be more than a frame holds.
+        for at in range(0, len(encoded), _BATCH):
+            self.links[0].send_encoded(encoded[at : at + _BATCH])
 
     def carry(self, message: Message, payload: Buffer = b"") -> None:
         self.links[1].send(message, payload=payload)

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
 _DIAL_SECONDS = 5.0
+_FAREWELL_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,9 @@ class Worker:
             if self._manager is not None:
                 with contextlib.suppress(OSError):
                     self._manager.send(mem.Leave())
+            # Let the proxy hear the reason from the manager before it sees our sockets close.
+            if tenancy := self._tenancy:
+                tenancy.ended.wait(_FAREWELL_SECONDS)
             return 128 + signal.SIGTERM
 
     def _preempt(self, *_: object) -> None:

@@ -50,7 +50,7 @@ class Tenancy:
         self._couriers: dict[int, Courier] = {}
         self._bulk_links: dict[Link, str] = {}
         self._lock = threading.Lock()
-        self._over = False
+        self.ended = threading.Event()
         self._handlers: dict[type, Callable[[Any], None]] = {
             ins.Ping: self._ping,
             ins.Peers: self._peers,
@@ -73,7 +73,7 @@ class Tenancy:
                 self._follow(self._link.receive(decode_orders))
         finally:
             with self._lock:
-                self._over = True
+                self.ended.set()
                 links = list(self._bulk_links)
             for link in (self._link, *links):
                 link.interrupt()
@@ -98,7 +98,7 @@ class Tenancy:
     def serve_bulk(self, link: Link, sender: str) -> None:
         """Take in transfers, and answer reads, until the link closes."""
         with self._lock:
-            if self._over:
+            if self.ended.is_set():
                 return
             self._bulk_links[link] = sender
         if not sender:
@@ -144,7 +144,7 @@ class Tenancy:
     def _open(self, number: int) -> Session | None:
         """A peer's bytes may come before our first instruction, or after our last."""
         with self._lock:
-            if self._over or number in self._closed_sessions:
+            if self.ended.is_set() or number in self._closed_sessions:
                 return None
             if number not in self._sessions:
                 self._sessions[number] = Session(number, self._host, self._courier)

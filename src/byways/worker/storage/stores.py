@@ -21,7 +21,7 @@ def tensorstore() -> Any:
         import tensorstore
     except ImportError:
         raise refusal(
-            "checkpoints and buckets need TensorStore here: pip install 'byways[storage]'",
+            "checkpoints and buckets need TensorStore here: pip install tensorstore",
             Code.FAILED_PRECONDITION,
         ) from None
     return tensorstore
