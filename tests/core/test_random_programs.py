@@ -81,11 +81,13 @@ def test_random_scripts(cluster, devices, seed):
 
 
 def test_idle_gangs_are_retired_and_their_arrays_and_programs_live_on(cluster, devices):
-    rng, runs = random.Random(0), []
+    def gangs():
+        return cluster.status()["workers"][0]["gangs"]
+
+    rng, runs, before = random.Random(0), [], gangs()  # Other clients may have some.
     for _ in range(MAX_GANGS_PER_HOST + 4):
         chosen = [devices[0], *rng.sample(devices[1:], 2)]
         total = per_device(lambda x: jax.lax.psum(x, "x"), chosen, donate_argnums=0)
         runs.append((total, total(jax.device_put(np.arange(3), sharded(chosen, "x")))))
     assert [total(x).tolist() for total, x in runs] == [[9, 9, 9]] * len(runs)
-    most = MAX_GANGS_PER_HOST + 2  # Each single device has one too.
-    wait_until(lambda: cluster.status()["workers"][0]["gangs"] <= most, "gangs to retire")
+    wait_until(lambda: gangs() <= before + MAX_GANGS_PER_HOST, "gangs to retire")
