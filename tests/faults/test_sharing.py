@@ -46,10 +46,12 @@ def test_a_client_that_floods_is_held_back_starves_nobody_and_is_cleaned_up(clus
         while True:
             x = f(x)
     """
+    assert total(jax.devices())
+    others = {client["address"] for client in cluster.status()["clients"]}
     flood = processes.client(cluster.env, script)
 
     def requests():
-        return max((client["requests"] for client in cluster.status()["clients"]), default=0)
+        return sum(c["requests"] for c in cluster.status()["clients"] if c["address"] not in others)
 
     wait_until(lambda: requests() > throttle.LIMIT, "the flood")
     assert total(jax.devices())
