@@ -5,7 +5,9 @@ import os
 os.environ["IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"] = "true"
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
-os.environ.setdefault("BYWAYS_PLUGIN", "0")  # Tests use the stock client, unless they say otherwise.
+os.environ.setdefault(
+    "BYWAYS_PLUGIN", "0"
+)  # Tests use the stock client, unless they say otherwise.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 for name in ("JAX_BACKEND_TARGET", "BYWAYS_TOKEN", "BYWAYS_SECRET"):

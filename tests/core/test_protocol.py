@@ -140,13 +140,14 @@ def test_a_client_with_no_common_version_is_told_both_ranges(client):
 
 
 def test_each_user_context_is_released_once_and_sequence_numbers_have_no_gap(client):
+    # The reply to Init is not counted: the client never finishes with it, and would leak.
     first = client.call(context=11, check_value_ready_request={}).response_metadata
     with pytest.raises(WireError):
         client.call(context=12, check_value_ready_request={"value_handles": [404]})
     client.call(destruct_array_request={"array_handle": [404]})
     second = client.call(context=13, check_value_ready_request={}).response_metadata
-    assert (first.seq_num, first.destroyed_user_context_ids) == (1, [11])
-    assert (second.seq_num, second.destroyed_user_context_ids) == (2, [12, 13])
+    assert (first.seq_num, first.destroyed_user_context_ids) == (0, [11])
+    assert (second.seq_num, second.destroyed_user_context_ids) == (1, [12, 13])
 
 
 def test_clients_cannot_name_each_others_arrays_or_buffers(shared_cluster, client):

@@ -12,6 +12,8 @@ from simulation.worker import ALONE
 from support import assert_ordinary
 from wire_client import upload_request
 
+UNCOUNTED = ("init_response", "delete_array_response")
+
 
 @dataclasses.dataclass
 class Array:
@@ -41,7 +43,7 @@ class Client:
     def send(self, *messages):
         for response in map(pb.Response.FromString, messages):
             metadata = response.response_metadata
-            if not (metadata.status.code or response.HasField("delete_array_response")):
+            if not (metadata.status.code or response.WhichOneof("response") in UNCOUNTED):
                 assert metadata.seq_num == next(self.sequence)
             self.pending.pop(metadata.op_id)(response)
 

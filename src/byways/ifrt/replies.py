@@ -13,6 +13,7 @@ from byways.ifrt import ifrt_pb2 as pb
 from byways.ifrt.wire import opening, varint
 
 _PLACEMENT_DATA_LOSS = "type.googleapis.com/learning_pathways.PlacementDataLoss"
+_NEVER = 1 << 62
 _EMPTY_BODIES = [opening(number, 0) for number in range(64)]
 # Response.Metadata by hand: op_id alone, or op_id, a released context and then seq_num.
 _BARE = struct.Struct("<BBBQ")
@@ -46,6 +47,14 @@ class Replies:
             op_id=op.id, seq_num=sequence, destroyed_user_context_ids=released
         )
         return pb.Response(response_metadata=metadata).SerializeToString() + tail
+
+    def initial(self, op: Op, body: bytes) -> bytes:
+        """The client keeps this reply for ever, so it must not be one that others queue behind."""
+        if op.context:
+            self._unreleased.append(op.context)
+        metadata = pb.Response.Metadata(op_id=op.id, seq_num=_NEVER)
+        head = pb.Response(response_metadata=metadata).SerializeToString()
+        return head + opening(op.field, len(body)) + body
 
     def uncounted(self, op: Op, body: bytes = b"") -> bytes:
         """For the requests that the client batches: Delete, its CheckFuture, and Destruct."""

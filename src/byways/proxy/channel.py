@@ -49,6 +49,11 @@ class Channel:
         self.awaited = True
         self._wake()
 
+    def greet(self, op: Op, response: pb.InitResponse) -> None:
+        self.outgoing.append(self._replies.initial(op, response.SerializeToString()))
+        self.awaited = True
+        self._wake()
+
     def promise(self, handle: int) -> Callable[[Failure | None], None]:
         """Make a future that the client will check once. Returns what completes it."""
         future = self._futures[handle] = _Future()

@@ -102,7 +102,7 @@ class Proxy:
         logger.info("client %s connected", session.name)
         self.sessions[session.scope.session] = self.by_id[session.id] = session
         session.admit()
-        session.scope.channel.reply(op, init_response(self.fleet.topology, session.id))
+        session.scope.channel.greet(op, init_response(self.fleet.topology, session.id))
 
     def _start_afresh(self) -> None:
         """With no client, nothing is owed. Past the elastic limit, the next one waits."""
