@@ -216,6 +216,17 @@ def test_the_local_launcher_restarts_the_manager(start_cluster):
     wait_until_ready(cluster)
 
 
+def test_a_worker_that_freezes_while_the_manager_restarts_is_replaced(start_cluster):
+    cluster = start_cluster(worker_timeout=3)
+    x, pids = jax.device_put(1).block_until_ready(), cluster.pids
+    os.kill(pids["worker-0-0"], signal.SIGSTOP)
+    os.kill(pids["rm"], signal.SIGKILL)
+    assert "did not answer the proxy" in assert_lost(x + 1, 0)
+    wait_until(lambda: not running([pids["worker-0-0"]]), "the frozen worker to be ended")
+    wait_until_ready(cluster)
+    assert total(jax.devices())
+
+
 @pytest.mark.parametrize("target", ["launcher", "proxy"])
 def test_nothing_is_left_when_the_head_or_the_launcher_is_killed(processes, target):
     nested = f"setsid sleep 999 & {sys.executable} -m byways status --json; sleep 999"

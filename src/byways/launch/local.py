@@ -186,7 +186,7 @@ class Cluster:
                 status = self.status()
                 ready = all(slice_["state"] == "ready" for slice_ in status["slices"])
                 if ready and len(status["workers"]) + len(status["spares"]) == workers:
-                    supervisor.established = True
+                    supervisor.establish()
                     return
             if time.monotonic() > deadline:
                 raise BywaysError(f"the cluster was not ready in {patience:g} s: see its logs")

@@ -26,8 +26,8 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
 _STOP_SECONDS = 3.0
-_ABSENCE_SECONDS = 120.0
-"""A worker that the manager has not heard of for this long is stuck."""
+_START_SECONDS = 120.0
+_REJOIN_SECONDS = 3.0
 
 
 @dataclass(eq=False)
@@ -73,6 +73,12 @@ class Supervisor:
         self._watch_link: Link | None = None
         self._thread = threading.Thread(target=self._run, name="byways-supervisor", daemon=True)
         self._thread.start()
+
+    def establish(self) -> None:
+        """Every worker has joined, though the manager may not have told us yet."""
+        for child in self.children.copy().values():
+            child.joined = True
+        self.established = True
 
     def stop(self) -> None:
         self._events.put(None)
@@ -200,7 +206,10 @@ class Supervisor:
         for child in self.children.values():
             if child.position is not None and child.process.pid not in self._present:
                 child.absent += _POLL_SECONDS
-                if child.absent > _ABSENCE_SECONDS and self.established:
+                # A restarted manager cannot fence a worker that froze before joining it.
+                timeout = self._spec.worker_timeout or mem.DEFAULT_WORKER_TIMEOUT
+                patience = timeout + _REJOIN_SECONDS if child.joined else _START_SECONDS
+                if child.absent > patience and self.established:
                     child.process.kill()
 
     def _watch(self) -> None:
