@@ -81,6 +81,8 @@ class Soak:
         with self.progress:
             steps = self.steps
         present = set(self.workers().values())
+        if "rm" not in self.cluster.pids:
+            return False
         if present & set(victims) or len(present) < self.options.slices * self.options.hosts:
             return False
         self.wait(lambda: self.steps > steps + 1, "training to go on")
