@@ -1,6 +1,7 @@
 """Compiling and running, through the stock client."""
 
 import concurrent.futures
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -100,6 +101,15 @@ def test_a_donation_that_the_compiler_declines_leaves_the_array(devices):
     x = jax.device_put(np.arange(8), sharded(devices[:2], "x"))
     assert int(jax.jit(jnp.sum, donate_argnums=0)(x)) == 28
     assert x.tolist() == list(range(8))
+
+
+def test_a_program_compiled_twice_outlives_its_twin(devices):
+    x = jax.device_put(np.arange(8.0), sharded(devices, "x"))
+    first, second = (jax.jit(lambda x: x.sum()).lower(x).compile() for _ in range(2))
+    assert first(x) == second(x) == 28
+    del first
+    gc.collect()
+    assert second(x) == 28
 
 
 def test_tokens(devices):

@@ -7,11 +7,6 @@ from byways.proxy.fleet import Place
 from byways.proxy.scope import Scope
 
 
-def bind_program(scope: Scope, program: Program, place: Place) -> XlaExecutable:
-    kind = CallingExecutable if program.description.signature.callbacks else XlaExecutable
-    return kind(scope, program, place)
-
-
 class CallingExecutable(XlaExecutable):
     """The plugin keeps its callbacks until it is unloaded and its last run has ended."""
 

@@ -1,6 +1,7 @@
 """Requests about executables."""
 
 import zlib
+from collections import Counter
 from collections.abc import Callable
 
 from byways.errors import Code, Failure, FailureError, refusal
@@ -9,9 +10,10 @@ from byways.ifrt import plugin_programs
 from byways.ifrt.replies import Op
 from byways.link.programs import Source
 from byways.proxy import colocated
-from byways.proxy.calling import bind_program
+from byways.proxy.calling import CallingExecutable
 from byways.proxy.channel import READY_FUTURE
 from byways.proxy.executable import Executable, Program, XlaExecutable
+from byways.proxy.fleet import Place
 from byways.proxy.plugins import plugin_executable
 from byways.proxy.precompiled import receive_executable
 from byways.proxy.scope import Scope
@@ -61,6 +63,9 @@ class Executables:
         self._scope, self._compiler = scope, compiler
         self._table: dict[int, Executable] = {}
         self._deleted: set[int] = set()
+        # A client may compile the same program without end, as pathwaysutils' health check does.
+        self._shared: dict[tuple[bytes, Place], XlaExecutable] = {}
+        self._users: Counter[Executable] = Counter()
 
     def _get(self, handle: int) -> Executable:
         if handle not in self._table:
@@ -84,12 +89,27 @@ class Executables:
             if isinstance(program, Failure):
                 return scope.channel.reply(op, program)
             try:
-                self._add(op, bind_program(scope, program, place))
+                self._add(op, self._bind(program, place))
             except FailureError as error:
                 scope.channel.reply(op, error.failure)
 
         module = request.program.data
         self._compiler(Source(module, source.options, source.replicas, source.partitions), compiled)
+
+    def _bind(self, program: Program, place: Place) -> XlaExecutable:
+        if program.description.signature.callbacks:  # Each compilation has its own functions.
+            return CallingExecutable(self._scope, program, place)
+        key = program.fingerprint, place
+        if key not in self._shared:
+            self._shared[key] = XlaExecutable(self._scope, program, place)
+        return self._shared[key]
+
+    def _release(self, executable: Executable) -> None:
+        self._users[executable] -= 1
+        if not self._users[executable]:
+            del self._users[executable]
+            self._shared.pop((executable.fingerprint, executable.place), None)
+            executable.unload()
 
     def deserialize(self, op: Op, request: pb.DeserializeRequest) -> None:
         def loaded(outcome: Executable | Failure) -> None:
@@ -102,6 +122,7 @@ class Executables:
     def _add(self, op: Op, executable: Executable, deserialized: bool = False) -> None:
         handle, devices = next(self._scope.channel.handles), executable.place.devices
         self._table[handle] = executable
+        self._users[executable] += 1
         response = pb.CompileResponse(
             loaded_executable_handle=handle,
             name=executable.name,
@@ -173,7 +194,7 @@ class Executables:
     def delete(self, op: Op, request: pb.ExecutableHandle) -> None:
         handle = request.loaded_executable_handle
         if handle not in self._deleted:
-            self._get(handle).unload()
+            self._release(self._get(handle))
             self._deleted.add(handle)
         self._scope.channel.reply(op, pb.CheckFutureRequest(future_handle=READY_FUTURE))
 
@@ -186,9 +207,10 @@ class Executables:
         handle = request.loaded_executable_handle
         executable = self._table.pop(handle, None)
         if executable is not None and handle not in self._deleted:
-            executable.unload()
+            self._release(executable)
         self._deleted.discard(handle)
         self._scope.channel.acknowledge(op)
 
     def close(self) -> None:
-        self._table.clear()
+        for table in (self._table, self._shared, self._users):
+            table.clear()
