@@ -10,7 +10,6 @@ on the slices, so the losses are those of a run without faults.
 """
 
 import argparse
-import functools
 import logging
 
 import jax
@@ -28,11 +27,32 @@ class Trainer:
         self.text, self.initial = model.read_text(), model.initial_state(layers, width)
         self.snapshots = {}
         """For each slice: a step, and the state after it."""
-        self.compile_step = functools.cache(functools.partial(model.compile_step, self.initial))
+        self.steps = {}
+        """For each set of slices: the step, compiled."""
 
     def mesh_of(self, slices):
         devices = np.array([self.manager.slice_to_devices[index] for index in sorted(slices)])
         return Mesh(devices.reshape(-1, np.gcd(devices.shape[1], model.HEADS)), ("data", "model"))
+
+    def step_for(self, slices):
+        """Compiling needs no workers, so it works for slices that are absent."""
+        if slices not in self.steps:
+            mesh = self.mesh_of(slices)
+            arguments = self.initial, model.batch_at(self.text, 0)
+            shardings = model.state_shardings(self.initial, mesh), model.batch_sharding(mesh)
+            shapes = jax.tree.map(
+                lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s),
+                arguments,
+                shardings,
+            )
+            self.steps[slices] = model.compile_step(self.initial, mesh).lower(*shapes).compile()
+        return self.steps[slices]
+
+    def prepare(self):
+        """Compile for the loss of any one slice, so that recovery need not."""
+        slices = self.manager.all_slice_indices
+        for lost in slices if len(slices) > 1 else ():
+            self.step_for(slices - {lost})
 
     def put(self, state, slices, **options):
         return jax.device_put(state, model.state_shardings(state, self.mesh_of(slices)), **options)
@@ -63,13 +83,14 @@ class Trainer:
         step, state = self.restore()
         while keep_going(step):
             batch = jax.device_put(model.batch_at(self.text, step), model.batch_sharding(mesh))
-            state, loss = self.compile_step(mesh)(state, batch)
+            state, loss = self.step_for(slices)(state, batch)
             step += 1
             report(step, float(loss), len(slices))
             growing = bool(self.manager.available_inactive_slices)
             if growing or step % self.snapshot_every == 0:
                 self.snapshot(step, state)
             if growing:
+                jax.clear_caches()  # JAX keeps a new pmap for each of the manager's polls.
                 raise manager.ScaleUpSignalError
 
 
@@ -87,6 +108,7 @@ def main():
     logging.getLogger(manager.__name__).setLevel(logging.CRITICAL)  # A loss is no surprise here.
     elastic_manager = manager.Manager()
     trainer = Trainer(elastic_manager, snapshot_every=options.snapshot_every)
+    trainer.prepare()
     retry = elastic_manager.elastic_retry(
         minimum_slice_count=1,
         poll_interval=0.5,
