@@ -1,6 +1,6 @@
 """From a killed worker to the next finished step of the demo, on 2 hosts.
 
-python recovery.py byways             kills a slice under the elastic example, several times
+python recovery.py byways warm|cold   kills a slice under the elastic example
 python recovery.py restart FOLDER     one controller of a job that resumes from a checkpoint
 """
 
@@ -18,10 +18,10 @@ from jax.experimental import serialize_executable
 
 import train_transformer as model
 
-KILLS = 4
+KILLS = {"warm": 4, "cold": 1}
 
 
-def on_byways():
+def on_byways(start):
     import pathwaysutils
     from pathwaysutils.elastic import manager
 
@@ -44,11 +44,12 @@ def on_byways():
     with byways.Cluster(2, elastic_slices=1, log_level="error") as cluster:
         pathwaysutils.initialize()
         elastic = manager.Manager()
-        train = elastic.elastic_retry(minimum_slice_count=1, poll_interval=0.2)(
-            Trainer(elastic).train
-        )
-        train(lambda _: len(times) < KILLS, report)
-    print(json.dumps({"cold": times[:1], "warm": times[1:]}))
+        trainer = Trainer(elastic)
+        if start == "warm":
+            trainer.prepare()  # As the example does.
+        train = elastic.elastic_retry(minimum_slice_count=1, poll_interval=0.2)(trainer.train)
+        train(lambda _: len(times) < KILLS[start], report)
+    print(json.dumps({start: times}))
 
 
 def as_controller(folder):
@@ -83,4 +84,4 @@ def as_controller(folder):
 
 
 if __name__ == "__main__":
-    on_byways() if sys.argv[1] == "byways" else as_controller(sys.argv[2])
+    on_byways(sys.argv[2]) if sys.argv[1] == "byways" else as_controller(sys.argv[2])

@@ -122,9 +122,12 @@ class Suites:
             "warm": Row("From a kill to the next step, compiled before", f"restarting {JAX}", 5),
             "cold": Row("The same, when both must compile", f"restarting {JAX}", 5),
         }
-        self.rows += compare(
-            rows, lambda: run_script("recovery.py", "byways"), restarts, self._rounds
-        )
+
+        def survives():
+            warm, cold = (run_script("recovery.py", "byways", start) for start in rows)
+            return warm | cold
+
+        self.rows += compare(rows, survives, restarts, self._rounds)
 
     def start_up(self):
         def first_result(*launcher):
