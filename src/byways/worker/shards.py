@@ -7,19 +7,16 @@ import numpy as np
 
 from byways.link.instructions import Box, Shape
 from byways.worker.platforms import Shard
+from byways.worker.pool import Pool
 
-_ALIGNMENT = 64  # XLA takes buffers aligned like this without a copy.
 _RAW = {0: "u1", 1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16"}
+
+pool = Pool()
+allocate = pool.allocate
 
 
 def raw_dtype(itemsize: int) -> np.dtype[Any]:
     return np.dtype(_RAW[itemsize])
-
-
-def allocate(size: int) -> Shard:
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size]
 
 
 def empty(shape: Shape, itemsize: int) -> Shard:

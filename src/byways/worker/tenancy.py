@@ -16,6 +16,7 @@ from byways.link.blocking import Link
 from byways.link.frames import Message
 from byways.link.orders import decode_orders
 from byways.link.plugin import Return
+from byways.worker import shards
 from byways.worker.courier import Courier
 from byways.worker.formation import Host
 from byways.worker.memory import weigh
@@ -173,6 +174,7 @@ class Tenancy:
     def _ping(self, _: ins.Ping) -> None:
         self._report(ins.Pong())
         self._host.platform.collect()
+        shards.pool.age()
         for session in list(self._sessions.values()):
             session.inspect()
 
