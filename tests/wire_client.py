@@ -117,4 +117,9 @@ class WireClient:
         if strides is not None:
             request["byte_strides"] = {"strides": strides}
         self.call(copy_to_host_buffer_request=request)
-        return np.frombuffer(self.look_up(buffer), dtype)
+        try:
+            return np.frombuffer(self.look_up(buffer), dtype)
+        except grpc.RpcError as error:  # The stock client treats both steps' errors alike.
+            raise WireError(
+                pb.Status(code=error.code().value[0], message=error.details())
+            ) from None

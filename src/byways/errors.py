@@ -44,10 +44,13 @@ _STATUS_PREFIX = re.compile(f"({'|'.join(code.name for code in Code if code)}): 
 _MAX_MESSAGE = 16_000
 
 
+def abridge(text: str, limit: int) -> str:
+    """Keep both ends: a traceback's cause comes last."""
+    return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+
+
 def _reword(text: str) -> str:
-    if len(text) > _MAX_MESSAGE:
-        text = f"{text[: _MAX_MESSAGE // 2]} [...] {text[-_MAX_MESSAGE // 2 :]}"
-    return _SLICE_DOWN_WORDS.sub(lambda word: word[0].lower(), text)
+    return _SLICE_DOWN_WORDS.sub(lambda word: word[0].lower(), abridge(text, _MAX_MESSAGE))
 
 
 class Failure(msgspec.Struct, frozen=True, array_like=True, gc=False):

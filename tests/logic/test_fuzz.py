@@ -198,9 +198,8 @@ def test_grpc_framing(seed):
             )
             connection.connection_made(transport := Sink())
             for piece in pieces(rng, damaged(rng, data) if trial % 3 == 2 else data):
-                if not transport.closed:
-                    connection.data_received(piece)
-                    connection.flush()
+                feed(connection, transport, piece)
+                connection.flush()
             connection.connection_lost(None)
             assert received == messages or trial % 3
             intact += received == messages
@@ -209,12 +208,43 @@ def test_grpc_framing(seed):
     asyncio.run(fuzz())
 
 
-def feed(link, transport, data):
+@SEEDS
+def test_long_frames_arrive_whole_however_they_are_cut(seed):
+    def serve(call):
+        call.widen()
+        call.max_message, parts = 1 << 20, received.setdefault((call.method, call.number), [])
+        call.on_part = lambda piece, *_: parts.append(piece)
+
+    async def fuzz():
+        client, connection = h2.connection.H2Connection(), Connection(serve)
+        client.initiate_connection()
+        connection.connection_made(transport := Sink())
+        for number in range(1, 60, 2):
+            path = f"/{rng.randrange(3)}"  # Headers that recur are sent as indexes.
+            pseudo = {":method": "POST", ":scheme": "http", ":authority": "x", ":path": path}
+            client.send_headers(number, list(pseudo.items()))
+            feed(connection, transport, client.data_to_send())
+            connection.flush()
+            client.receive_data(b"".join(transport.written))
+            transport.written.clear()
+            messages = [rng.randbytes(rng.choice([5, 70_000, 300_000])) for _ in range(2)]
+            for piece in pieces(rng, b"".join(PREFIX.pack(0, len(m)) + m for m in messages)):
+                client.send_data(number, piece)
+            for piece in pieces(rng, client.data_to_send()):
+                feed(connection, transport, piece)
+            sent[path, number] = b"".join(messages)
+
+    rng, sent, received = random.Random(seed), {}, {}
+    asyncio.run(fuzz())
+    assert {key: b"".join(parts) for key, parts in received.items()} == sent
+
+
+def feed(protocol, transport, data):
     while data and not transport.closed:
-        buffer = link.get_buffer(-1)
+        buffer = protocol.get_buffer(-1)
         size = min(len(buffer), len(data))
         buffer[:size], data = data[:size], data[size:]
-        link.buffer_updated(size)
+        protocol.buffer_updated(size)
 
 
 @SEEDS

@@ -143,9 +143,8 @@ class Client:
         del self.arrays[handle]
         self._call(delete_array_request={"array_handle": [handle]})
 
-    def _judge(self, array, response):
-        """Returns whether the answer is a success."""
-        status, losses = response.response_metadata.status, self.world.losses
+    def _judge(self, array, status):
+        losses = self.world.losses
         self.outcomes.append(Code(status.code))
         if status.code == Code.DATA_LOSS:
             touched = any(mask & lost for mask, since in array.exposure for lost in losses[since:])
@@ -155,15 +154,19 @@ class Client:
             assert_ordinary(status.message)
         else:
             assert not array.broken and not array.at_risk
-        return not status.code
 
     def wait(self, handle):
         array = self.arrays[handle]
         request = {"value_handles": [handle]}
-        self._call(lambda response: self._judge(array, response), check_value_ready_request=request)
+        self._call(
+            lambda response: self._judge(array, response.response_metadata.status),
+            check_value_ready_request=request,
+        )
 
     def fetch(self, handle):
         array, shard, buffer = self.arrays[handle], next(self.numbers), next(self.numbers)
+
+        client = self
 
         class Lookup:
             def send_framed(self, data):
@@ -171,10 +174,14 @@ class Client:
                 assert int.from_bytes(chunk.data, "little") == array.values[0]
 
             def finish(self, failure=None):
-                assert failure is None
+                del client.pending[buffer]
+                client._judge(array, failure or pb.Status())
 
         def answered(response):
-            if self._judge(array, response):
+            if response.response_metadata.status.code:
+                self._judge(array, response.response_metadata.status)
+            else:
+                self.pending[buffer] = None
                 self.session.scope.downloads.look_up(buffer, Lookup())
 
         self._call(fully_replicated_shard_request={"array_handle": handle, "result_handle": shard})

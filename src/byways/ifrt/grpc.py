@@ -5,6 +5,7 @@ dispatch.
 """
 
 import base64
+import string
 import struct
 import urllib.parse
 from collections.abc import Callable
@@ -12,18 +13,26 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from byways.errors import Code, Failure, FailureError, refusal
+from byways.errors import Code, Failure, FailureError, abridge, refusal
 from byways.ifrt import http2
 from byways.ifrt.http2 import Buffer, encode_headers
 
 PREFIX = struct.Struct(">BI")
-_MAX_STATUS_TEXT = 1000  # Quoted, that still fits the smallest frame.
+_MAX_STATUS_BYTES = 7000  # Clients may refuse trailers over 8 KiB.
+_PLAIN = " " + string.punctuation.replace("%", "")
 _RESPONSE_HEADERS = encode_headers((b":status", b"200"), (b"content-type", b"application/grpc"))
 _OK_TRAILERS = encode_headers((b"grpc-status", b"0"))
 
 
 def _ignore(*_: Any) -> None:
     pass
+
+
+def _quote(message: str) -> bytes:
+    limit = _MAX_STATUS_BYTES
+    while len(text := urllib.parse.quote(abridge(message, limit), _PLAIN)) > _MAX_STATUS_BYTES:
+        limit = limit * 3 // 4
+    return text.strip().encode()
 
 
 class Call(http2.Stream):
@@ -70,14 +79,14 @@ class Call(http2.Stream):
             return
         self.trailers = _OK_TRAILERS
         if failure is not None:
-            text = urllib.parse.quote(failure.message[:_MAX_STATUS_TEXT], " ,:;()[]'/").strip()
             self.trailers = encode_headers(
-                (b"grpc-status", b"%d" % failure.code), (b"grpc-message", text.encode())
+                (b"grpc-status", b"%d" % failure.code), (b"grpc-message", _quote(failure.message))
             )
         self._silence()
         self.connection.wants_to_write(self)
 
     def widen(self) -> None:
+        self.bulk = True
         self.connection.widen()
 
     def release(self) -> None:

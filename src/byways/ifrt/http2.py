@@ -1,11 +1,12 @@
 """The server's side of HTTP/2 (RFC 9113), as far as gRPC clients use it.
 
 A general library spends more on each frame than the proxy does on the request in it, and copies
-bulk bytes several times. Here a DATA frame's bytes are handed on as they arrive.
+bulk bytes several times. Here they go from the socket into the buffer that is handed on.
 """
 
 import asyncio
 import logging
+import re
 import struct
 from collections import deque
 from typing import cast
@@ -25,7 +26,10 @@ _MAX_STREAMS = 1 << 16
 _HIGH_WATER = 4 << 20
 _MAX_UNREAD = 256 << 20
 _JOIN_BYTES = 32 << 10
-_PING_SECONDS = 0.005
+_READ_BYTES = 64 << 10
+_LATE_SECONDS = 0.005
+_MAX_DECODED = 64
+_ONLY_INDEXES = re.compile(rb"[\x81-\xfe]{1,32}")
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _HEADER = struct.Struct(">IBI")  # The length and the type share the first word.
@@ -69,6 +73,10 @@ class Stream:
         self.connection, self.number = connection, number
         self.holding = False
         """While set, the client gets no further window for this stream."""
+        self.unhurried = False
+        """Whether the response may wait a few milliseconds, to share a write."""
+        self.bulk = False
+        """Whether `received` can take a bytearray."""
         self.backlog = 0
         self.headers: bytes | None = None
         self.outgoing: deque[Buffer] = deque()
@@ -89,17 +97,22 @@ class Stream:
         raise NotImplementedError
 
 
-class Connection(asyncio.Protocol):
+class Connection(asyncio.BufferedProtocol):
     def __init__(self) -> None:
         self.heard = True
         """Set whenever bytes arrive. Whoever watches for silence clears it."""
         self._streams: dict[int, Stream] = {}
         self._writers: dict[int, Stream] = {}
         self._out: list[Buffer] = []
-        self._scheduled = self._congested = self._greeted = False
+        self._scheduled = self._scheduled_late = self._congested = self._greeted = False
         self._decoder = hpack.Decoder(max_header_list_size=_MAX_OTHER_FRAME)
+        self._decoded: dict[bytes, dict[bytes, bytes]] = {}
         self._last_stream = 0
         self._unparsed = b""
+        self._scratch = memoryview(bytearray(_READ_BYTES))
+        self._rest: bytearray | None = None
+        """Takes what is missing of a long DATA frame."""
+        self._filled = 0
         self._in_data: tuple[int, int, int] | None = None
         """The stream, flags and missing bytes of a DATA frame that has partly arrived."""
         self._in_headers: tuple[int, int, bytes] | None = None
@@ -154,7 +167,7 @@ class Connection(asyncio.Protocol):
     def wants_to_write(self, stream: Stream) -> None:
         if stream.number in self._streams:
             self._writers[stream.number] = stream
-            self._schedule()
+            self._schedule_late() if stream.unhurried else self._schedule()
 
     def _settings(self, *pairs: tuple[int, int]) -> None:
         self._send(_SETTINGS, 0, 0, b"".join(_SETTING.pack(*pair) for pair in pairs))
@@ -167,6 +180,33 @@ class Connection(asyncio.Protocol):
         if not self._scheduled:
             self._scheduled = True
             self._loop.call_soon(self.flush)
+
+    def _schedule_late(self) -> None:
+        """Every write wakes the client, so what nobody waits for shares a later one."""
+        if not self._scheduled_late:
+            self._scheduled_late = True
+            self._loop.call_later(_LATE_SECONDS, self._flush_late)
+
+    def _flush_late(self) -> None:
+        self._scheduled_late = False
+        self.flush()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        if self._rest is None and self._in_data is not None:
+            number, _, missing = self._in_data
+            stream = self._streams.get(number)
+            if stream is not None and stream.bulk and _READ_BYTES < missing <= _MAX_DATA_FRAME:
+                self._rest, self._filled = bytearray(missing), 0
+        return self._scratch if self._rest is None else memoryview(self._rest)[self._filled :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._rest is None:
+            return self.data_received(self._scratch[:nbytes].tobytes())
+        self.heard = True
+        self._filled += nbytes
+        if self._filled == len(self._rest):
+            rest, self._rest = self._rest, None
+            self.data_received(cast(bytes, rest))
 
     def data_received(self, data: bytes) -> None:
         self.heard = True
@@ -201,7 +241,7 @@ class Connection(asyncio.Protocol):
             else:
                 self._control(kind, flags, number, data[at + 9 : at + 9 + size])
                 at += 9 + size
-        self._unparsed = data[at:]
+        self._unparsed = data[at:] if at < end else b""
 
     def _data(self, number: int, flags: int, missing: int, data: bytes, at: int) -> int:
         size = min(missing, len(data) - at)
@@ -242,9 +282,7 @@ class Connection(asyncio.Protocol):
             if self._writers:
                 self._schedule()
         elif kind == _PING and not flags & _ACK:
-            # gRPC pings all the time, to measure bandwidth. The answer can share a later write.
-            if not self._out:
-                self._loop.call_later(_PING_SECONDS, self.flush)
+            self._schedule_late()  # gRPC pings all the time, to measure bandwidth.
             self._out.append(_frame(_PING, _ACK, 0, payload))
         elif kind == _SETTINGS and not flags & _ACK:
             self._apply_settings(payload)
@@ -267,14 +305,24 @@ class Connection(asyncio.Protocol):
             raise ProtocolError("a header block is too long")
         self._in_headers = None if flags & _END_HEADERS else (number, flags, block)
         if self._in_headers is None:
-            headers = cast(list[tuple[bytes, bytes]], self._decoder.decode(block, raw=True))
+            headers = self._decode(block)
             if number > self._last_stream:
                 if len(self._streams) >= _MAX_STREAMS:
                     raise ProtocolError("it opened too many streams")
                 self._last_stream = number
-                self.open_stream(number, dict(headers))
+                self.open_stream(number, headers)
             if flags & _END_STREAM:
                 self._data(number, flags, 0, b"", 0)
+
+    def _decode(self, block: bytes) -> dict[bytes, bytes]:
+        """Blocks of bare indexes recur, and mean the same until another block changes the table."""
+        if (headers := self._decoded.get(block)) is None:
+            headers = dict(cast(list[tuple[bytes, bytes]], self._decoder.decode(block, raw=True)))
+            if len(self._decoded) < _MAX_DECODED and _ONLY_INDEXES.fullmatch(block):
+                self._decoded[block] = headers
+            else:
+                self._decoded.clear()
+        return headers
 
     def _apply_settings(self, payload: bytes) -> None:
         for name, value in _SETTING.iter_unpack(payload):

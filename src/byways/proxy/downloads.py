@@ -1,7 +1,8 @@
 """Host buffers on their way from workers to a client.
 
 A small one comes with the worker's answer. A large one stays on its worker until the client looks
-it up, and is then read no faster than the client takes it.
+it up, and is then read no faster than the client takes it. The client may be told to look a buffer
+up before the worker has answered, so that both do their part at the same time.
 """
 
 from collections import deque
@@ -18,6 +19,7 @@ from byways.proxy.fleet import Fleet, Seat
 
 _CHUNK_BYTES = 1 << 20
 _BUDGET = 8 << 20
+_MAX_PROMISED = 2  # Each keeps a thread of the client waiting.
 
 
 class Stream(Protocol):
@@ -55,13 +57,23 @@ def _send(stream: Stream, data: Buffer) -> None:
 class Downloads:
     def __init__(self, session: int, fleet: Fleet) -> None:
         self._session, self._fleet = session, fleet
-        self._buffers: dict[int, bytes | Staged] = {}
+        self._buffers: dict[int, bytes | Staged | Failure] = {}
+        self._promised: dict[int, Stream | None] = {}
         self._queued: deque[Staged] = deque()
         self._active: dict[int, Staged] = {}
 
-    def offer(self, handle: int, buffer: bytes | Staged) -> None:
+    def promise(self, handle: int) -> bool:
+        """Whether the client may look this buffer up before it is offered."""
+        if len(self._promised) >= _MAX_PROMISED or handle in self._promised:
+            return False
+        self._promised[handle] = None
+        return True
+
+    def offer(self, handle: int, buffer: bytes | Staged | Failure) -> None:
         self.delete(handle)
         self._buffers[handle] = buffer
+        if (stream := self._promised.pop(handle, None)) is not None:
+            self.look_up(handle, stream)
 
     def delete(self, handle: int) -> None:
         buffer = self._buffers.pop(handle, None)
@@ -70,7 +82,12 @@ class Downloads:
             self._fleet.post([buffer.seat], ins.Free(self._session, [buffer.handle]))
 
     def look_up(self, handle: int, stream: Stream) -> None:
+        if handle in self._promised and self._promised[handle] is None:
+            self._promised[handle] = stream
+            return None
         buffer = self._buffers.get(handle)
+        if isinstance(buffer, Failure):
+            return stream.finish(buffer)
         if isinstance(buffer, bytes):
             _send(stream, buffer)
             return stream.finish()
@@ -91,6 +108,8 @@ class Downloads:
             _send(staged.stream, data)
 
     def lose(self, error: Failure, everything: bool = False) -> None:
+        for handle in list(self._promised) if everything else ():
+            self.offer(handle, error)
         staged = [b for b in self._buffers.values() if isinstance(b, Staged)]
         for buffer in staged:
             buffer.loss = buffer.loss or (error if everything or buffer.seat.lost else None)

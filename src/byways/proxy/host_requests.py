@@ -108,14 +108,20 @@ def copy_to_host(scope: Scope, op: Op, request: pb.CopyToHostRequest) -> None:
         target = table.describe(array.dtype, array.shape, whole)
         scope.mover.reshard(handle, target, request.array_handle)
 
+    if promised := scope.downloads.promise(buffer_handle):
+        scope.channel.reply(op)
+
     def answered(answer: ins.Fetched | Failure) -> None:
         if isinstance(answer, Failure) or answer.data is not None:
             fleet.post_later([seat], ins.Free(scope.session, [staged]))
         if isinstance(answer, Failure):
+            if promised:
+                return scope.downloads.offer(buffer_handle, answer)
             return scope.channel.reply(op, answer)
         data = Staged(seat, staged, answer.size) if answer.data is None else answer.data
         scope.downloads.offer(buffer_handle, data)
-        scope.channel.reply(op)
+        if not promised:
+            scope.channel.reply(op)
 
     token = fleet.ask([seat], scope.session, answered)
     fleet.post([seat], ins.Fetch(scope.session, token, handle, strides, staged))

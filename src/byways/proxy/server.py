@@ -94,7 +94,7 @@ class _Server:
         self._service = Service(self._proxy, config.access, config.client_timeout)
         self._admin = Admin(self._proxy, self._placement, config.access)
 
-    def protocol_for(self, first_bytes: bytes) -> asyncio.Protocol:
+    def protocol_for(self, first_bytes: bytes) -> asyncio.Protocol | Connection:
         if first_bytes.startswith(b"PRI"):
             return _Connection(self._service, self._acknowledge_soon, self._config.client_timeout)
         if first_bytes.startswith(b"BYW"):

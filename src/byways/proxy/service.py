@@ -136,4 +136,5 @@ class Service:
         scope = self._find(request.session_id).scope
         scope.downloads.delete(request.handle)
         scope.uploads.delete(request.handle)
+        call.unhurried = True
         _answer(call)
