@@ -66,6 +66,13 @@ class Weigh(Message):
     """By session, the handle and position of each shard on one device."""
 
 
+class Reach(Message):
+    token: int
+    peers: list[tuple[Address, str]]
+    """The address and lease of each worker to dial."""
+    timeout: float
+
+
 class Sabotage(Message):
     """Rehearse a fault."""
 
@@ -263,6 +270,11 @@ class Weight(Message):
     host_memory: int
 
 
+class Reached(Message):
+    token: int
+    errors: list[str | None]
+
+
 class Undelivered(Scoped):
     """The proxy passes this on to the worker that waits for the transfer."""
 
@@ -335,12 +347,13 @@ class Read(Scoped):
 Instruction = (
     Ping | Peers | Lost | Measure | Sabotage | CloseSession | Assemble | Bitcast | Send | Deliver
     | FailTransfer | Free | Await | Fetch | Form | Load | Unload | Launch | Retire | Verdict | Halt
-    | Resume | Entry | Weigh
+    | Resume | Entry | Weigh | Reach
 )
 Report = (
     Attached | Pong | Done | Fetched | Usage | Undelivered | Crashed | Vote | Halted | Put | Get
-    | Weight
+    | Weight | Reached
 )
+Answer = Done | Fetched | Usage | Weight | Reached
 # fmt: on
 decode_opening = Decoder(Attach | Carry)
 decode_reports = Decoder(Report)

@@ -8,26 +8,16 @@ from typing import Any
 from byways import __version__
 from byways.errors import Code, Failure, refusal
 from byways.link import instructions as ins
-from byways.link.membership import WorkerInfo
 from byways.observe.http import Request
 from byways.proxy.access import Access
 from byways.proxy.core import Proxy
 from byways.proxy.fleet import Seat, State
 from byways.proxy.placement import Placement
+from byways.proxy.reach import describe_worker, try_links
 
 STATUS_FORMAT = 1
 _MEASURE_SECONDS = 2.0
 _NO_SESSION = 0
-
-
-def _worker(info: WorkerInfo) -> dict[str, Any]:
-    return {
-        "host": info.host,
-        "physical_slice": info.slice,
-        "pid": info.pid,
-        "hostname": info.hostname,
-        "address": str(info.address),
-    }
 
 
 class Admin:
@@ -41,6 +31,8 @@ class Admin:
         match request.method, request.path:
             case "GET", "/status":
                 return await self._status()
+            case "GET", "/reach":
+                return await try_links(self._proxy.fleet)
             case "POST", "/chaos":
                 return self._chaos(request.json())
         raise refusal(f"there is no route {request.method} {request.path}", Code.UNIMPLEMENTED)
@@ -54,7 +46,7 @@ class Admin:
             for seat, info in zip(fleet.seats_in(index), infos, strict=False):
                 used = usage.get(seat)
                 counts = {n: getattr(used, n, None) for n in ("bytes_in_use", "arrays", "gangs")}
-                workers.append({"slice": index, **_worker(info), **counts})
+                workers.append({"slice": index, **describe_worker(info), **counts})
         held = {slice_.lease.physical for slice_ in fleet.slices if slice_.lease}
         spare = set(census.free) - held
         return {
@@ -76,7 +68,7 @@ class Admin:
                 )
             ],
             "workers": workers,
-            "spares": [_worker(info) for info in census.workers if info.slice in spare],
+            "spares": [describe_worker(info) for info in census.workers if info.slice in spare],
             "clients": [
                 {
                     "address": session.name,
@@ -123,4 +115,4 @@ class Admin:
             raise refusal(f"slice {index} has no host {host}: choose from 0 to {len(seats) - 1}")
         victims = seats if host is None else [seats[host]]
         fleet.post(victims, ins.Sabotage(action == "freeze", seconds))
-        return {"workers": [_worker(lease.workers[seat.host_in_slice]) for seat in victims]}
+        return {"workers": [describe_worker(lease.workers[seat.host_in_slice]) for seat in victims]}

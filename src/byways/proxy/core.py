@@ -140,7 +140,7 @@ class Proxy:
     def hear(self, seat: Seat, report: ins.Report) -> None:
         if seat.lost:
             return
-        if isinstance(report, ins.Done | ins.Fetched | ins.Usage | ins.Weight):
+        if isinstance(report, ins.Answer):
             self.fleet.answer(seat, report)
         elif isinstance(report, ins.Scoped) and (session := self.sessions.get(report.session)):
             if isinstance(report, ins.GangReport):

@@ -184,7 +184,7 @@ class Fleet:
         self._questions[token] = _Question(set(seats), session, on_answer)
         return token
 
-    def answer(self, seat: Seat, message: ins.Done | ins.Fetched | ins.Usage | ins.Weight) -> None:
+    def answer(self, seat: Seat, message: ins.Answer) -> None:
         if question := self._questions.get(message.token):
             question.seats.discard(seat)
             error = message.error if isinstance(message, ins.Done) else None

@@ -21,6 +21,7 @@ from byways.worker.courier import Courier
 from byways.worker.formation import Host
 from byways.worker.memory import weigh
 from byways.worker.platforms import Platform
+from byways.worker.reach import try_peers
 from byways.worker.session import Session
 
 logger = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ class Tenancy:
             ins.Lost: self._lost,
             ins.Measure: self._measure,
             ins.Weigh: lambda order: self._report(weigh(order, self._sessions)),
+            ins.Reach: self._reach,
             ins.Sabotage: self._sabotage,
             ins.CloseSession: lambda order: self._close_session(order.session),
         }
@@ -203,6 +205,10 @@ class Tenancy:
                 sum(not lane.over for session in sessions for lane in session.lanes.values()),
             )
         )
+
+    def _reach(self, order: ins.Reach) -> None:
+        arguments = order, self.lease, self._secret, self._report
+        threading.Thread(target=try_peers, args=arguments, name="reach", daemon=True).start()
 
     def _sabotage(self, order: ins.Sabotage) -> None:
         logger.warning("%s on request", "freezing" if order.freeze else "dying")
