@@ -25,7 +25,7 @@ def compile_model(source, callback):
     slot, donated = Slot("int32", (), None), (0,) * (b"donate" in source.module)
     signature = Signature("model", (slot,), (slot,), donated, b"collective" in source.module)
     metadata = pb.MetadataResponse().SerializeToString()
-    callback(Program(Description(signature, metadata, {}, b""), b"code", b""))
+    callback(Program(Description(signature, metadata, {}, b""), b"code", source.module))
 
 
 class Worker:

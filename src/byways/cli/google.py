@@ -123,6 +123,8 @@ class Translation:
         if role == PROXY and self.foreign:
             flags += self._proxy_manners([*flags, *ours], variables)
         self.arguments = [role, *flags, *ours]  # Where both are given, ours come last and win.
+        if theirs.get("enable_metrics_collection") == "true":  # They are always collected.
+            del theirs["enable_metrics_collection"]
         if theirs:
             warn(role, f"ignoring {', '.join(f'--{name}' for name in theirs)}")
         if self.foreign and (unused := [name for name in _UNUSED_VARIABLES if name in variables]):

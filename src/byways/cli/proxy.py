@@ -10,7 +10,7 @@ from byways.errors import BywaysError
 from byways.launch.spec import check_timeout, elastic_limits, parse_size
 from byways.link.address import MANAGER_PORT, PROXY_PORT, Address, inherit_or_listen
 from byways.link.secret import TOKEN_VARIABLE, check_exposure, load_secret, read_credential
-from byways.proxy.access import Access
+from byways.proxy.access import Access, read_monitor_token
 from byways.proxy.core import Policy
 from byways.proxy.server import ProxyConfig, serve
 from byways.topology import (
@@ -69,7 +69,7 @@ def run(options: argparse.Namespace) -> int:
     config = ProxyConfig(
         topology,
         Policy(minimum, elastic, options.batch, options.max_clients, memory),
-        Access(token, options.allow_anyone),
+        Access(token, options.allow_anyone, read_monitor_token(token)),
         Address.parse(options.resource_manager, MANAGER_PORT),
         load_secret(options.secret_file),
         options.client_timeout,

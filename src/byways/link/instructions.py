@@ -4,11 +4,14 @@ A *seat* is one worker's time as one virtual host: a replacement gets a new seat
 A *session* is one client. Array handles, gangs and programs all belong to a session.
 """
 
+import msgspec
+
 from byways.errors import Failure
 from byways.link.address import Address
 from byways.link.frames import Decoder, Message
 from byways.link.plugin import Call, Return
 from byways.link.programs import Signature
+from byways.link.readings import Holding, Survey, Timings
 
 PROXY_SEAT = 0
 INLINE_BYTES = 16 << 10
@@ -58,6 +61,7 @@ class Lost(Message):
 
 class Measure(Message):
     token: int
+    holdings: list[Holding]
 
 
 class Weigh(Message):
@@ -261,6 +265,7 @@ class Usage(Message):
     bytes_in_use: int
     arrays: int
     gangs: int
+    survey: Survey = msgspec.field(default_factory=Survey)
 
 
 class Weight(Message):
@@ -351,7 +356,7 @@ Instruction = (
 )
 Report = (
     Attached | Pong | Done | Fetched | Usage | Undelivered | Crashed | Vote | Halted | Put | Get
-    | Weight | Reached
+    | Weight | Reached | Timings
 )
 Answer = Done | Fetched | Usage | Weight | Reached
 # fmt: on

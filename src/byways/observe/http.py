@@ -1,8 +1,9 @@
-"""Just enough HTTP/1.1 for JSON routes: one small request a connection."""
+"""Just enough HTTP/1.1 for a few routes: one small request a connection."""
 
 import asyncio
 import email.parser
 import json
+import logging
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from email.message import Message
@@ -12,8 +13,17 @@ from typing import Any, cast
 from byways.errors import BywaysError, Code, FailureError, refusal
 from byways.link.address import Address, is_loopback
 
+logger = logging.getLogger(__name__)
+
 MAX_REQUEST_BYTES = 64 << 10
 _DEADLINE_SECONDS = 30.0
+_ALWAYS = (
+    "Connection: close\r\nCache-Control: no-store\r\nX-Content-Type-Options: nosniff\r\n"
+    "Cross-Origin-Resource-Policy: same-origin\r\n"
+    "Content-Security-Policy: default-src 'none'; script-src 'self'; style-src 'self'; "
+    "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'; require-trusted-types-for 'script'\r\n"
+)
 _STATUSES = {
     Code.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
     Code.PERMISSION_DENIED: HTTPStatus.FORBIDDEN,
@@ -45,18 +55,37 @@ class Request:
         except (ValueError, RecursionError) as error:
             raise refusal(f"the request is not JSON: {error}") from None
 
+    @property
+    def host(self) -> Address | None:
+        """What the asker calls this server."""
+        try:
+            return Address.parse(str(self.headers.get("Host", "")), 80)
+        except BywaysError:
+            return None
+
+    @property
+    def names_loopback(self) -> bool:
+        return (host := self.host) is not None and is_loopback(host.host)
+
     def check_host_is_loopback(self) -> None:
         """Keeps out a web page that has pointed its own name at this machine."""
-        try:
-            local = is_loopback(Address.parse(str(self.headers.get("Host", "")), 80).host)
-        except BywaysError:
-            local = False
-        if not local:
+        if not self.names_loopback:
             raise refusal("address this proxy as localhost or 127.0.0.1", Code.PERMISSION_DENIED)
 
 
+@dataclass(frozen=True)
+class Response:
+    body: bytes
+    content_type: str
+    status: HTTPStatus = HTTPStatus.OK
+
+    @classmethod
+    def json(cls, content: dict[str, Any], status: HTTPStatus = HTTPStatus.OK) -> "Response":
+        return cls(json.dumps(content).encode(), "application/json", status)
+
+
 class HttpConnection(asyncio.Protocol):
-    def __init__(self, serve: Callable[[Request], Coroutine[Any, Any, dict[str, Any]]]) -> None:
+    def __init__(self, serve: Callable[[Request], Coroutine[Any, Any, Response]]) -> None:
         self._serve, self._data = serve, b""
         self._task: asyncio.Task[None] | None = None
 
@@ -92,14 +121,18 @@ class HttpConnection(asyncio.Protocol):
 
     async def _answer(self, request: Request) -> None:
         try:
-            status, content = HTTPStatus.OK, await self._serve(request)
+            response = await self._serve(request)
         except FailureError as error:
             status = _STATUSES.get(Code(error.failure.code), HTTPStatus.BAD_REQUEST)
-            content = {"error": error.failure.message}
-        body = json.dumps(content).encode()
+            response = Response.json({"error": error.failure.message}, status)
+        except Exception:
+            logger.exception("failed on a request for %r", request.path)
+            content = {"error": "the proxy failed on this request: see its log"}
+            response = Response.json(content, HTTPStatus.INTERNAL_SERVER_ERROR)
+        status, body = response.status, response.body
         head = (
-            f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: application/json\r\n"
-            f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+            f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: {response.content_type}\r\n"
+            f"Content-Length: {len(body)}\r\n{_ALWAYS}\r\n"
         )
         if not self._transport.is_closing():
             self._transport.write(head.encode() + body)

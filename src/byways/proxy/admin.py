@@ -1,98 +1,93 @@
-"""The proxy's HTTP routes: the cluster's status, and rehearsing faults."""
+"""The proxy's HTTP routes: status, metrics, probes, the page, and rehearsing faults."""
 
-import asyncio
-import os
-import socket
+from http import HTTPStatus
 from typing import Any
 
-from byways import __version__
-from byways.errors import Code, Failure, refusal
+from byways.errors import Code, refusal
 from byways.link import instructions as ins
-from byways.observe.http import Request
+from byways.link.address import is_loopback
+from byways.link.readings import BOUNDS
+from byways.observe import exposition, page
+from byways.observe.http import Request, Response
+from byways.proxy import metrics
 from byways.proxy.access import Access
+from byways.proxy.compiler import CompilerProcess
 from byways.proxy.core import Proxy
-from byways.proxy.fleet import Seat, State
+from byways.proxy.fleet import State
 from byways.proxy.placement import Placement
 from byways.proxy.reach import describe_worker, try_links
+from byways.proxy.status import Status
+from byways.proxy.survey import Surveyor
 
-STATUS_FORMAT = 1
-_MEASURE_SECONDS = 2.0
-_NO_SESSION = 0
+
+def _probe(problem: str | None) -> Response:
+    if problem is None:
+        return Response.json({"ok": True})
+    return Response.json({"ok": False, "error": problem}, HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+def _shows_page(request: Request) -> bool:
+    """So a token that is typed into the page never crosses a network in the clear."""
+    return is_loopback(request.peer.host) and request.names_loopback
 
 
 class Admin:
-    def __init__(self, proxy: Proxy, placement: Placement, access: Access) -> None:
+    def __init__(
+        self, proxy: Proxy, placement: Placement, compiler: CompilerProcess, access: Access
+    ) -> None:
         self._proxy, self._placement, self._access = proxy, placement, access
+        self._compiler, self._surveyor = compiler, Surveyor(proxy)
+        self._status = Status(proxy, placement, compiler)
 
-    async def serve(self, request: Request) -> dict[str, Any]:
-        self._access.check(request.peer, request.own, request.token)
-        if self._access.token is None and not self._access.anyone:
-            request.check_host_is_loopback()
+    async def serve(self, request: Request) -> Response:
+        match request.method, request.path:  # A kubelet's probe brings no token.
+            case "GET", "/healthz":
+                return _probe(self._proxy.failure and "the run has failed")
+            case "GET", "/readyz":
+                return _probe(self._proxy.why_not_ready())
+            case "GET", path if path in page.FILES:
+                return self._page(request)
+        self._admit(request)
         match request.method, request.path:
             case "GET", "/status":
-                return await self._status()
+                return Response.json(await self._describe(request, live=False))
+            case "GET", "/status/live":
+                return Response.json(await self._describe(request, live=True) | {"bounds": BOUNDS})
+            case "GET", "/metrics":
+                findings = await self._surveyor.survey(thrifty=True)
+                text_format = metrics.expose(self._proxy, self._placement, self._compiler, findings)
+                return Response(text_format, exposition.CONTENT_TYPE)
             case "GET", "/reach":
-                return await try_links(self._proxy.fleet)
+                return Response.json(await try_links(self._proxy.fleet))
             case "POST", "/chaos":
-                return self._chaos(request.json())
+                return Response.json(self._chaos(request.json()))
         raise refusal(f"there is no route {request.method} {request.path}", Code.UNIMPLEMENTED)
 
-    async def _status(self) -> dict[str, Any]:
-        proxy, fleet, census = self._proxy, self._proxy.fleet, self._placement.census
-        usage = await self._measure()
-        workers = []
-        for index, slice_ in enumerate(fleet.slices):
-            infos = slice_.lease.workers if slice_.lease else ()
-            for seat, info in zip(fleet.seats_in(index), infos, strict=False):
-                used = usage.get(seat)
-                counts = {n: getattr(used, n, None) for n in ("bytes_in_use", "arrays", "gangs")}
-                workers.append({"slice": index, **describe_worker(info), **counts})
-        held = {slice_.lease.physical for slice_ in fleet.slices if slice_.lease}
-        spare = set(census.free) - held
-        return {
-            "format": STATUS_FORMAT,
-            "version": __version__,
-            "proxy": {"pid": os.getpid(), "hostname": socket.gethostname()},
-            "resource_manager": {"connected": self._placement.manager is not None},
-            "elastic_slices": proxy.policy.elastic_slices,
-            "slices": [
-                {
-                    "index": index,
-                    "state": slice_.state.value,
-                    "hosts": shape.hosts,
-                    "devices_per_host": shape.devices,
-                    "reason": slice_.loss.message if slice_.loss else None,
-                }
-                for index, (slice_, shape) in enumerate(
-                    zip(fleet.slices, fleet.topology.shapes, strict=True)
-                )
-            ],
-            "workers": workers,
-            "spares": [describe_worker(info) for info in census.workers if info.slice in spare],
-            "clients": [
-                {
-                    "address": session.name,
-                    "state": "connected" if session.admitted else "waiting",
-                    "arrays": len(session.scope.table.entries),
-                    "requests": session.requests,
-                }
-                for session in (*proxy.sessions.values(), *proxy.queued)
-            ],
-        }
+    def _page(self, request: Request) -> Response:
+        if not _shows_page(request):
+            text = "the status page is only on loopback: open a tunnel, and use localhost"
+            raise refusal(text, Code.PERMISSION_DENIED)
+        if self._access.token is None and self._access.monitor is None:
+            self._admit(request)  # Otherwise the page has to load before it can ask for the token.
+        return page.page_file(request.path)
 
-    async def _measure(self) -> dict[Seat, ins.Usage]:
-        """Leaves out workers that do not answer in time."""
-        fleet, loop = self._proxy.fleet, asyncio.get_running_loop()
-        answers: dict[Seat, asyncio.Future[ins.Usage | Failure]] = {}
-        for seat in fleet.seats:
-            if seat.wire is not None:
-                answers[seat] = loop.create_future()
-                token = fleet.ask([seat], _NO_SESSION, answers[seat].set_result)
-                fleet.post([seat], ins.Measure(token))
-        if answers:
-            await asyncio.wait(answers.values(), timeout=_MEASURE_SECONDS)
-        results = {seat: answer.result() for seat, answer in answers.items() if answer.done()}
-        return {seat: usage for seat, usage in results.items() if isinstance(usage, ins.Usage)}
+    def _admit(self, request: Request) -> None:
+        access = self._access
+        if access.is_monitor(request.token):
+            if request.method != "GET":
+                raise refusal("the monitor's token is only for looking", Code.PERMISSION_DENIED)
+            return
+        access.check(request.peer, request.own, request.token)
+        if access.token is None and not access.anyone:
+            request.check_host_is_loopback()
+
+    async def _describe(self, request: Request, live: bool) -> dict[str, Any]:
+        """The addresses are as the asker has them, so that they hold through a tunnel."""
+        base = f"http://{request.host or request.own}/"
+        return self._status.describe(await self._surveyor.survey(thrifty=live), buckets=live) | {
+            "metrics_url": f"{base}metrics",
+            "page_url": base if _shows_page(request) else None,
+        }
 
     def _chaos(self, order: Any) -> dict[str, Any]:
         fleet = self._proxy.fleet

@@ -52,6 +52,9 @@ class Callbacks:
             error = answer.error and Failure.of(Code.UNKNOWN, answer.error.message)
             _answer(seat, Return(number, answer.results, error), payload)
 
+    def waiting_on(self, seat: Seat) -> bool:
+        return any(caller is seat for caller, _ in self._calls.values())
+
     def close(self) -> None:
         """The plugin's channel has ended, or the session has."""
         link, self.link, self._absence = self.link, None, _CUT_OFF

@@ -20,6 +20,7 @@ from byways.errors import BywaysError, Code, Failure
 from byways.link import programs
 from byways.link.aio import Link
 from byways.link.frames import Buffer, encode
+from byways.link.readings import Histogram
 from byways.proxy.executable import Program
 
 logger = logging.getLogger(__name__)
@@ -54,6 +55,8 @@ class CompilerProcess:
         self._settings = settings
         self.counts: Counter[programs.Origin] = Counter()
         """Programs so far, by where they came from. Those found in memory do not count."""
+        self.times = {origin: Histogram() for origin in programs.Origin}
+        self.failures = self._memory_hits = 0
         self._link: Link | None = None
         self._jobs: dict[bytes, _Job] = {}
         self._running: dict[int, _Job] = {}
@@ -126,6 +129,13 @@ class CompilerProcess:
         self._start_jobs()
         await closed.wait()
 
+    def cache_hits(self) -> dict[str, int]:
+        return {"memory": self._memory_hits, "scratch": self.counts[programs.Origin.SCRATCH]}
+
+    def ages(self) -> list[float]:
+        """Seconds since each program that is not ready yet was asked for."""
+        return [time.monotonic() - job.began for job in self._jobs.values()]
+
     def compile(self, source: programs.Source, callback: Callback) -> None:
         if len(source.module) <= _INLINE_BYTES:
             return self._compile(*_identify(source), callback)
@@ -135,6 +145,7 @@ class CompilerProcess:
     def _compile(self, key: bytes, encoded: bytes, callback: Callback) -> None:
         if key in self._cache:
             self._cache.move_to_end(key)
+            self._memory_hits += 1
             return callback(self._cache[key])
         self._jobs.setdefault(key, _Job(key, encoded)).callbacks.append(callback)
         self._wanted.set()
@@ -162,6 +173,7 @@ class CompilerProcess:
                 program = Program(message.description, bytes(payload), job.key.hex().encode())
                 self.counts[message.origin] += 1
                 name, seconds = message.description.signature.name, time.monotonic() - job.began
+                self.times[message.origin].observe(seconds)
                 logger.info("program %s: %s in %.2f s", name, message.origin, seconds)
                 self._remember(job.key, program)
                 self._finish(job, program)
@@ -178,6 +190,7 @@ class CompilerProcess:
 
     def _finish(self, job: _Job, outcome: Program | Failure) -> None:
         del self._jobs[job.key]
+        self.failures += isinstance(outcome, Failure)
         for callback in job.callbacks:
             callback(outcome)
 

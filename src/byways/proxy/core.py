@@ -1,5 +1,6 @@
 """The proxy's logic: clients come and go, slices come and go, and workers report."""
 
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from byways.link import instructions as ins
 from byways.link.frames import Buffer
 from byways.link.membership import Lease
 from byways.link.plugin import Call
+from byways.link.readings import Histogram, Timed, Timings
 from byways.proxy.fleet import Fleet, Seat, State, Wire
 from byways.proxy.identity import init_response
 from byways.proxy.ledger import Ledger
@@ -47,6 +49,10 @@ class Proxy:
         """The admitted ones, by number."""
         self.by_id: dict[int, Session] = {}
         self.queued: dict[Session, Op] = {}
+        self.slots: dict[Session, int] = {}
+        """A small number for each admitted one, which is used again after it has left."""
+        self.timings = [{what: Histogram() for what in Timed} for _ in topology.shapes]
+        """By slice, from all the workers that it has had."""
         self.failure: str | None = None
         """Why a batch run cannot go on."""
         self._told: dict[str, float] = {}
@@ -66,6 +72,7 @@ class Proxy:
         session.client.finish(failure)
         session.close()
         self.queued.pop(session, None)
+        self.slots.pop(session, None)
         self.by_id.pop(session.id, None)
         if self.sessions.pop(session.scope.session, None) and not self.sessions:
             self._start_afresh()
@@ -101,6 +108,8 @@ class Proxy:
             self._start_afresh()
         logger.info("client %s connected", session.name)
         self.sessions[session.scope.session] = self.by_id[session.id] = session
+        taken = set(self.slots.values())
+        self.slots[session] = next(slot for slot in itertools.count() if slot not in taken)
         session.admit()
         session.scope.channel.greet(op, init_response(self.fleet.topology, session.id))
 
@@ -118,6 +127,14 @@ class Proxy:
 
     def _missing(self) -> int:
         return len(self.fleet.slices) - self.fleet.count(State.READY)
+
+    def why_not_ready(self) -> str | None:
+        """Ready means that a new client's work waits for no slice, and that enough are there."""
+        if self.failure is not None:
+            return "the run has failed"
+        if self.fleet.count(State.WAITING) or self._missing() > self.policy.elastic_slices:
+            return f"{self.fleet.count(State.READY)} of {len(self.fleet.slices)} slices are ready"
+        return None
 
     def tick(self, elapsed: float) -> None:
         self._told = {host: left - elapsed for host, left in self._told.items() if left > elapsed}
@@ -142,6 +159,9 @@ class Proxy:
             return
         if isinstance(report, ins.Answer):
             self.fleet.answer(seat, report)
+        elif isinstance(report, Timings):
+            for what, histogram in report.histograms.items():
+                self.timings[seat.slice][what].add(histogram)
         elif isinstance(report, ins.Scoped) and (session := self.sessions.get(report.session)):
             if isinstance(report, ins.GangReport):
                 session.scope.gangs.hear(seat, report)

@@ -98,7 +98,7 @@ class Fleet:
         """`wake` asks for a call of `flush`, soon."""
         self.topology, self.wake = topology, wake
         self.slices = [Slice() for _ in topology.shapes]
-        self.lost_mask = 0
+        self.lost_mask = self.dispatches = 0
         self.numbers = itertools.count(1)
         """Names seats, sessions, gangs, transfers and questions."""
         self.seats = [seat for index in range(len(self.slices)) for seat in self._new_seats(index)]

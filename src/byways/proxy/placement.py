@@ -16,6 +16,7 @@ from byways.link.aio import Link
 from byways.link.frames import Buffer, Message
 from byways.link.plugin import Call
 from byways.link.secret import HandshakeError, LinkError
+from byways.observe.history import History
 from byways.proxy.core import Proxy
 from byways.proxy.fleet import Seat
 
@@ -67,6 +68,7 @@ class Placement:
         self._timeout = mem.DEFAULT_WORKER_TIMEOUT
         self.manager: Link | None = None
         self.census = mem.Census([], [], [])
+        self.history = History()
 
     async def run(self, startup_timeout: float, grace_period: float) -> None:
         """Stay in touch with the manager. Raises once it has been away for too long."""
@@ -138,6 +140,7 @@ class Placement:
                 )
                 return self._drop(holding, text)
         holding.placed = True
+        self.history.placed(lease.virtual, lease.physical)
         proxy.place(lease, holding.wires)
         for wire, seat in zip(holding.wires, proxy.fleet.seats_in(lease.virtual), strict=True):
             control, bulk = wire.links
@@ -192,4 +195,5 @@ class Placement:
         if self.manager is not None:
             self.manager.send(mem.Release(holding.lease.id))
         if holding.placed:
+            self.history.lost(holding.lease.virtual, reason)
             self._proxy.lose(holding.lease.virtual, reason)

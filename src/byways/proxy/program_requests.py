@@ -142,6 +142,7 @@ class Executables:
         arguments, results = request.args_handles[:], request.result_array_handle[:]
         options, status = request.execute_options, request.result_status_handle
         kept, fill_status = options.non_donatable_input_indices[:], options.fill_status
+        self._scope.fleet.dispatches += 1
         # Until the client has seen one reply, it leaves the handles to us.
         first = not results and not status
         if first:

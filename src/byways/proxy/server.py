@@ -92,7 +92,7 @@ class _Server:
         self._proxy = Proxy(config.topology, config.policy, self._compiler.compile, self._wake)
         self._placement = Placement(self._proxy, config.manager, config.secret)
         self._service = Service(self._proxy, config.access, config.client_timeout)
-        self._admin = Admin(self._proxy, self._placement, config.access)
+        self._admin = Admin(self._proxy, self._placement, self._compiler, config.access)
 
     def protocol_for(self, first_bytes: bytes) -> asyncio.Protocol | Connection:
         if first_bytes.startswith(b"PRI"):

@@ -12,6 +12,7 @@ from byways.link.address import Address
 from byways.link.frames import Message
 from byways.link.instructions import Form, Get, Put, Verdict
 from byways.worker.callbacks import Switchboard
+from byways.worker.meter import Meter
 from byways.worker.platforms import Loaded, Platform, Runner
 from byways.worker.programs import Program
 from byways.worker.rendezvous import Rendezvous
@@ -31,6 +32,7 @@ class Host:
     report: Callable[[Message], None]
     sidecar_python: str = sys.executable
     switchboard: Switchboard = field(default_factory=Switchboard)
+    meter: Meter = field(default_factory=Meter)
 
 
 class Formation:

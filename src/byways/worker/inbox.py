@@ -1,12 +1,13 @@
 """Transfers on their way in. Their bytes may come before or after the instruction that waits."""
 
 import threading
+import time
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from byways.errors import Failure
-from byways.link.instructions import Chunk
+from byways.link.instructions import PROXY_SEAT, Arriving, Assemble, Chunk
 from byways.worker import shards
 from byways.worker.blocks import Block
 from byways.worker.platforms import Shard
@@ -19,6 +20,11 @@ class _Arrival:
     sender: int | None = None
     """Set once an instruction waits for it."""
     settled: bool = False
+    began: float = field(default_factory=time.perf_counter)
+
+
+def _is_upload(part: object) -> bool:
+    return type(part) is Arriving and part.seat == PROXY_SEAT
 
 
 class Inbox:
@@ -40,6 +46,19 @@ class Inbox:
             if arrival.settled:
                 del self._arrivals[transfer]
         return arrival.block
+
+    def upload_began(self, order: Assemble) -> float | None:
+        """If this is an upload: when its first bytes came, or now if none have."""
+        if not (order.shards and order.shards[0] and _is_upload(order.shards[0][0])):
+            return None
+        transfers = [p.transfer for parts in order.shards for p in parts if type(p) is Arriving]
+        with self._lock:
+            return min(self._arrival(transfer).began for transfer in transfers)
+
+    def senders(self) -> list[int]:
+        """The seats from which data is due."""
+        with self._lock:
+            return sorted({a.sender for a in self._arrivals.values() if a.sender is not None})
 
     def memory_for(self, chunk: Chunk) -> Shard | None:
         """Where to put a chunk's bytes, or None if nobody wants them."""

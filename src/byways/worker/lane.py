@@ -8,6 +8,7 @@ gang and form it afresh. The proxy's side is in `proxy/gangs.py`.
 import contextlib
 import enum
 import threading
+import time
 from collections import deque
 
 from byways.errors import Failure
@@ -103,6 +104,13 @@ class Lane:
         elif self._guarded != run.launch:
             self._guarded = run.launch
             runner.watch(formation.endpoints, self._host.timeout)
+
+    def glance(self) -> tuple[Run, int, Formation, bool] | None:
+        """The run in hand, the queue's length, the formation, and whether the run has begun."""
+        with self._lock:
+            begun = self._phase is not _Phase.PREPARING
+            depth = len(self._queue) - (self._phase is _Phase.FINISHING)
+            return (self._queue[0], depth, self._formation, begun) if depth > 0 else None
 
     def _start(self, epoch: int) -> None:
         self._phase = _Phase.PREPARING
@@ -231,7 +239,9 @@ class Lane:
         if failure is None:
             self._enter(formation, _Phase.RUNNING)
             try:
+                run.since = time.perf_counter()
                 results = loaded.run(arguments, run.launch)
+                self._host.meter.record(program.timed_as, run.since)
             except Exception as error:
                 failure = self._failure(run, error)
         if failure is not None and program.gated and not unanimous:

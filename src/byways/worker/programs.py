@@ -1,13 +1,15 @@
 """Programs as a worker holds them, and the runs of them that it has been given."""
 
 import math
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 
 import msgspec
 
 from byways.errors import Failure, FailureError
 from byways.ifrt.dtypes import BY_NAME
 from byways.link.programs import Binary, Signature
+from byways.link.readings import Timed
 from byways.worker.blocks import Block
 from byways.worker.platforms import Caller, DeviceArray, Loaded
 
@@ -19,6 +21,7 @@ class Program:
         self.signature, self.code, self.caller = signature, code, caller
         self.gated = signature.collective and hosts > 1
         """Whether a run needs every member, so that none may fail it alone."""
+        self.timed_as = Timed.COLLECTIVE if signature.collective else Timed.PROGRAM
         self.result_sizes = [
             (math.prod(slot.shape) * BY_NAME[slot.dtype].itemsize,) * devices
             for slot in signature.results
@@ -38,6 +41,8 @@ class Run:
     results: list[Block]
     kept: list[int]
     token: int
+    since: float = field(default_factory=time.perf_counter)
+    """When it reached this worker, and then when it began to run."""
 
     def device_arguments(self, loaded: Loaded) -> list[DeviceArray]:
         """Once every argument is done. Raises the error of the first that failed."""

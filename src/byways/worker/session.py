@@ -1,11 +1,13 @@
 """One client's arrays, gangs and programs on this host, and the instructions about them."""
 
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
 from byways.errors import Failure
 from byways.link import instructions as ins
+from byways.link.readings import Timed
 from byways.worker import shards
 from byways.worker.assembly import Assembly, derive, soon
 from byways.worker.blocks import Block, bytes_held, root_of, when_all_done
@@ -13,6 +15,7 @@ from byways.worker.courier import Courier, Parcel
 from byways.worker.formation import Host
 from byways.worker.inbox import Inbox
 from byways.worker.lane import Lane
+from byways.worker.meter import Staged
 from byways.worker.platforms import Shard
 from byways.worker.programs import Program, Run
 from byways.worker.sidecar.calls import Sidecar
@@ -80,6 +83,10 @@ class Session:
             else:
                 lane.inspect()
 
+    def side_work(self) -> tuple[list[tuple[int, str, list[Block], bool]], list[int]]:
+        """The colocated calls and the checkpoint jobs that are under way."""
+        return self._sidecar.under_way(), self._checkpoints.under_way()
+
     def bytes_in_use(self) -> int:
         return bytes_held(self.blocks) + self.inbox.bytes_held()
 
@@ -111,8 +118,10 @@ class Session:
             self.blocks.pop(handle, None)
 
     def _assemble(self, order: ins.Assemble) -> None:
-        assembly = Assembly(order, self._host.name)
+        assembly, began = Assembly(order, self._host.name), self.inbox.upload_began(order)
         self.blocks[order.handle] = assembly.start(self.blocks, self.inbox.expect)
+        if began is not None:
+            self._host.meter.record_upload(self.blocks[order.handle], began)
 
     def _bitcast(self, order: ins.Bitcast) -> None:
         def convert(shard: Shard) -> Shard:
@@ -143,7 +152,7 @@ class Session:
 
     def _fetch(self, order: ins.Fetch) -> None:
         source, report = self.blocks[order.handle], self._host.report
-        staged = self.blocks[order.staged] = Block([0])
+        staged = self.blocks[order.staged] = Staged([0])
 
         def flatten(shard: Shard) -> None:
             try:
@@ -152,11 +161,13 @@ class Session:
                 failure = Failure.from_exception(error, f"reading an array on {self._host.name}")
                 return report(ins.Done(order.token, failure))
             if memory.size <= ins.INLINE_BYTES:
-                return report(ins.Fetched(order.token, memory.size, memory.tobytes()))
+                report(ins.Fetched(order.token, memory.size, memory.tobytes()))
+                return self._host.meter.record(Timed.DEVICE_TO_HOST, staged.began, memory.size)
             staged.fill([memory])
             report(ins.Fetched(order.token, memory.size, None))
 
         def take(block: Block) -> None:
+            staged.began = time.perf_counter()
             shard = self._shard_or_error(block, 0)
             if isinstance(shard, Failure):
                 return report(ins.Done(order.token, shard))

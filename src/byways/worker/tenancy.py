@@ -16,13 +16,16 @@ from byways.link.blocking import Link
 from byways.link.frames import Message
 from byways.link.orders import decode_orders
 from byways.link.plugin import Return
+from byways.link.readings import Timed, Timings
 from byways.worker import shards
 from byways.worker.courier import Courier
 from byways.worker.formation import Host
 from byways.worker.memory import weigh
+from byways.worker.meter import Staged
 from byways.worker.platforms import Platform
 from byways.worker.reach import try_peers
 from byways.worker.session import Session
+from byways.worker.survey import survey
 
 logger = logging.getLogger(__name__)
 
@@ -139,10 +142,19 @@ class Tenancy:
             data = block.shards[0].data
             chunk = ins.Chunk(order.session, order.staged, order.offset, len(data))
             link.send(chunk, payload=data[order.offset : order.offset + order.size])
+            if type(block) is Staged and order.offset + order.size == len(data):
+                self._host.meter.record(Timed.DEVICE_TO_HOST, block.began, len(data))
 
-    def _report(self, message: Message) -> None:
+    def _report(self, *messages: Message) -> None:
         with contextlib.suppress(OSError):  # The dispatch thread notices, and ends the tenancy.
-            self._link.send(message)
+            self._link.send(*messages)
+
+    def _report_with_timings(self, message: Message) -> None:
+        """They never travel alone, so they wake nobody."""
+        if histograms := self._host.meter.take():
+            self._report(Timings(histograms), message)
+        else:
+            self._report(message)
 
     def _open(self, number: int) -> Session | None:
         """A peer's bytes may come before our first instruction, or after our last."""
@@ -170,11 +182,12 @@ class Tenancy:
                 self.lease,
                 self._report,
                 self._host.name,
+                self._host.meter,
             )
         return self._couriers[seat]
 
     def _ping(self, _: ins.Ping) -> None:
-        self._report(ins.Pong())
+        self._report_with_timings(ins.Pong())
         self._host.platform.collect()
         shards.pool.age()
         for session in list(self._sessions.values()):
@@ -196,13 +209,15 @@ class Tenancy:
             session.lose(seats, order.error)
 
     def _measure(self, order: ins.Measure) -> None:
-        sessions = list(self._sessions.values())
-        self._report(
+        by_number = self._sessions.copy()
+        sessions = by_number.values()
+        self._report_with_timings(
             ins.Usage(
                 order.token,
                 sum(session.bytes_in_use() for session in sessions),
                 sum(len(session.blocks) for session in sessions),
                 sum(not lane.over for session in sessions for lane in session.lanes.values()),
+                survey(order.holdings, by_number),
             )
         )
 

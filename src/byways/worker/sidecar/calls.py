@@ -68,6 +68,12 @@ class Sidecar:
             DropFunction: self._drop,
         }
 
+    def under_way(self) -> list[tuple[int, str, list[Block], bool]]:
+        """Each call's token, name and arguments, and whether it has run here."""
+        with self._lock:
+            calls = self._calls.items()
+            return [(t, c.function.definition.name, c.arguments[:], c.ran) for t, c in calls]
+
     def lose(self, seats: set[int] | None, error: Failure) -> None:
         """Fail the calls that these seats take part in, or all."""
         with self._lock:

@@ -102,6 +102,9 @@ class Checkpoints:
             storage.Abandon: self._abandon,
         }
 
+    def under_way(self) -> list[int]:
+        return list(self._jobs)
+
     def close(self, error: Failure) -> None:
         for job in list(self._jobs.values()):
             job.abandoned = error

@@ -1,0 +1,36 @@
+"""What has befallen the slices."""
+
+import time
+from collections import Counter, deque
+from typing import Any
+
+from byways.link.readings import Histogram
+
+MAX_EVENTS = 200
+
+
+class History:
+    def __init__(self) -> None:
+        self.started = time.time()
+        self.events: deque[dict[str, Any]] = deque(maxlen=MAX_EVENTS)
+        self.losses: Counter[int] = Counter()
+        self.placements: Counter[int] = Counter()
+        self.recoveries = Histogram()
+        self._lost_at: dict[int, float] = {}
+
+    def placed(self, index: int, physical: int) -> None:
+        self.placements[index] += 1
+        text = f"on physical slice {physical}"
+        if index in self._lost_at:
+            seconds = time.monotonic() - self._lost_at.pop(index)
+            self.recoveries.observe(seconds)
+            text += f", {seconds:.1f} s after its loss"
+        self._note("placed", index, text)
+
+    def lost(self, index: int, reason: str) -> None:
+        self.losses[index] += 1
+        self._lost_at[index] = time.monotonic()
+        self._note("lost", index, reason)
+
+    def _note(self, kind: str, index: int, text: str) -> None:
+        self.events.append({"time": time.time(), "event": kind, "slice": index, "detail": text})

@@ -1,0 +1,18 @@
+"""The status page's files. They hold no data: the page asks for that with the reader's token."""
+
+from importlib import resources
+
+from byways.observe.http import Response
+
+FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/charts.js": ("charts.js", "text/javascript"),
+}
+
+
+def page_file(path: str) -> Response:
+    name, kind = FILES[path]
+    content = (resources.files(__package__) / "static" / name).read_bytes()
+    return Response(content, f"{kind}; charset=utf-8")
