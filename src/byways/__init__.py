@@ -1,23 +1,25 @@
 """Byways: one ordinary JAX program drives the devices of many hosts."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from byways.client.environment import connect
     from byways.errors import BywaysError
     from byways.launch.local import Cluster
 
-__all__ = ["BywaysError", "Cluster"]
+__all__ = ["BywaysError", "Cluster", "connect"]
 __version__ = "0.1.0"
+
+_HOMES = {
+    "BywaysError": "errors",
+    "Cluster": "launch.local",
+    "connect": "client.environment",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Every role imports this package, and so, for the plugin, does every JAX program.
-    if name == "BywaysError":
-        from byways.errors import BywaysError
-
-        return BywaysError
-    if name == "Cluster":
-        from byways.launch.local import Cluster
-
-        return Cluster
-    raise AttributeError(f"module 'byways' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'byways' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -8,7 +8,9 @@ import sys
 from collections.abc import Iterator, Mapping
 
 from byways.client import plugin
-from byways.link.address import Address
+from byways.link.address import PROXY_PORT, Address
+from byways.link.secret import TOKEN_VARIABLE, check_credential, read_credential
+from byways.observe import remote
 
 
 def client_variables(target: Address) -> dict[str, str]:
@@ -20,16 +22,43 @@ def client_variables(target: Address) -> dict[str, str]:
     }
 
 
+def quiet() -> dict[str, str]:
+    """At its usual level, the stock client prints a stack trace on every clean exit."""
+    return {"TF_CPP_MIN_LOG_LEVEL": os.environ.get("TF_CPP_MIN_LOG_LEVEL", "2")}
+
+
+def point_at(variables: Mapping[str, str]) -> None:
+    """From now on, this process and its children use the cluster."""
+    os.environ.update(variables)
+    _register_backend()
+    _switch_jax(variables["JAX_PLATFORMS"], variables["JAX_BACKEND_TARGET"])
+    plugin.initialize()  # JAX calls it only once, which may have been for other settings.
+
+
+def connect(target: str | None = None, token: str | None = None) -> None:
+    """Make JAX in this process use a running cluster, even if it was imported or used before.
+
+    `target` is the proxy: by default `JAX_BACKEND_TARGET`, or else that of `byways up`. Each call
+    begins a new session, in which earlier arrays are of no use.
+    """
+    address = Address.parse(
+        target or os.environ.get("JAX_BACKEND_TARGET") or "127.0.0.1", PROXY_PORT
+    )
+    if token is not None:
+        check_credential(token, "the token")
+    token = token or read_credential(None, TOKEN_VARIABLE)
+    remote.call(address, token, "/status")  # JAX would take minutes to give up.
+    _finish_callbacks()
+    point_at(quiet() | client_variables(address) | ({TOKEN_VARIABLE: token} if token else {}))
+
+
 @contextlib.contextmanager
 def pointed_at(variables: Mapping[str, str]) -> Iterator[None]:
     """Within this block, this process and its children use the cluster."""
     before = {name: os.environ.get(name) for name in variables}
     settings = _jax_settings()
-    os.environ.update(variables)
     try:
-        _register_backend()
-        _switch_jax(variables["JAX_PLATFORMS"], variables["JAX_BACKEND_TARGET"])
-        plugin.initialize()  # JAX calls it only once, which may have been for other settings.
+        point_at(variables)
         yield
     finally:
         _finish_callbacks()
