@@ -6,8 +6,9 @@ import logging
 import os
 import resource
 import signal
-import sys
 from collections.abc import Iterator
+
+from byways import events
 
 PARENT_VARIABLE = "BYWAYS_PARENT_PID"
 LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -19,11 +20,8 @@ _TIMER_SLACK_NS = 1_000_000
 
 
 def configure_logging(role: str, level: str) -> None:
-    handler = logging.StreamHandler(sys.stderr)
-    layout = f"%(asctime)s %(levelname)s byways {role}: %(message)s"
-    handler.setFormatter(logging.Formatter(layout, "%Y-%m-%d %H:%M:%S"))
     logger = logging.getLogger("byways")
-    logger.handlers = [handler]
+    logger.handlers = [events.handler_for(role)]
     logger.propagate = False
     logger.setLevel(level.upper())
 
@@ -31,6 +29,7 @@ def configure_logging(role: str, level: str) -> None:
 def become_role(role: str, log_level: str) -> None:
     end_with_parent()
     configure_logging(role, log_level)
+    events.gather_strays(role)
     # Gloo opens a socket for each pair of devices, and the proxy two for each host.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):

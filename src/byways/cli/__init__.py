@@ -2,12 +2,13 @@
 
 import argparse
 import importlib
+import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
-from byways import __version__
+from byways import __version__, events
 from byways.cli import google, xla_flags
 from byways.errors import BywaysError
 
@@ -62,17 +63,32 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
+def _peek(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="byways", add_help=False, allow_abbrev=False)
+    parser.add_argument("--log-format", choices=events.FORMATS)
+    return parser.parse_known_args(arguments)[0]
+
+
+def _choose_log_format(options: argparse.Namespace) -> None:
+    """As a variable, the choice reaches every process that this one starts."""
+    if name := getattr(options, "log_format", None):
+        os.environ[events.FORMAT_VARIABLE] = name
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
+        if arguments and (arguments[0] in google.ROLES or arguments[0] not in COMMANDS):
+            _choose_log_format(_peek(arguments))  # A role may warn while it reads its flags.
         options = _parse(arguments)
+        _choose_log_format(options)
         return int(options.run(options))
     except BrokenPipeError:  # As in `byways job logs NAME | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (BywaysError, OSError) as error:
-        name = " ".join(["byways", *(word for word in arguments[:1] if word in COMMANDS)])
-        print(f"{name}: error: {error}", file=sys.stderr)
+        command = next((word for word in arguments[:1] if word in COMMANDS), "")
+        events.say(command, logging.ERROR, str(error))
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

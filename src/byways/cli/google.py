@@ -4,11 +4,12 @@ They are turned into our own flags before a role's parser sees them.
 """
 
 import argparse
+import logging
 import os
 import re
-import sys
 from collections.abc import Mapping, Sequence
 
+from byways import events
 from byways.errors import BywaysError
 from byways.launch import shapes
 from byways.link.address import MANAGER_PORT, PROXY_PORT, Address
@@ -43,7 +44,7 @@ _UNUSED_VARIABLES = (
 
 
 def warn(role: str, text: str) -> None:
-    print(f"byways {role}: warning: {text}", file=sys.stderr, flush=True)
+    events.say(role, logging.WARNING, text)
 
 
 def _split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
@@ -161,7 +162,7 @@ class Translation:
             return
         if not spellings:
             manager = Address.parse(options.resource_manager, MANAGER_PORT)
-            print(f"byways {role}: asking {manager} for the slices' shape", file=sys.stderr)
+            events.say(role, logging.INFO, f"asking {manager} for the slices' shape")
             secret = load_secret(options.secret_file)
             spellings = shapes.ask(manager, secret, options.startup_timeout) or []
         if not spellings:

@@ -1,11 +1,14 @@
 import argparse
 import dataclasses
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+from byways import events
+from byways.cli.options import add_log_format
 from byways.cli.workload_flags import WHERE, add_settings, resolve
 from byways.errors import BywaysError
 from byways.launch.engine import Engine, Report, Status, open_engine, tell
@@ -55,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="show the command's output and exit with its status; headless: wait until Running",
     )
+    add_log_format(submit)
     add("--dry-run", action="store_true", help="print what would be submitted")
     add("--dry-run-out", "--output-manifest-file", type=Path, metavar="PATH", help="write it here")
     add("--pathways", action="store_true", help=argparse.SUPPRESS)  # gcluster's; always so here.
@@ -106,6 +110,7 @@ def _submit(options: argparse.Namespace) -> int:
     layers = [read_spec(options.spec)] if options.spec else []
     layers += [read_env_file(options.env_file)] if options.env_file else []
     workload = resolve(options, *layers)
+    workload = _with_log_format(workload, options.log_format)
     workload.check()
     if not workload.accelerator and (notice := stand_in_notice(workload.shape_name)):
         tell(notice)
@@ -119,6 +124,15 @@ def _submit(options: argparse.Namespace) -> int:
         if options.wait:
             return _await(engine, workload.name, options.timeout)
     return 0
+
+
+def _with_log_format(workload: Workload, flag: str | None) -> Workload:
+    """Pods get the choice from `env`. A local or Slurm head inherits it from this process."""
+    variable = events.FORMAT_VARIABLE
+    if not (name := flag or workload.env.get(variable) or os.environ.get(variable)):
+        return workload
+    name = os.environ[variable] = events.chosen_format(name)
+    return dataclasses.replace(workload, env=workload.env | {variable: name})
 
 
 def _wait(options: argparse.Namespace) -> int:

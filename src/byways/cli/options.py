@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import Any
 
-from byways import process
+from byways import events, process
 from byways.cli import compilation
 from byways.launch.spec import DEFAULT_MAX_SLICE_RESTARTS
 from byways.link import membership as mem
@@ -30,6 +30,12 @@ def add_listening(parser: Parser, host: str | None, port: int | None, about: str
 
 def add_log_level(parser: Parser, default: str | None) -> None:
     parser.add_argument("--log-level", choices=process.LOG_LEVELS, default=default)
+    add_log_format(parser)
+
+
+def add_log_format(parser: Parser) -> None:
+    about = f"default: ${events.FORMAT_VARIABLE}, or text"
+    parser.add_argument("--log-format", choices=events.FORMATS, help=about)
 
 
 def add_device_memory(parser: Parser) -> None:

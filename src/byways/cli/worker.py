@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 
-from byways import process
+from byways import events, process
 from byways.cli import options as shared
 from byways.errors import BywaysError
 from byways.launch.spec import parse_size
@@ -48,6 +48,7 @@ def _listen(options: argparse.Namespace, manager: Address) -> socket.socket:
 
 def run(options: argparse.Namespace) -> int:
     process.become_role(f"worker {options.slice}/{options.host}", options.log_level)
+    events.divert_stdout()
     shape = choose_shape(options.hosts, options.devices, options.topology)
     check_count("--slice", options.slice, 0, 10**6)
     check_count("--host", options.host, 0, shape.hosts - 1)
@@ -71,7 +72,7 @@ def run(options: argparse.Namespace) -> int:
     try:
         status = Worker(config, listener).run()
     except BywaysError as error:
-        print(f"byways worker: error: {error}", file=sys.stderr, flush=True)
+        events.say("worker", logging.ERROR, str(error))
         status = 1
     except KeyboardInterrupt:
         status = 130

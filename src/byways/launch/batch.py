@@ -1,5 +1,6 @@
 """Running one command against a local cluster."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import threading
 from collections.abc import Sequence
 
+from byways import events
 from byways.errors import BywaysError
 from byways.launch import guard
 from byways.launch.local import Cluster
@@ -40,5 +42,5 @@ def run_command(cluster: Cluster, command: Sequence[str]) -> int:
     if failure := cluster.wait(0):
         if cut_short.is_set() or status == 0:
             raise BywaysError(failure)
-        print(f"byways: {failure}", file=sys.stderr)
+        events.say("run", logging.ERROR, failure)
     return status if status >= 0 else 128 - status

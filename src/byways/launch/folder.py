@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from byways.errors import BywaysError
+from byways.events import message_of
 from byways.launch.engine import Engine, Logs, Report, Status, now, tell
 from byways.launch.files import write_atomically
 from byways.launch.workload import Workload, is_name
@@ -127,7 +128,7 @@ class Folder:
     def last_line(self, component: str) -> str:
         with contextlib.suppress(OSError), (self.logs / f"{component}.log").open("rb") as log:
             log.seek(max(log.seek(0, os.SEEK_END) - 2000, 0))
-            return log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            return message_of(log.read().decode(errors="replace").strip().rpartition("\n")[2])
         return ""
 
     def report(self, head: Status | None, reason: str) -> Report:

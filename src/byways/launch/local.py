@@ -1,13 +1,14 @@
 """A cluster of processes on this machine."""
 
 import contextlib
-import sys
+import logging
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from byways.client.environment import client_variables, pointed_at
+from byways import events
+from byways.client.environment import client_variables, pointed_at, quiet
 from byways.errors import BywaysError
 from byways.launch.spec import DEFAULT_MAX_SLICE_RESTARTS, ClusterSpec, parse_size
 from byways.launch.supervisor import Supervisor
@@ -61,6 +62,7 @@ class Cluster:
         allow_anyone: bool = False,
         log_dir: str | Path | None = None,
         log_level: str | None = None,
+        log_format: str | None = None,
         batch: bool = False,
         activate: bool = True,
     ) -> None:
@@ -87,6 +89,7 @@ class Cluster:
         self._log_level = log_level or ("warning" if log_dir is None else "info")
         if self._log_level not in LOG_LEVELS:
             raise BywaysError(f"log_level must be one of {', '.join(LOG_LEVELS)}")
+        self._log_format = events.chosen_format(log_format)
         self._notice = stand_in_notice(topology)
         self._listen, self._token, self._allow_anyone = Address(listen, port), token, allow_anyone
         self._log_dir = None if log_dir is None else Path(log_dir).absolute()
@@ -105,7 +108,7 @@ class Cluster:
         if self._running is not None:
             raise BywaysError("this cluster is already running")
         if self._notice is not None:
-            print(f"byways: {self._notice}", file=sys.stderr)
+            events.say("", logging.INFO, self._notice)
         if self._log_dir is not None:
             try:
                 self._log_dir.mkdir(parents=True, exist_ok=True)
@@ -120,6 +123,7 @@ class Cluster:
             {TOKEN_VARIABLE: self._token or ""},
             self._log_level,
             self._log_dir,
+            self._log_format,
         )
         self._running = (
             supervisor,
@@ -129,7 +133,7 @@ class Cluster:
         try:
             self._wait_until_ready(supervisor)
             if self._activate:
-                self._cleanup.enter_context(pointed_at(self.env))
+                self._cleanup.enter_context(pointed_at(quiet() | self.env))
         except BaseException:
             self.stop()
             raise

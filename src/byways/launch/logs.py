@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from byways.errors import BywaysError
+from byways.events import JSON_START
 from byways.launch.engine import Engine, Report
 
 _ALIASES = {
@@ -38,7 +39,9 @@ class _Printer:
                 if self._labelled:
                     if not (last or data.endswith(b"\n") or len(data) == _CHUNK):
                         break  # The rest of the line is yet to come.
-                    data = b"[%s] %s\n" % (component.encode(), data.removesuffix(b"\n"))
+                    # A JSON event names its role, and a label would spoil it.
+                    label = "" if data.startswith(JSON_START.encode()) else f"[{component}] "
+                    data = b"%s%s\n" % (label.encode(), data.removesuffix(b"\n"))
                 self._output.write(data)
                 self._offsets[path] = file.tell()
         self._output.flush()

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from byways import events
 from byways.launch.spec import ClusterSpec
 from byways.link import membership as mem
 from byways.link.address import LISTENER_VARIABLE, Address, listen
@@ -52,12 +53,13 @@ class Supervisor:
         proxy_variables: dict[str, str],
         log_level: str,
         log_dir: Path | None,
+        log_format: str | None = None,
     ) -> None:
         self._spec, self._log_level, self._log_dir = spec, log_level, log_dir
         self._proxy_listener, self._proxy_flags = proxy_listener, proxy_flags
         self._proxy_variables = proxy_variables
         self._secret = secrets.token_hex(32)
-        self._environment = dict(os.environ)
+        self._environment = os.environ | {events.FORMAT_VARIABLE: events.chosen_format(log_format)}
         # We keep this socket, so that a restarted manager has the same port.
         self._manager_listener = listen(Address("127.0.0.1", 0))
         self._manager = Address.of(self._manager_listener)
@@ -152,7 +154,7 @@ class Supervisor:
                 [sys.executable, "-Pm", "byways", *arguments, f"--log-level={self._log_level}"],
                 env=environment,
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,  # Only Gloo writes there.
+                stdout=subprocess.DEVNULL,
                 stderr=log,
                 pass_fds=[listener.fileno()] if listener else [],
                 start_new_session=True,  # Ctrl-C is for the user's program.

@@ -78,8 +78,7 @@ def _answer(compiler: Compiler, link: Link, job: int, payload: bytes) -> None:
 
 
 def main() -> None:
-    process.end_with_parent()
-    process.configure_logging("compiler", "warning")
+    process.become_role("compiler", "warning")
     link = Link(socket.socket(fileno=int(sys.argv[1])))
     compiler = Compiler(msgspec.json.decode(sys.argv[2], type=Settings))
     pool = ThreadPoolExecutor(_THREADS, "compile")

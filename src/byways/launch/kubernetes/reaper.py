@@ -7,12 +7,17 @@ left, the head's ends. It uses only the standard library, and may touch only tho
 
 import http.client
 import json
+import logging
 import os
 import ssl
 import sys
 import time
 from pathlib import Path
 from typing import Any
+
+from byways import process
+
+logger = logging.getLogger("byways.launch.kubernetes.reaper")
 
 REASON_ANNOTATION = "byways/reason"
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -59,7 +64,7 @@ class _Jobs:
         return job is None or condition(job, "Complete", "Failed") is not None
 
     def end(self, name: str, reason: str) -> None:
-        print(f"ending {name}: {reason}", flush=True)
+        logger.info("ending %s: %s", name, reason)
         metadata = {"annotations": {REASON_ANNOTATION: reason}}
         self._call("PATCH", name, {"metadata": metadata, "spec": {"activeDeadlineSeconds": 1}})
 
@@ -80,12 +85,13 @@ def _watch(jobs: _Jobs, needed: int, head: str, workers: list[str]) -> None:
 
 
 def main(needed: str, head: str, *workers: str) -> None:
+    process.configure_logging("reaper", "info")
     jobs = _Jobs()
     while True:
         try:
             return _watch(jobs, int(needed), head, list(workers))
         except (OSError, http.client.HTTPException) as error:
-            print(f"cannot use the API server, and will try again: {error}", flush=True)
+            logger.warning("cannot use the API server, and will try again: %s", error)
             time.sleep(_POLL_SECONDS)
 
 

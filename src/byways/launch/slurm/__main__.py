@@ -1,9 +1,10 @@
 """What a workload's Slurm jobs run: `head FOLDER`, `slice FOLDER INDEX` or `sweep FOLDER`."""
 
+import logging
 import sys
 from pathlib import Path
 
-from byways import process
+from byways import events, process
 from byways.errors import BywaysError
 from byways.launch.folder import Folder
 from byways.launch.slurm.head import run_head
@@ -18,7 +19,7 @@ def main(part: str, path: str, index: str = "") -> int:
             return run_head(folder)
         return run_slice(folder, int(index)) if part == "slice" else sweep(folder)
     except BywaysError as error:
-        print(f"byways {part}: error: {error}", file=sys.stderr)
+        events.say(part, logging.ERROR, str(error))
         return 1
 
 
