@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import P, lax
+from jax.extend import backend
 from jax.sharding import AxisType
 
 X = np.random.default_rng(0).standard_normal((8, 8)).astype(np.float32)
@@ -145,9 +146,12 @@ def outcome(function):
         return f"{type(error).__name__}: {error}"
 
 
+def connect():
+    proxy = backend.ifrt_proxy
+    return proxy.get_client(os.environ["JAX_BACKEND_TARGET"], proxy.ClientConnectionOptions())
+
+
 if __name__ == "__main__":
     if os.environ.get("JAX_PLATFORMS") == "proxy" and jax.__version_info__ < (0, 12):
-        from pathwaysutils import proxy_backend
-
-        proxy_backend.register_backend_factory()
+        backend.register_backend_factory("proxy", connect)  # Later releases do this themselves.
     print(json.dumps({name: outcome(CHECKS[name]) for name in sys.argv[1:] or CHECKS}))

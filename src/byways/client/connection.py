@@ -20,7 +20,7 @@ from byways.client import features, plugin
 from byways.client.channel import Channel, OtherVersionError, SilenceError, StrangerError
 from byways.errors import BywaysError
 from byways.link.address import Address, is_loopback
-from byways.link.plugin import CHANNEL_KEY, TOKEN_KEY
+from byways.link.plugin import CHANNEL_KEY, JAXLIB_KEY, TOKEN_KEY
 from byways.link.secret import TOKEN_VARIABLE
 from byways.process import relaxed_timers
 
@@ -118,6 +118,7 @@ def _join(
     stock: GetClient, target: str, options: Any, token: bytes, channel: Channel | None
 ) -> Any:
     data = dict(options.initialization_data or {})
+    data[JAXLIB_KEY] = jax.lib.__version__.encode()
     if token:
         data[TOKEN_KEY] = token
     if channel is not None:

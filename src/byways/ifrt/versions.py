@@ -1,34 +1,122 @@
-"""Agreeing on a protocol version with a client."""
+"""Agreeing on a protocol version with a client, and telling which jaxlib it has.
 
-from byways.errors import refusal
+The stock client never names its release, but nearly every release offers versions of its own.
+"""
+
+import functools
+import importlib.metadata
+import re
+from typing import NamedTuple
+
+from byways.errors import Code, Failure, FailureError, refusal
 from byways.ifrt import ifrt_pb2 as pb
+from byways.ifrt import wire
 
 # What the clients in jax 0.10.2 to 0.12.1 negotiate. Raise a limit only after testing it.
 PROTOCOLS = range(21, 28 + 1)
 SERDES = range(3, 7 + 1)
 
 
-def negotiate(lowest: pb.Version, highest: pb.Version) -> pb.Version:
-    """The newest versions that both ends know. A client aborts on any that it does not."""
-    return pb.Version(
-        protocol_version=_newest(
-            "protocol", PROTOCOLS, lowest.protocol_version, highest.protocol_version
-        ),
-        ifrt_serdes_version_number=_newest(
-            "serialization",
-            SERDES,
-            lowest.ifrt_serdes_version_number,
-            highest.ifrt_serdes_version_number,
-        ),
+class Release(NamedTuple):
+    names: tuple[str, ...]
+    """The jaxlib releases that look the same from outside."""
+    protocols: tuple[int, int]
+    serdes: tuple[int, int]
+    stablehlo: str | None
+    """The version that its programs are written in, if it gets as far as sending one."""
+
+
+RELEASES = (
+    Release(("0.10.0", "0.10.1"), (16, 25), (0, 2), None),
+    Release(("0.10.2",), (16, 25), (0, 3), "1.13.7"),
+    Release(("0.11.0",), (16, 25), (0, 4), "1.14.0"),
+    Release(("0.11.1",), (16, 25), (0, 5), "1.15.0"),
+    Release(("0.11.2",), (16, 25), (0, 6), "1.16.2"),
+    Release(("0.12.0", "0.12.0.1"), (16, 25), (2, 6), "1.16.3"),
+    Release(("0.12.1",), (16, 28), (3, 7), "1.19.0"),
+)
+_NAME = re.compile(rb"[0-9][0-9A-Za-z.+]{0,39}")
+_PRODUCER = re.compile(rb"ML\xefR.{1,9}?StableHLO_v([0-9.]{1,20})\0", re.DOTALL)
+_NAMED_SHARDINGS_OFF = wire.varint(452 << 3) + wire.varint(0)  # xla_enable_hlo_sharding_v3
+_NAMED_SHARDINGS_SINCE = (0, 11, 2)
+
+
+@functools.cache
+def own_jaxlib() -> str:
+    """Without importing it, which the head must not."""
+    return importlib.metadata.version("jaxlib")
+
+
+def _spell(names: tuple[str, ...]) -> str:
+    return f"jaxlib {' or '.join(names)}" if names else "a jaxlib that this Byways does not know"
+
+
+class ClientJaxlib(NamedTuple):
+    """The releases that a client may have: none, if nothing is known of it."""
+
+    names: tuple[str, ...] = ()
+
+    @classmethod
+    def offering(cls, lowest: pb.Version, highest: pb.Version) -> "ClientJaxlib":
+        offer = (
+            (lowest.protocol_version, highest.protocol_version),
+            (lowest.ifrt_serdes_version_number, highest.ifrt_serdes_version_number),
+        )
+        return cls(next((r.names for r in RELEASES if (r.protocols, r.serdes) == offer), ()))
+
+    def stated(self, name: bytes) -> "ClientJaxlib":
+        """The client plugin's own word comes first, if there is one."""
+        return ClientJaxlib((name.decode(),)) if _NAME.fullmatch(name) else self
+
+    def explain(self, failure: Failure) -> Failure:
+        """Another release's program can fail anywhere in the compiler, and in any words."""
+        if own_jaxlib() in self.names:
+            return failure
+        note = f"{self}. If that is the cause, install the same jax at both ends"
+        return Failure(failure.code, f"{failure.message.rstrip()}\n{note}")
+
+    def __str__(self) -> str:
+        return f"The client has {_spell(self.names)}, and the cluster has jaxlib {own_jaxlib()}"
+
+
+def unreadable(module: bytes, error: Exception) -> FailureError:
+    """For whoever compiles: a worker may have yet another jaxlib, and knows of no client."""
+    writer = ""
+    if match := _PRODUCER.match(module):
+        stablehlo = match[1].decode()
+        names = next((r.names for r in RELEASES if r.stablehlo == stablehlo), ())
+        writer = f", which {_spell(names)} wrote in StableHLO {stablehlo}"
+    return refusal(
+        f"the server's jaxlib {own_jaxlib()} cannot read this program{writer}. Use the same jax "
+        f"version in the client and on the cluster. {error}",
+        Code.FAILED_PRECONDITION,
     )
 
 
-def _newest(what: str, ours: range, lowest: int, highest: int) -> int:
-    version = min(highest, ours[-1])
-    if version < max(lowest, ours[0]):
-        raise refusal(
-            f"client and server failed to agree on the {what} version: the client supports "
-            f"[{lowest}, {highest}] and this Byways server [{ours[0]}, {ours[-1]}]. "
-            "Use jax 0.10.2 to 0.12.1 in the client, or upgrade Byways"
-        )
-    return version
+def fit_options(options: pb.CompileOptions) -> None:
+    """A client sends all its XLA flags, so its defaults would reach a jaxlib not ready for them."""
+    build = options.executable_build_options
+    own = tuple(map(int, re.findall("[0-9]+", own_jaxlib())[:3]))
+    if own < _NAMED_SHARDINGS_SINCE and build.HasField("debug_options"):
+        build.debug_options.MergeFromString(_NAMED_SHARDINGS_OFF)  # The last value counts.
+
+
+def negotiate(lowest: pb.Version, highest: pb.Version) -> pb.Version:
+    """The newest versions that both ends know. A client aborts on any that it does not."""
+
+    def newest(what: str, ours: range, field: str) -> int:
+        low, high = getattr(lowest, field), getattr(highest, field)
+        version: int = min(high, ours[-1])
+        if version < max(low, ours[0]):
+            raise refusal(
+                f"client and server failed to agree on the {what} version: the client supports "
+                f"[{low}, {high}] and this Byways server [{ours[0]}, {ours[-1]}]. "
+                f"{ClientJaxlib.offering(lowest, highest)}. "
+                "Use jax 0.10.2 to 0.12.1 in the client, or upgrade Byways"
+            )
+        return version
+
+    return pb.Version(
+        protocol_version=newest("protocol", PROTOCOLS, "protocol_version"),
+        ifrt_serdes_version_number=newest("serialization", SERDES, "ifrt_serdes_version_number"),
+    )

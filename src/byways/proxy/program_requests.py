@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from byways.errors import Code, Failure, FailureError, refusal
 from byways.ifrt import ifrt_pb2 as pb
-from byways.ifrt import plugin_programs
+from byways.ifrt import plugin_programs, versions
 from byways.ifrt.replies import Op
 from byways.link.programs import Source
 from byways.proxy import colocated
@@ -55,6 +55,7 @@ def read_options(serialized: pb.Serialized, available: int) -> tuple[tuple[int, 
         )
     devices = tuple(column[replica] for replica in range(replicas) for column in columns)
     build.device_assignment.CopyFrom(numbered)
+    versions.fit_options(options)
     return devices, Source(b"", options.SerializeToString(), replicas, partitions)
 
 
@@ -87,11 +88,11 @@ class Executables:
 
         def compiled(program: Program | Failure) -> None:
             if isinstance(program, Failure):
-                return scope.channel.reply(op, program)
+                return scope.channel.reply(op, scope.jaxlib.explain(program))
             try:
                 self._add(op, self._bind(program, place))
             except FailureError as error:
-                scope.channel.reply(op, error.failure)
+                scope.channel.reply(op, scope.jaxlib.explain(error.failure))
 
         module = request.program.data
         self._compiler(Source(module, source.options, source.replicas, source.partitions), compiled)
@@ -114,7 +115,7 @@ class Executables:
     def deserialize(self, op: Op, request: pb.DeserializeRequest) -> None:
         def loaded(outcome: Executable | Failure) -> None:
             if isinstance(outcome, Failure):
-                return self._scope.channel.reply(op, outcome)
+                return self._scope.channel.reply(op, self._scope.jaxlib.explain(outcome))
             self._add(op, outcome, deserialized=True)
 
         receive_executable(self._scope, request, self._compiler, loaded)

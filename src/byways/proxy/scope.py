@@ -1,6 +1,7 @@
 """All that belongs to one client, for the request handlers to work on."""
 
 from byways.errors import FailureError
+from byways.ifrt.versions import ClientJaxlib
 from byways.proxy.callbacks import Callbacks
 from byways.proxy.channel import Channel
 from byways.proxy.downloads import Downloads
@@ -17,6 +18,7 @@ from byways.proxy.uploads import Uploads
 class Scope:
     def __init__(self, fleet: Fleet, ledger: Ledger, spool: Spool) -> None:
         self.fleet = fleet
+        self.jaxlib = ClientJaxlib()
         self.session = session = next(fleet.numbers)
         self.channel = Channel(fleet.wake)
         self.table = Table(session, fleet, ledger)

@@ -2,15 +2,16 @@
 
 import functools
 import logging
+import weakref
 from collections.abc import Callable
 
 from byways.errors import Code, Failure, FailureError, refusal
 from byways.ifrt import ifrt_pb2 as pb
 from byways.ifrt.grpc import Call
-from byways.ifrt.versions import negotiate
+from byways.ifrt.versions import ClientJaxlib, negotiate
 from byways.ifrt.wire import chunk_data
 from byways.link.address import Address
-from byways.link.plugin import CHANNEL_KEY, TOKEN_KEY
+from byways.link.plugin import CHANNEL_KEY, JAXLIB_KEY, TOKEN_KEY
 from byways.proxy.access import Access
 from byways.proxy.core import Proxy
 from byways.proxy.plugin import Plugins
@@ -35,6 +36,7 @@ class Service:
         self._proxy, self._access, self._client_timeout = proxy, access, client_timeout
         self.plugins = Plugins(proxy, access, client_timeout)
         self._silence: dict[Session, tuple[Call, float]] = {}
+        self._offers: weakref.WeakKeyDictionary[object, ClientJaxlib] = weakref.WeakKeyDictionary()
         self._streaming = {"IfrtSession": self._session, "HostBufferStore": self._store}
         self._unary: dict[str, Callable[[Call, bytes], None]] = {
             "GetVersion": self._version,
@@ -75,6 +77,8 @@ class Service:
         except FailureError as error:
             logger.warning("refused a client: %s", error)
             raise
+        offer = ClientJaxlib.offering(request.min_version, request.max_version)
+        self._offers[call.connection] = offer  # Its session will come on the same connection.
         _answer(call, pb.GetVersionResponse(version=version).SerializeToString())
 
     def _session(self, call: Call) -> None:
@@ -93,6 +97,8 @@ class Service:
             call.on_message = lambda _, failure=error.failure: call.finish(failure)  # type: ignore[misc]
             return
         session = self._proxy.open(call, str(peer))
+        stated = metadata.initialization_data.attributes[JAXLIB_KEY].string_value
+        session.scope.jaxlib = self._offers.get(call.connection, ClientJaxlib()).stated(stated)
         self.plugins.pair(
             metadata.initialization_data.attributes[CHANNEL_KEY].string_value, session
         )

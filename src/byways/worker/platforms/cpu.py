@@ -23,6 +23,7 @@ from jaxlib import _jax, version, xla_client
 from jaxlib.cpu import _lapack
 
 from byways.errors import Code, refusal
+from byways.ifrt.versions import unreadable
 from byways.link.address import Address, tune
 from byways.link.programs import Binary, Description, Signature, Slot, Source
 from byways.worker.platforms import Caller, DeviceArray, Loaded, Port, Shard, sockets
@@ -74,11 +75,7 @@ def _compile(client: Any, source: Source, devices: Sequence[Any]) -> Any:
     except jax.errors.JaxRuntimeError as error:
         if not any(words in str(error).lower() for words in _UNREADABLE):
             raise
-        raise refusal(
-            f"the server's jaxlib {version.__version__} cannot read this program. Use the same "
-            f"jax version in the client and on the cluster. {error}",
-            Code.FAILED_PRECONDITION,
-        ) from None
+        raise unreadable(source.module, error) from None
 
 
 class CpuPlatform:
