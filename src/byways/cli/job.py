@@ -16,7 +16,7 @@ from byways.launch.files import write_atomically
 from byways.launch.logs import print_logs
 from byways.launch.settings import make_layer
 from byways.launch.specfile import read_env_file, read_spec
-from byways.launch.workload import SETTINGS, check_name
+from byways.launch.workload import SETTINGS, Workload, check_name
 from byways.topology import stand_in_notice
 
 TIMED_OUT = 124

@@ -6,7 +6,7 @@ JAX and pathwaysutils each register a backend factory of their own, in either or
 
 import contextlib
 import functools
-import importlib
+import importlib.metadata
 import logging
 import os
 import threading
@@ -118,7 +118,7 @@ def _join(
     stock: GetClient, target: str, options: Any, token: bytes, channel: Channel | None
 ) -> Any:
     data = dict(options.initialization_data or {})
-    data[JAXLIB_KEY] = jax.lib.__version__.encode()
+    data[JAXLIB_KEY] = importlib.metadata.version("jaxlib").encode()
     if token:
         data[TOKEN_KEY] = token
     if channel is not None:
