@@ -272,7 +272,37 @@ class DeviceAssignment(_message.Message):
     def __init__(self, replica_count: _Optional[int] = ..., computation_count: _Optional[int] = ..., computation_devices: _Optional[_Iterable[_Union[DeviceAssignment.ComputationDevice, _Mapping]]] = ...) -> None: ...
 
 class CompileOptions(_message.Message):
-    __slots__ = ("executable_build_options", "compile_portable_executable")
+    __slots__ = ("executable_build_options", "compile_portable_executable", "env_option_overrides")
+    class DebugOptions(_message.Message):
+        __slots__ = ("xla_gpu_analytical_latency_estimator_options", "xla_gpu_experimental_cost_model_gemm_tiling_options", "xla_backend_extra_options")
+        class XlaGpuAnalyticalLatencyEstimatorOptionsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        class XlaGpuExperimentalCostModelGemmTilingOptionsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        class XlaBackendExtraOptionsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        XLA_GPU_ANALYTICAL_LATENCY_ESTIMATOR_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+        XLA_GPU_EXPERIMENTAL_COST_MODEL_GEMM_TILING_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+        XLA_BACKEND_EXTRA_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+        xla_gpu_analytical_latency_estimator_options: _containers.ScalarMap[str, str]
+        xla_gpu_experimental_cost_model_gemm_tiling_options: _containers.ScalarMap[str, str]
+        xla_backend_extra_options: _containers.ScalarMap[str, str]
+        def __init__(self, xla_gpu_analytical_latency_estimator_options: _Optional[_Mapping[str, str]] = ..., xla_gpu_experimental_cost_model_gemm_tiling_options: _Optional[_Mapping[str, str]] = ..., xla_backend_extra_options: _Optional[_Mapping[str, str]] = ...) -> None: ...
     class BuildOptions(_message.Message):
         __slots__ = ("device_ordinal", "debug_options", "num_replicas", "num_partitions", "device_assignment")
         DEVICE_ORDINAL_FIELD_NUMBER: _ClassVar[int]
@@ -281,16 +311,25 @@ class CompileOptions(_message.Message):
         NUM_PARTITIONS_FIELD_NUMBER: _ClassVar[int]
         DEVICE_ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
         device_ordinal: int
-        debug_options: Empty
+        debug_options: CompileOptions.DebugOptions
         num_replicas: int
         num_partitions: int
         device_assignment: DeviceAssignment
-        def __init__(self, device_ordinal: _Optional[int] = ..., debug_options: _Optional[_Union[Empty, _Mapping]] = ..., num_replicas: _Optional[int] = ..., num_partitions: _Optional[int] = ..., device_assignment: _Optional[_Union[DeviceAssignment, _Mapping]] = ...) -> None: ...
+        def __init__(self, device_ordinal: _Optional[int] = ..., debug_options: _Optional[_Union[CompileOptions.DebugOptions, _Mapping]] = ..., num_replicas: _Optional[int] = ..., num_partitions: _Optional[int] = ..., device_assignment: _Optional[_Union[DeviceAssignment, _Mapping]] = ...) -> None: ...
+    class EnvOptionOverridesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Empty
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
     EXECUTABLE_BUILD_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     COMPILE_PORTABLE_EXECUTABLE_FIELD_NUMBER: _ClassVar[int]
+    ENV_OPTION_OVERRIDES_FIELD_NUMBER: _ClassVar[int]
     executable_build_options: CompileOptions.BuildOptions
     compile_portable_executable: bool
-    def __init__(self, executable_build_options: _Optional[_Union[CompileOptions.BuildOptions, _Mapping]] = ..., compile_portable_executable: bool = ...) -> None: ...
+    env_option_overrides: _containers.MessageMap[str, Empty]
+    def __init__(self, executable_build_options: _Optional[_Union[CompileOptions.BuildOptions, _Mapping]] = ..., compile_portable_executable: bool = ..., env_option_overrides: _Optional[_Mapping[str, Empty]] = ...) -> None: ...
 
 class XlaCompileOptions(_message.Message):
     __slots__ = ("compile_options",)

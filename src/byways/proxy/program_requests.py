@@ -56,7 +56,8 @@ def read_options(serialized: pb.Serialized, available: int) -> tuple[tuple[int, 
     devices = tuple(column[replica] for replica in range(replicas) for column in columns)
     build.device_assignment.CopyFrom(numbered)
     versions.fit_options(options)
-    return devices, Source(b"", options.SerializeToString(), replicas, partitions)
+    # The client writes maps in any order, which would hide that two programs are the same.
+    return devices, Source(b"", options.SerializeToString(deterministic=True), replicas, partitions)
 
 
 class Executables:

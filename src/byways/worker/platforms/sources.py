@@ -31,10 +31,10 @@ _MODEL_LINES = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
-def _fields(message: pb.Empty) -> dict[int, bytes]:
+def _fields(message: pb.CompileOptions.DebugOptions) -> dict[int, bytes]:
     """Each field's whole encoding, by number. We have no schema for XLA's flags."""
     fields: dict[int, bytes] = defaultdict(bytes)
-    unknown: Any = UnknownFieldSet(message)
+    unknown: Any = UnknownFieldSet(pb.Empty.FromString(message.SerializeToString()))
     for field in unknown:
         number, kind, data = field.field_number, field.wire_type, field.data
         if isinstance(data, bytes):
