@@ -109,3 +109,15 @@ def test_a_trace_goes_to_a_local_folder(own_cluster, start_client, tmp_path, thr
         traces = list(session.glob("*.xplane.pb"))
         assert len(traces) == hosts + 1, traces
         assert all(jax.profiler.ProfileData.from_file(str(trace)).planes for trace in traces)
+
+
+def test_an_unreduced_array_moves_to_local_devices_shard_by_shard(devices):
+    def unreduced_over(devices):
+        mesh = jax.sharding.Mesh(np.array(devices), "x", (jax.sharding.AxisType.Explicit,))
+        return jax.NamedSharding(mesh, jax.P(unreduced={"x"}))
+
+    parts = [jax.device_put(BASE * n, device) for n, device in enumerate(devices[1:3])]
+    x = jax.make_array_from_single_device_arrays(BASE.shape, unreduced_over(devices[1:3]), parts)
+    local = jax.device_put(x, unreduced_over(jax.devices("cpu")[:2]))
+    assert [shard.device for shard in local.addressable_shards] == jax.devices("cpu")[:2]
+    np.testing.assert_array_equal([s.data for s in local.addressable_shards], [BASE * 0, BASE])

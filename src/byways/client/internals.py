@@ -135,9 +135,18 @@ def _copying_across_backends(stock: Callable[..., Any]) -> Callable[..., Any]:
         return source is not target and (source in channels or target in channels)
 
     def copy_one(array: Any, devices: Any, sharding: Any, semantics: Any) -> Any:
-        if crosses(array, devices):
+        if not crosses(array, devices):
+            return stock([array], [devices], [sharding], [semantics])[0]
+        if not getattr(getattr(sharding, "spec", None), "unreduced", None):
             return shard_args([sharding], [None], [semantics], [np.asarray(array)])[0]
-        return stock([array], [devices], [sharding], [semantics])[0]
+        shards = [  # Such an array has no one value, only its shards'.
+            jax.device_put(
+                np.asarray(shard),
+                jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind),
+            )
+            for shard, device in zip(array._arrays, devices, strict=True)
+        ]
+        return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
 
     def copy(arrays: Any, device_lists: Any, shardings: Any, semantics: Any) -> Any:
         if all(device_lists) and any(map(crosses, arrays, device_lists)):
