@@ -7,14 +7,16 @@ if TYPE_CHECKING:
     from byways.client.environment import connect
     from byways.errors import BywaysError
     from byways.launch.local import Cluster
+    from byways.observe.doctor import doctor
 
-__all__ = ["BywaysError", "Cluster", "connect"]
+__all__ = ["BywaysError", "Cluster", "connect", "doctor"]
 __version__ = "0.1.0"
 
 _HOMES = {
     "BywaysError": "errors",
     "Cluster": "launch.local",
     "connect": "client.environment",
+    "doctor": "observe.doctor",
 }
 
 

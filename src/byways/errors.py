@@ -68,6 +68,12 @@ class Failure(msgspec.Struct, frozen=True, array_like=True, gc=False):
     def data_loss(cls, message: str) -> "Failure":
         return cls(int(Code.DATA_LOSS), f"{_reword(message)} [PlacementDataLoss]")
 
+    def met_by(self, program: str | None) -> "Failure":
+        """A loss, naming the first program that it stopped. Other errors name theirs already."""
+        if program and self.code == Code.DATA_LOSS and self.message.startswith("slice "):
+            return Failure(self.code, f"{program} lost its result: {self.message}")
+        return self
+
     @classmethod
     def from_exception(cls, error: BaseException, context: str) -> "Failure":
         """Keep the status code that XLA spells at the start of its messages."""

@@ -35,14 +35,17 @@ def chosen_format(name: str | None = None) -> str:
     return text
 
 
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
 class TextLines(logging.Formatter):
     def __init__(self, role: str) -> None:
         layout = f"%(asctime)s %(levelname)s byways {role}: %(message)s"
         super().__init__(layout, "%Y-%m-%d %H:%M:%S")
 
     def format(self, record: logging.LogRecord) -> str:
-        text = super().format(record).rstrip()
-        return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+        return printable(super().format(record).rstrip())
 
 
 class JsonLines(logging.Formatter):

@@ -18,7 +18,7 @@ from byways.link.aio import Link
 from byways.link.frames import encode, frame
 from byways.link.orders import Order, decode_orders
 from byways.link.secret import Handshake, LinkError
-from byways.observe.http import HttpConnection
+from byways.observe.http import HttpConnection, Response
 from byways.proxy.core import Policy, Proxy
 from byways.topology import SliceShape, Topology
 from simulation.world import compile_model
@@ -305,7 +305,7 @@ def test_messages_and_chunks(seed):
 def test_http(seed):
     async def serve(request):
         request.check_host_is_loopback()
-        return {"token": bool(request.token), "body": request.json()}
+        return Response.json({"token": bool(request.token), "body": request.json()})
 
     async def fuzz():
         rng, answers = random.Random(seed), set()

@@ -21,6 +21,7 @@ COMMANDS = {
     "slurm": "prepare a Slurm cluster for workloads",
     "compile": "compile a command's programs for a topology, with no cluster running",
     "status": "show a cluster's slices, workers and clients",
+    "doctor": "find out why a client cannot use a cluster, and how to mend it",
     "chaos": "kill or freeze a slice's workers, to rehearse a fault",
     "proxy": "start a proxy, which clients connect to",
     "resource-manager": "start a resource manager, which places slices",

@@ -8,7 +8,7 @@ import sys
 import time
 
 from byways.cli.workload_flags import WHERE, add_settings, resolve
-from byways.client.environment import client_variables
+from byways.client.environment import client_variables, quiet
 from byways.errors import BywaysError
 from byways.launch import guard
 from byways.launch.engine import Engine, Status, open_engine, tell
@@ -41,8 +41,7 @@ def _await_running(engine: Engine, name: str) -> None:
 
 
 def _run(command: list[str], variables: dict[str, str]) -> int:
-    # At its usual level, the stock client prints a stack trace on every clean exit.
-    environment = {"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, **variables}
+    environment = {**quiet(), **os.environ, **variables}
     child = subprocess.Popen(
         [sys.executable, "-Pm", guard.__name__, *command],
         env=environment | {PARENT_VARIABLE: str(os.getpid())},

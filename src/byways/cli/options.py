@@ -1,14 +1,13 @@
 """Flags that several commands share."""
 
 import argparse
-import os
 from typing import Any
 
 from byways import events, process
 from byways.cli import compilation
 from byways.launch.spec import DEFAULT_MAX_SLICE_RESTARTS
 from byways.link import membership as mem
-from byways.link.address import MANAGER_PORT, PROXY_PORT, Address
+from byways.link.address import MANAGER_PORT, PROXY_PORT
 from byways.link.secret import SECRET_VARIABLE, TOKEN_VARIABLE, read_credential
 from byways.observe import remote
 
@@ -164,6 +163,5 @@ def add_target(parser: Parser) -> None:
 
 
 def call_target(options: argparse.Namespace, path: str, body: Any = None) -> dict[str, Any]:
-    target = options.target or os.environ.get("JAX_BACKEND_TARGET") or "127.0.0.1"
     token = read_credential(options.token_file, TOKEN_VARIABLE)
-    return remote.call(Address.parse(target, PROXY_PORT), token, path, body)
+    return remote.call(remote.target_address(options.target), token, path, body)

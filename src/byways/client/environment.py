@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping
 
 from byways.client import plugin
-from byways.link.address import PROXY_PORT, Address
+from byways.link.address import Address
 from byways.link.secret import TOKEN_VARIABLE, check_credential, read_credential
 from byways.observe import remote
 
@@ -41,9 +41,7 @@ def connect(target: str | None = None, token: str | None = None) -> None:
     `target` is the proxy: by default `JAX_BACKEND_TARGET`, or else that of `byways up`. Each call
     begins a new session, in which earlier arrays are of no use.
     """
-    address = Address.parse(
-        target or os.environ.get("JAX_BACKEND_TARGET") or "127.0.0.1", PROXY_PORT
-    )
+    address = remote.target_address(target)
     if token is not None:
         check_credential(token, "the token")
     token = token or read_credential(None, TOKEN_VARIABLE)

@@ -9,10 +9,10 @@ import jax
 from byways import __version__
 from byways.client import internals
 from byways.client.channel import Channel
+from byways.ifrt.versions import NEWEST_JAX, OLDEST_JAX
 
 logger = logging.getLogger(__name__)
 
-OLDEST_JAX, NEWEST_JAX = (0, 10, 2), (0, 12, 1)
 
 # Each feature's name, what installs it, and whether it needs the channel.
 _FEATURES: list[tuple[str, Callable[[], None], bool]] = [

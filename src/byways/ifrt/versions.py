@@ -15,6 +15,7 @@ from byways.ifrt import wire
 # What the clients in jax 0.10.2 to 0.12.1 negotiate. Raise a limit only after testing it.
 PROTOCOLS = range(21, 28 + 1)
 SERDES = range(3, 7 + 1)
+OLDEST_JAX, NEWEST_JAX = (0, 10, 2), (0, 12, 1)
 
 
 class Release(NamedTuple):
@@ -45,6 +46,10 @@ _NAMED_SHARDINGS_SINCE = (0, 11, 2)
 def own_jaxlib() -> str:
     """Without importing it, which the head must not."""
     return importlib.metadata.version("jaxlib")
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall("[0-9]+", version)[:3]))
 
 
 def _spell(names: tuple[str, ...]) -> str:
@@ -96,8 +101,7 @@ def unreadable(module: bytes, error: Exception) -> FailureError:
 def fit_options(options: pb.CompileOptions) -> None:
     """A client sends all its XLA flags, so its defaults would reach a jaxlib not ready for them."""
     build = options.executable_build_options
-    own = tuple(map(int, re.findall("[0-9]+", own_jaxlib())[:3]))
-    if own < _NAMED_SHARDINGS_SINCE and build.HasField("debug_options"):
+    if release_of(own_jaxlib()) < _NAMED_SHARDINGS_SINCE and build.HasField("debug_options"):
         build.debug_options.MergeFromString(_NAMED_SHARDINGS_OFF)  # The last value counts.
 
 

@@ -106,7 +106,8 @@ class _Processes(Service):
         )
 
     def check(self, ready: bool) -> str:
-        self.supervisor.established = ready
+        if ready and not self.supervisor.established:
+            self.supervisor.establish()
         if self.supervisor.ended.is_set():
             raise BywaysError(self.supervisor.failure)
         return ""

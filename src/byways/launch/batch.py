@@ -9,6 +9,7 @@ import threading
 from collections.abc import Sequence
 
 from byways import events
+from byways.client.environment import quiet
 from byways.errors import BywaysError
 from byways.launch import guard
 from byways.launch.local import Cluster
@@ -16,8 +17,6 @@ from byways.process import PARENT_VARIABLE, relaxed_timers
 
 # When the cluster ends first, the command gets this long to see the error and say so.
 _LAST_WORDS_SECONDS = 3.0
-# At its usual level, the stock client prints a stack trace on every clean exit.
-_QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2"}
 
 
 def run_command(cluster: Cluster, command: Sequence[str]) -> int:
@@ -25,7 +24,7 @@ def run_command(cluster: Cluster, command: Sequence[str]) -> int:
     with relaxed_timers():
         child = subprocess.Popen(
             [sys.executable, "-Pm", guard.__name__, *command],
-            env={**_QUIET, **os.environ, **cluster.env, PARENT_VARIABLE: str(os.getpid())},
+            env={**quiet(), **os.environ, **cluster.env, PARENT_VARIABLE: str(os.getpid())},
         )
     for signum in guard.FORWARDED:
         signal.signal(signum, lambda number, _: child.send_signal(number))

@@ -11,7 +11,7 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from byways.client.environment import client_variables
+from byways.client.environment import client_variables, quiet
 from byways.errors import BywaysError
 from byways.launch import guard
 from byways.launch.engine import now
@@ -102,8 +102,7 @@ class Head:
         return True
 
     def _run_command(self, service: Service, variables: dict[str, str]) -> Outcome | None:
-        # At its usual level, the stock client prints a stack trace on every clean exit.
-        environment = {"TF_CPP_MIN_LOG_LEVEL": "2", "PYTHONUNBUFFERED": "1", **os.environ}
+        environment = {**quiet(), "PYTHONUNBUFFERED": "1", **os.environ}
         environment |= {**variables, PARENT_VARIABLE: str(os.getpid())}
         try:
             with (self.folder.logs / "command.log").open("ab") as log:

@@ -23,6 +23,8 @@ class WorkerInfo(msgspec.Struct, frozen=True, array_like=True):
     hostname: str
     pid: int
     device_memory: int | None = None
+    jaxlib: str = ""
+    platform: str = "cpu"
 
 
 class Lease(msgspec.Struct, frozen=True, array_like=True):
@@ -101,6 +103,8 @@ class Census(Message):
     """Whole physical slices that no proxy holds."""
     fenced: list[WorkerInfo]
     """Workers given up for dead, whose places are still empty."""
+    leased: list[int] = msgspec.field(default_factory=list)
+    """Physical slices that some proxy holds."""
 
 
 ToManager = Join | Beat | Leave | Claim | Release | Watch

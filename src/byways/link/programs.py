@@ -82,6 +82,14 @@ class Ready(Message):
     problem: str | None
 
 
+class Check(Message):
+    """Try the scratch location again."""
+
+
+class Checked(Message):
+    problem: str | None
+
+
 class Compile(Message):
     """The payload is an encoded `Source`."""
 
@@ -101,5 +109,5 @@ class CompileFailed(Message):
     error: Failure
 
 
-decode_to_compiler = Decoder(Compile)
-decode_from_compiler = Decoder(Ready | Compiled | CompileFailed)
+decode_to_compiler = Decoder(Compile | Check)
+decode_from_compiler = Decoder(Ready | Checked | Compiled | CompileFailed)

@@ -122,7 +122,8 @@ class Registry:
             self._place()
             self._changed = False
             workers = [member.info for member in self._members.values()]
-            census = mem.Census(workers, self._free(), list(self._fenced.values()))
+            fenced = list(self._fenced.values())
+            census = mem.Census(workers, self._free(), fenced, list(self._leased()))
             self.outbox += [(peer, census) for peer in (*self._watchers, *self._tenants)]
 
     def _join(self, member: _Member) -> None:

@@ -16,10 +16,20 @@ class History:
         self.losses: Counter[int] = Counter()
         self.placements: Counter[int] = Counter()
         self.recoveries = Histogram()
+        self.causes: dict[int, str] = {}
+        """Why each slice that is lost now was lost."""
+        self.obstacles: dict[int, str] = {}
+        """Why the proxy could not use the workers that a slice was last given."""
         self._lost_at: dict[int, float] = {}
+
+    @property
+    def dropped(self) -> int:
+        return self.losses.total() + self.placements.total() - len(self.events)
 
     def placed(self, index: int, physical: int) -> None:
         self.placements[index] += 1
+        self.causes.pop(index, None)
+        self.obstacles.pop(index, None)
         text = f"on physical slice {physical}"
         if index in self._lost_at:
             seconds = time.monotonic() - self._lost_at.pop(index)
@@ -29,6 +39,7 @@ class History:
 
     def lost(self, index: int, reason: str) -> None:
         self.losses[index] += 1
+        self.causes[index] = reason
         self._lost_at[index] = time.monotonic()
         self._note("lost", index, reason)
 

@@ -2,12 +2,24 @@
 
 import http.client
 import json
+import os
 from typing import Any
 
 from byways.errors import BywaysError
-from byways.link.address import Address
+from byways.link.address import PROXY_PORT, Address
 
 _TIMEOUT_SECONDS = 10.0
+
+
+class RefusedError(BywaysError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def target_address(target: str | None) -> Address:
+    """The proxy that a user means: this one, the one that JAX is pointed at, or `byways up`'s."""
+    return Address.parse(target or os.environ.get("JAX_BACKEND_TARGET") or "127.0.0.1", PROXY_PORT)
 
 
 def call(target: Address, token: str | None, path: str, body: Any = None) -> dict[str, Any]:
@@ -35,5 +47,6 @@ def call(target: Address, token: str | None, path: str, body: Any = None) -> dic
     if not isinstance(content, dict):
         raise BywaysError(f"what listens at {target} is not a Byways proxy: check the port")
     if response.status != http.client.OK:
-        raise BywaysError(content.get("error", f"{target} answered {response.status}"))
+        text = content.get("error", f"{target} answered {response.status}")
+        raise RefusedError(text, response.status)
     return content

@@ -1,9 +1,21 @@
 """The cluster's status, for a terminal."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
+from byways.events import printable
 from byways.topology import plural
+
+_LAST_EVENTS = 8
+
+
+def format_seconds(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} µs"
 
 
 def format_bytes(count: int | None) -> str:
@@ -52,10 +64,71 @@ def render_status(status: dict[str, Any]) -> str:
         ] or [(index, state, "-", "-", "-", "-", "-")]
     rows += [("-", "spare", w["host"], "-", w["address"], w["pid"], "-") for w in status["spares"]]
     lines += ["", table(rows)]
-    if reasons := [slice_["reason"] for slice_ in slices if slice_["reason"]]:
-        lines += ["", *reasons]
-    if clients := [
-        (c["address"], c["state"], c["arrays"], c["requests"]) for c in status["clients"]
-    ]:
-        lines += ["", table([("CLIENT", "STATE", "ARRAYS", "REQUESTS"), *clients])]
-    return "\n".join(lines)
+    for slice_ in slices:
+        lines += ["", slice_["reason"]] if slice_["reason"] else []
+        if slice_["waiting_for"]:
+            lines += ["", f"Slice {slice_['index']} is waiting for {slice_['waiting_for']}."]
+    lines += _section(
+        ("CLIENT", "ADDRESS", "STATE", "ARRAYS", "REQUESTS", "MEMORY"),
+        [
+            (
+                "-" if client["number"] is None else client["number"],
+                *(client[name] for name in ("address", "state", "arrays", "requests")),
+                format_bytes(client["bytes_in_use"]),
+            )
+            for client in status["clients"]
+        ],
+    )
+    lines += _section(("PROGRAM", "CLIENT", "SLICES", "FOR", "QUEUED", "STATE"), _work(status))
+    if status["page_url"]:
+        lines += ["", f"Status page: {status['page_url']}"]
+    return "\n".join(map(printable, "\n".join(lines).split("\n")))
+
+
+def _section(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    return ["", table([heads, *rows])] if rows else []
+
+
+def _work(status: dict[str, Any]) -> list[Sequence[object]]:
+    programs: list[Sequence[object]] = [
+        (
+            printable(work["program"] or "(not yet sent)"),
+            work["client"],
+            ",".join(map(str, work["slices"])),
+            format_seconds(work["seconds"]),
+            work["queued"],
+            f"waiting for {work['waiting_for']}" if work["waiting_for"] else "running",
+        )
+        for work in status["work"]
+    ]
+    ages = map(format_seconds, status["compiler"]["under_way"])
+    return programs + [("(a compilation)", "-", "-", age, "-", "running") for age in ages]
+
+
+def render_activity(status: dict[str, Any], before: dict[str, Any] | None) -> str:
+    """What `--watch` adds: the dispatch rate since `before`, latencies, and the last events."""
+    rate = "-"
+    if before is not None and before["proxy"] == status["proxy"]:
+        calls, seconds = (status[name] - before[name] for name in ("dispatches", "time"))
+        rate = f"{calls / seconds:,.0f}"
+    latencies = [
+        (name.replace("_", " "), each["count"], *map(format_seconds, (each["median"], each["p99"])))
+        for name, each in status["latencies"].items()
+        if each["count"]
+    ]
+    events = [
+        (
+            time.strftime("%H:%M:%S", time.localtime(event["time"])),
+            event["slice"],
+            event["event"],
+            printable(event["detail"]),
+        )
+        for event in reversed(status["events"][-_LAST_EVENTS:])
+    ]
+    return "\n".join(
+        [
+            f"{rate} calls a second, {status['dispatches']:,} in all",
+            *_section(("LATENCY", "COUNT", "MEDIAN", "P99"), latencies),
+            *_section(("TIME", "SLICE", "EVENT", ""), events),
+        ]
+    )

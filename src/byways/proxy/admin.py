@@ -59,6 +59,8 @@ class Admin:
                 return Response(text_format, exposition.CONTENT_TYPE)
             case "GET", "/reach":
                 return Response.json(await try_links(self._proxy.fleet))
+            case "GET", "/scratch":
+                return Response.json({"problem": await self._compiler.check_scratch()})
             case "POST", "/chaos":
                 return Response.json(self._chaos(request.json()))
         raise refusal(f"there is no route {request.method} {request.path}", Code.UNIMPLEMENTED)

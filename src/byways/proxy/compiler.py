@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _CACHE_BYTES = 64 << 20
 _INLINE_BYTES = 1 << 20
+_CHECK_SECONDS = 7.0
 
 Callback = Callable[[Program | Failure], None]
 
@@ -52,7 +53,7 @@ def _size(program: Program) -> int:
 
 class CompilerProcess:
     def __init__(self, settings: programs.Settings) -> None:
-        self._settings = settings
+        self.settings = settings
         self.counts: Counter[programs.Origin] = Counter()
         """Programs so far, by where they came from. Those found in memory do not count."""
         self.times = {origin: Histogram() for origin in programs.Origin}
@@ -61,6 +62,7 @@ class CompilerProcess:
         self._jobs: dict[bytes, _Job] = {}
         self._running: dict[int, _Job] = {}
         self._count = 0
+        self._checks: list[asyncio.Future[str | None]] = []
         self._cache: OrderedDict[bytes, Program] = OrderedDict()
         self._cached_bytes = 0
         self._problem: str | None = None
@@ -85,10 +87,10 @@ class CompilerProcess:
 
     async def _run(self) -> None:
         """Keep a compiler running. After a crash, the next one starts when there is work."""
-        settings = msgspec.json.encode(self._settings).decode()
+        settings = msgspec.json.encode(self.settings).decode()
         variables = {
             process.PARENT_VARIABLE: str(os.getpid()),
-            "XLA_FLAGS": self._settings.xla_flags,
+            "XLA_FLAGS": self.settings.xla_flags,
         }
         while await self._wanted.wait():
             ours, theirs = socket.socketpair()
@@ -116,7 +118,7 @@ class CompilerProcess:
                 raise BywaysError(
                     self._problem
                     or f"the compiler could not start with the XLA flags "
-                    f"{self._settings.xla_flags!r}: XLA's own message is in the proxy's log"
+                    f"{self.settings.xla_flags!r}: XLA's own message is in the proxy's log"
                 )
             self._crashed(child.returncode)
 
@@ -135,6 +137,15 @@ class CompilerProcess:
     def ages(self) -> list[float]:
         """Seconds since each program that is not ready yet was asked for."""
         return [time.monotonic() - job.began for job in self._jobs.values()]
+
+    async def check_scratch(self) -> str | None:
+        """What keeps the compiler from writing to the scratch location now, if anything."""
+        if self._link is None:
+            return None
+        self._checks.append(answer := asyncio.get_running_loop().create_future())
+        self._link.send(programs.Check())
+        await asyncio.wait([answer], timeout=_CHECK_SECONDS)
+        return answer.result() if answer.done() else f"no answer in {_CHECK_SECONDS:g} s"
 
     def compile(self, source: programs.Source, callback: Callback) -> None:
         if len(source.module) <= _INLINE_BYTES:
@@ -165,6 +176,10 @@ class CompilerProcess:
         for message in messages:
             if isinstance(message, programs.Ready):
                 self._ready(message.problem)
+                continue
+            if isinstance(message, programs.Checked):
+                while self._checks:
+                    self._checks.pop().set_result(message.problem)
                 continue
             job = self._running.pop(message.job)
             if isinstance(message, programs.CompileFailed):

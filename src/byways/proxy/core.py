@@ -24,6 +24,7 @@ from byways.topology import Topology, plural
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 5.0
+_REMEDY = "Go on without it, or wait until `byways status` shows it ready, and restore a checkpoint"
 
 
 @dataclass(frozen=True)
@@ -222,7 +223,7 @@ class Proxy:
     def _fail_slice(self, index: int, reason: str) -> None:
         devices = [d.id for d in self.fleet.topology.devices if d.slice == index]
         error = Failure.data_loss(
-            f"slice {index} (devices {devices[0]}-{devices[-1]}) is unplaced: {reason}"
+            f"slice {index} (devices {devices[0]}-{devices[-1]}) is unplaced: {reason}. {_REMEDY}"
         )
         self.fleet.lose(index, error)
         for session in self.sessions.values():

@@ -1,5 +1,6 @@
 """A compiled program, bound to a list of devices, and the launching of it."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -85,7 +86,7 @@ class XlaExecutable:
                 )
             )
             array = scope.table.describe(dtype, shape, read_sharding(sharding), slot.order)
-            self._results.append(array)
+            self._results.append(dataclasses.replace(array, program=self.name))
 
     def donated(self, arguments: list[int], kept: list[int]) -> list[int]:
         return [
@@ -98,7 +99,7 @@ class XlaExecutable:
         scope = self._scope
         table, fleet = scope.table, scope.fleet
         if self.place.mask & fleet.lost_mask and (loss := fleet.loss_at(self.place)):
-            raise FailureError(loss)
+            raise FailureError(loss.met_by(self.name))
         given = list(map(table.entries.get, arguments))
         if given != self._accepted:
             self._check(arguments, given)

@@ -115,6 +115,7 @@ def copy_to_host(scope: Scope, op: Op, request: pb.CopyToHostRequest) -> None:
         if isinstance(answer, Failure) or answer.data is not None:
             fleet.post_later([seat], ins.Free(scope.session, [staged]))
         if isinstance(answer, Failure):
+            answer = answer.met_by(array.program)
             if promised:
                 return scope.downloads.offer(buffer_handle, answer)
             return scope.channel.reply(op, answer)
@@ -136,12 +137,13 @@ def check_ready(scope: Scope, op: Op, request: pb.CheckValueReadyRequest) -> Non
     if not by_place:
         return scope.channel.reply(op)
     by_host: dict[int, list[int]] = {}
+    program = scope.table.get(request.value_handles[0]).program if len(by_place) == 1 else None
     for place, handles in by_place.items():
         for host in place.hosts:
             by_host.setdefault(host, []).extend(handles)
 
     def answered(answer: ins.Done | Failure) -> None:
-        scope.channel.reply(op, answer if isinstance(answer, Failure) else None)
+        scope.channel.reply(op, answer.met_by(program) if isinstance(answer, Failure) else None)
 
     seats = [scope.fleet.seats[host] for host in by_host]
     token = scope.fleet.ask(seats, scope.session, answered)

@@ -1,6 +1,7 @@
 """Getting slices from the resource manager, and keeping links to their workers."""
 
 import asyncio
+import contextlib
 import functools
 import itertools
 import logging
@@ -105,6 +106,9 @@ class Placement:
             await asyncio.sleep(_RETRY_SECONDS)
             waited += min(loop.time() - started, 2 * _DIAL_SECONDS)
 
+    def attaching(self, index: int) -> bool:
+        return any(holding.lease.virtual == index for holding in self._holdings.values())
+
     def tick(self, elapsed: float) -> None:
         """The manager may hear a worker that we cannot, or be away itself."""
         for holding in [holding for holding in self._holdings.values() if holding.placed]:
@@ -138,6 +142,7 @@ class Placement:
                 logger.warning(
                     "cannot use %s at %s for slice %d: %s", wire, address, lease.virtual, text
                 )
+                self.history.obstacles[lease.virtual] = f"{wire} at {address} ({text})"
                 return self._drop(holding, text)
         holding.placed = True
         self.history.placed(lease.virtual, lease.physical)
@@ -192,6 +197,8 @@ class Placement:
         for wire in holding.wires:
             for link in wire.links:
                 link.close()
+        with contextlib.suppress(ValueError):  # The next census may be a while.
+            self.census.leased.remove(holding.lease.physical)
         if self.manager is not None:
             self.manager.send(mem.Release(holding.lease.id))
         if holding.placed:

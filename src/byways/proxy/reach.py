@@ -21,6 +21,7 @@ def describe_worker(info: WorkerInfo) -> dict[str, Any]:
         "pid": info.pid,
         "hostname": info.hostname,
         "address": str(info.address),
+        "jaxlib": info.jaxlib,
     }
 
 

@@ -7,12 +7,14 @@ import time
 from typing import Any
 
 from byways import __version__
+from byways.ifrt.versions import PROTOCOLS, own_jaxlib
 from byways.link.programs import Origin
 from byways.link.readings import Histogram, Timed
 from byways.proxy.compiler import CompilerProcess
 from byways.proxy.core import Proxy
 from byways.proxy.placement import Placement
 from byways.proxy.reach import describe_worker
+from byways.proxy.shortage import explain_wait
 from byways.proxy.survey import Findings
 from byways.proxy.work import list_work
 
@@ -30,6 +32,8 @@ class Status:
         return {
             "format": STATUS_FORMAT,
             "version": __version__,
+            "jaxlib": own_jaxlib(),
+            "protocols": [PROTOCOLS[0], PROTOCOLS[-1]],
             "time": time.time(),
             "proxy": {
                 "pid": os.getpid(),
@@ -38,6 +42,8 @@ class Status:
             },
             "resource_manager": {"connected": self._placement.manager is not None},
             "elastic_slices": proxy.policy.elastic_slices,
+            "max_clients": proxy.policy.max_clients,
+            "scratch": self._compiler.settings.scratch,
             "slices": [
                 {
                     "index": index,
@@ -45,7 +51,9 @@ class Status:
                     "hosts": shape.hosts,
                     "devices_per_host": shape.devices,
                     "reason": slice_.loss.message if slice_.loss else None,
+                    "loss": history.causes.get(index),
                     "losses": history.losses[index],
+                    **self._wait(index, held),
                 }
                 for index, (slice_, shape) in enumerate(
                     zip(fleet.slices, fleet.topology.shapes, strict=True)
@@ -59,6 +67,7 @@ class Status:
                     "state": "connected" if session.admitted else "waiting",
                     "arrays": len(session.scope.table.entries),
                     "requests": session.requests,
+                    "jaxlib": list(session.scope.jaxlib.names),
                     "number": proxy.slots.get(session),
                     "bytes_in_use": findings.by_session[session.scope.session],
                     "held_back": session.scope.throttle.full,
@@ -76,7 +85,21 @@ class Status:
                 for name, histogram in self._latencies().items()
             },
             "events": list(history.events),
+            "events_dropped": history.dropped,
         }
+
+    def _wait(self, index: int, held: set[int]) -> dict[str, str | None]:
+        fleet, placement = self._proxy.fleet, self._placement
+        if fleet.slices[index].lease is not None:
+            return {"shortage": None, "waiting_for": None}
+        shape, attaching = fleet.topology.shapes[index], placement.attaching(index)
+        shortage, text = explain_wait(shape, placement.census, held, attaching)
+        if placement.manager is None:
+            shortage, text = "manager", "the resource manager"
+        elif shortage == "placing" and index in placement.history.obstacles:
+            obstacle = placement.history.obstacles[index]
+            shortage, text = "unreachable", f"the proxy to reach {obstacle}"
+        return {"shortage": shortage, "waiting_for": text}
 
     def _workers(self, findings: Findings) -> list[dict[str, Any]]:
         fleet, workers = self._proxy.fleet, []

@@ -26,6 +26,8 @@ class Array:
     place: Place
     shard_shapes: tuple[Shape, ...]
     order: Order
+    program: str | None = None
+    """The name of the program that made it."""
 
     def shard_bytes(self, index: int) -> int:
         return math.prod(self.shard_shapes[index]) * self.dtype.itemsize
@@ -111,12 +113,12 @@ class Table:
             self._fleet.post_later(self._fleet.seats_of(place), ins.Free(self._session, dropped))
 
     def lose(self, index: int, error: Failure) -> None:
-        doomed = [
-            handle
-            for handle, entry in self.entries.items()
-            if type(entry) is Array and entry.place.mask >> index & 1
-        ]
-        self.drop(doomed, error)
+        doomed: dict[str | None, list[int]] = {}
+        for handle, entry in self.entries.items():
+            if type(entry) is Array and entry.place.mask >> index & 1:
+                doomed.setdefault(entry.program, []).append(handle)
+        for program, handles in doomed.items():
+            self.drop(handles, error.met_by(program))
 
     def close(self) -> None:
         self.drop(list(self.entries), None, free=False)

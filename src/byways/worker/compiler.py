@@ -6,6 +6,7 @@ in hand. The cache under `--scratch` is kept here too, so that the proxy never w
 
 import contextlib
 import os
+import re
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,16 +14,17 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 
 from byways import process
-from byways.errors import Failure
 from byways.link import programs
 from byways.link.blocking import Link
 from byways.link.frames import encode
 from byways.link.programs import Binary, Description, Origin, Settings, Source
 from byways.worker.platforms import load_platform
+from byways.worker.remedies import explain
 from byways.worker.storage.program_cache import Entry, ProgramCache
 from byways.worker.storage.stores import failure_of
 
 _THREADS = 8
+_NAME = re.compile(rb"(?:jit|pmap)_[\w.]{1,200}(?=\0)")  # A module's name comes before its parts'.
 _LOAD_FAILED = (
     "cannot load the executable, which must have been compiled for this platform and kind of "
     "processor, by the jaxlib that the cluster has"
@@ -36,14 +38,17 @@ class Compiler:
 
         self._flags, self._key = sources.Flags(bool(settings.xla_flags)), sources.cache_key
         self._cache: ProgramCache | None = None
-        self.problem: str | None = None
-        if settings.scratch is not None:
+        self._settings = settings
+
+    def check_scratch(self) -> str | None:
+        if (scratch := self._settings.scratch) is not None:
             try:
-                self._cache = ProgramCache(settings.scratch, settings.cache_bytes)
+                self._cache = self._cache or ProgramCache(scratch, self._settings.cache_bytes)
                 self._cache.check()
             except Exception as error:
                 cause = failure_of(error, "writing failed").message
-                self.problem = f"cannot use --scratch {settings.scratch}: {cause}"
+                return f"cannot use --scratch {scratch}: {cause}"
+        return None
 
     def compile(self, source: Source) -> tuple[Binary, Description, Origin]:
         platform, cache = self._platform, self._cache
@@ -70,11 +75,14 @@ def _answer(compiler: Compiler, link: Link, job: int, payload: bytes) -> None:
     context = "compilation failed"
     try:
         source = msgspec.msgpack.decode(payload, type=Source)
-        context = _LOAD_FAILED if source.compiled else context
+        if source.compiled:
+            context = _LOAD_FAILED
+        elif name := _NAME.search(source.module):
+            context = f"compilation failed for {name[0].decode()}"
         binary, description, origin = compiler.compile(source)
         link.send(programs.Compiled(job, description, origin), payload=encode(binary))
     except Exception as error:
-        link.send(programs.CompileFailed(job, Failure.from_exception(error, context)))
+        link.send(programs.CompileFailed(job, explain(error, context, running=False)))
 
 
 def main() -> None:
@@ -83,10 +91,13 @@ def main() -> None:
     compiler = Compiler(msgspec.json.decode(sys.argv[2], type=Settings))
     pool = ThreadPoolExecutor(_THREADS, "compile")
     with contextlib.suppress(OSError):
-        link.send(programs.Ready(compiler.problem))
+        link.send(programs.Ready(compiler.check_scratch()))
         while True:
             (request,) = link.receive(programs.decode_to_compiler)
-            pool.submit(_answer, compiler, link, request.job, link.read(link.payload_size))
+            if isinstance(request, programs.Check):
+                pool.submit(lambda: link.send(programs.Checked(compiler.check_scratch())))
+            else:
+                pool.submit(_answer, compiler, link, request.job, link.read(link.payload_size))
     os._exit(0)  # The proxy is gone, and XLA cannot be interrupted.
 
 

@@ -17,6 +17,7 @@ from byways.worker.blocks import Block
 from byways.worker.formation import Formation, Host
 from byways.worker.platforms import Loaded
 from byways.worker.programs import Run
+from byways.worker.remedies import explain
 
 
 class _Phase(enum.Enum):
@@ -132,7 +133,7 @@ class Lane:
 
     def _failure(self, run: Run, error: Exception) -> Failure:
         name = run.program.signature.name
-        return Failure.from_exception(error, f"{name} failed on {self._host.name}")
+        return explain(error, f"{name} failed on {self._host.name}")
 
     def _halt_if_due(self, formation: Formation) -> None:
         if formation.halt_at is None or formation.stopped or self._phase is _Phase.FINISHING:
@@ -185,13 +186,13 @@ class Lane:
         try:
             runner = formation.listen()
         except Exception as error:
-            failure = Failure.from_exception(error, context)
+            failure = explain(error, context)
         failure = self._vote(formation, failure)
         if failure is None:
             try:
                 runner.connect()
             except Exception as error:
-                return Failure.from_exception(error, context)
+                return explain(error, context)
             formation.formed = True
         return failure
 

@@ -13,6 +13,7 @@ import time
 from dataclasses import dataclass
 
 from byways.errors import BywaysError
+from byways.ifrt.versions import own_jaxlib
 from byways.link import instructions as ins
 from byways.link import membership as mem
 from byways.link.address import Address, tune
@@ -120,6 +121,7 @@ class Worker:
             socket.gethostname(),
             os.getpid(),
             config.device_memory,
+            own_jaxlib(),
         )
         try:
             with self._lock:

@@ -48,7 +48,8 @@ class ProgramCache:
 
     def check(self) -> None:
         probe(self._programs)
-        self._trim()
+        with self._lock:
+            self._trim()
 
     def get(self, key: str) -> Entry | None:
         if time.monotonic() < self._resting_until:

@@ -1,0 +1,44 @@
+import argparse
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+from byways.link.address import PROXY_PORT
+from byways.link.secret import TOKEN_VARIABLE, read_credential
+from byways.observe.doctor import examine
+from byways.observe.doctor.findings import any_problem
+from byways.observe.remote import target_address
+
+_JSON_FORMAT = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    about = f"the proxy (default: $JAX_BACKEND_TARGET, or 127.0.0.1:{PROXY_PORT})"
+    add("proxy", nargs="?", metavar="TARGET", help=about)
+    add("--target", help=argparse.SUPPRESS)  # As `byways status` spells it.
+    add("--token-file", metavar="PATH", help=f"default: ${TOKEN_VARIABLE}")
+    add("--python", default=sys.executable, metavar="PATH", help="the client's (default: this one)")
+    add(
+        "--script",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="a program or notebook to search for variables that are set after importing jax",
+    )
+    add("--json", action="store_true", help="print JSON, for programs")
+
+
+def run(options: argparse.Namespace) -> int:
+    target = target_address(options.proxy or options.target)
+    token, findings = read_credential(options.token_file, TOKEN_VARIABLE), []
+    for finding in examine(target, token, options.python, options.script):
+        findings.append(finding)
+        if not options.json:
+            print(finding, flush=True)
+    if options.json:
+        listed = [dataclasses.asdict(finding) for finding in findings]
+        print(json.dumps({"format": _JSON_FORMAT, "findings": listed}, indent=2))
+    return int(any_problem(findings))

@@ -1,0 +1,40 @@
+"""Why a virtual slice has no workers, as far as the resource manager's census tells."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from byways.link.membership import Census, WorkerInfo
+from byways.topology import SliceShape, plural
+
+_MAX_LISTED = 8
+
+
+def explain_wait(
+    shape: SliceShape, census: Census, held: Collection[int], attaching: bool
+) -> tuple[str, str]:
+    """A word for the cause, and what the slice waits for. `held` are this proxy's own slices."""
+    others: dict[int, list[WorkerInfo]] = defaultdict(list)
+    for worker in census.workers:
+        if worker.slice not in held:
+            others[worker.slice].append(worker)
+    fitting = {index: members for index, members in others.items() if members[0].shape == shape}
+    if attaching or any(
+        len(members) == shape.hosts and index not in census.leased
+        for index, members in fitting.items()
+    ):
+        return "placing", "the resource manager to place it"
+    for index, members in fitting.items():
+        if absent := sorted(set(range(shape.hosts)) - {worker.host for worker in members}):
+            hosts = ", ".join(map(str, absent[:_MAX_LISTED])) + ", ..." * (
+                len(absent) > _MAX_LISTED
+            )
+            return "incomplete", f"host{'s' * (len(absent) > 1)} {hosts} of physical slice {index}"
+    if fitting:
+        return (
+            "taken",
+            f"a free slice: other proxies hold {plural(len(fitting), 'slice')} of its shape",
+        )
+    if others:
+        shapes = sorted({str(members[0].shape) for members in others.values()})
+        return "shape", f"a slice of {shape}: the other workers form slices of {', '.join(shapes)}"
+    return "absent", "workers to join the resource manager"

@@ -1,0 +1,141 @@
+"""The status page, in headless Chromium. `BYWAYS_SCREENSHOT=docs/status.png` keeps a picture."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from selenium import webdriver
+
+from support import assert_lost, endless, sharded, slice_devices, wait_until, worker_pid
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("chromium") and shutil.which("chromedriver")),
+    reason="needs Debian's chromium and chromium-driver",
+)
+FLAGS = [
+    "--headless",
+    "--no-sandbox",
+    "--window-size=1280,1260",
+    "--disable-background-networking",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+
+class Browser(webdriver.Chrome):
+    def text(self, name):
+        return self.execute_script("return document.getElementById(arguments[0])?.innerText", name)
+
+    def wait_for(self, name, words):
+        wait_until(lambda: words in (self.text(name) or ""), f"{words!r} in #{name}")
+
+    def count(self, selector):
+        return self.execute_script(
+            "return document.querySelectorAll(arguments[0]).length", selector
+        )
+
+
+@pytest.fixture(scope="module")
+def browser():
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+    for flag in FLAGS:
+        options.add_argument(flag)
+    with Browser(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver
+
+
+@contextlib.contextmanager
+def training(devices):
+    def train():
+        x = jax.device_put(np.ones((2048, 1024), np.float32), sharded(devices, "x"))
+        while not done.is_set():
+            x = train_step(x)
+            assert float(x[0, 0]) == 1
+
+    @jax.jit
+    def train_step(x):
+        return x / x.mean()
+
+    done, thread = threading.Event(), threading.Thread(target=train)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_the_page_follows_a_loss_and_a_return(start_cluster, browser):
+    cluster = start_cluster(3, 2, 2, elastic_slices=1, device_memory="32MiB")
+    url = cluster.status()["page_url"]
+    browser.get(url)
+    browser.wait_for("health", "3 of 3 slices ready")
+    browser.wait_for("clients", "No client")
+
+    x = jax.device_put(np.ones(6 << 20, np.float32), sharded(slice_devices(1), "x"))
+    copies = [jax.device_put(x, sharded(slice_devices(n), "x")) for n in (0, 2)]
+    jax.device_put(x.addressable_shards[0].data, slice_devices(1)[3]).block_until_ready()
+    browser.wait_for("slice-1", "12.0 MiB")
+    browser.wait_for("clients", "72.0 MiB")
+
+    with training(slice_devices(0)):
+        os.kill(worker_pid(cluster, 2), signal.SIGKILL)
+        browser.wait_for("events", "after its loss")
+        assert_lost(copies[1], 2)
+        stuck = endless(slice_devices(2))(np.ones(4))
+        late = jax.jit(jnp.negative)(jax.device_put(stuck, sharded(slice_devices(2)[::-1], "x")))
+        browser.wait_for("work", "waiting for argument 0")
+        assert "jit_loop" in browser.text("work") and not late.is_ready()
+
+        os.kill(cluster.pids["rm"], signal.SIGSTOP)  # So that the slice stays lost for a look.
+        os.kill(worker_pid(cluster, 1, 1), signal.SIGKILL)
+        browser.wait_for("slice-1", "Lost because host 1")
+        assert browser.text("health") == "2 of 3 slices ready"
+        assert browser.count("#timeline rect.lost") == 2
+        assert "none yet" not in browser.text("plots") and browser.count("#plots rect.bar") >= 7
+        if path := os.environ.get("BYWAYS_SCREENSHOT"):
+            browser.find_element("tag name", "body").screenshot(path)
+        os.kill(cluster.pids["rm"], signal.SIGCONT)
+        browser.wait_for("health", "3 of 3 slices ready")
+
+    assert browser.get_log("browser") == []
+    events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
+    asked = [e["params"]["request"] for e in events if e["method"] == "Network.requestWillBeSent"]
+    asked = [request for request in asked if request["url"].startswith("http")]
+    assert asked and all(r["url"].startswith(url) and r["method"] == "GET" for r in asked)
+    cluster.stop()
+    browser.wait_for("trouble", "does not answer")
+
+
+def test_a_token_is_asked_for_and_names_stay_text(start_cluster, browser, processes):
+    token, markup = "a-token-of-some-length", "<img src=x onerror=alert(1)>"
+    cluster = start_cluster(token=token, activate=False)
+    script = f"""
+    from jax.experimental import colocated_python
+    def nap(x):
+        time.sleep(600)
+    nap.__name__ = nap.__qualname__ = {markup!r}
+    x = jax.device_put(1)
+    spec = jax.ShapeDtypeStruct((), x.dtype, sharding=x.sharding)
+    call = colocated_python.colocated_python(nap).specialize(out_specs_fn=lambda _: spec)
+    call(jax.device_put(x, jax.devices()[0])).block_until_ready()
+    """
+    processes.client(cluster.env | {"BYWAYS_PLUGIN": "1"}, script)
+    browser.get(cluster.status()["page_url"])
+    browser.wait_for("health", "needs a token")
+    field = browser.find_element("id", "token")
+    field.send_keys("wrong\n")
+    browser.wait_for("trouble", "not this proxy's token")
+    field.clear()
+    field.send_keys(f"{token}\n")
+    browser.wait_for("work", markup)
+    assert browser.count("img") == 0 and token not in browser.current_url
