@@ -6,6 +6,7 @@ import logging
 import os
 import resource
 import signal
+import sys
 from collections.abc import Iterator
 
 from byways import events
@@ -17,6 +18,7 @@ _PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK = 29, 30
 _PR_SET_CHILD_SUBREAPER = 36
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _TIMER_SLACK_NS = 1_000_000
+_inherited: dict[str, str] = {}
 
 
 def configure_logging(role: str, level: str) -> None:
@@ -43,9 +45,16 @@ def end_with_parent(signum: int = signal.SIGKILL) -> None:
     """
     parent = os.environ.pop(PARENT_VARIABLE, None)
     if parent is not None:
+        _inherited[PARENT_VARIABLE] = parent
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signum), 0, 0, 0)
         if os.getppid() != int(parent):
             os.kill(os.getpid(), signum)
+
+
+def start_again(flag: str) -> None:
+    """Become a new process with the same id and command, whatever our threads are doing."""
+    command = [word for word in sys.orig_argv if word != flag]
+    os.execve(sys.executable, [*command, flag], os.environ | _inherited)
 
 
 @contextlib.contextmanager

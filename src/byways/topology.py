@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -98,12 +98,12 @@ def choose_shape(hosts: int | None, devices: int | None, topology: str | None) -
     return parse_topology(topology)
 
 
-def stand_in_notice(topology: str | None) -> str | None:
-    """What to tell a user who named accelerators and gets CPU devices."""
+def stand_in_notice(topology: str | None, platform: str = "cpu") -> str | None:
+    """What to tell a user who named accelerators and gets other devices."""
     if topology is None or topology.strip().lower().startswith("cpu"):
         return None
-    shape = parse_topology(topology)
-    return f"CPU devices stand in for {topology}: each slice is {shape}, and no TPU is used"
+    shape, kind = parse_topology(topology), platform.upper()
+    return f"{kind} devices stand in for {topology}: each slice is {shape}, and no TPU is used"
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +119,7 @@ class VirtualDevice:
 class Topology:
     """The devices that a proxy's clients see, numbered from 0 by slice and then by host."""
 
-    def __init__(self, shapes: Sequence[SliceShape]) -> None:
+    def __init__(self, shapes: Sequence[SliceShape], accelerators: bool = False) -> None:
         check_count("slices", len(shapes), 1, MAX_SLICES)
         total = sum(shape.hosts * shape.devices for shape in shapes)
         check_count("the number of devices in all slices", total, 1, MAX_TOTAL_DEVICES)
@@ -134,3 +134,9 @@ class Topology:
                     device = VirtualDevice(len(self.devices), index, host, first + host, local)
                     self.devices.append(device)
             first += shape.hosts
+        self.devices_per_host = [shape.devices for shape in shapes for _ in range(shape.hosts)]
+        self.first_cpu = total if accelerators else 0
+        """Each accelerator has a CPU device beside it, for colocated Python. They come last."""
+        self.all_devices = self.devices + [
+            replace(device, id=total + device.id) for device in self.devices[: self.first_cpu]
+        ]

@@ -26,9 +26,11 @@ ROOTS = {
     "HostBufferRequest": PROXY + "GrpcHostBufferLookupRequest",
     "HostBufferChunk": PROXY + "GrpcHostBufferStoreRequest",
     "HloModule": ".xla.HloModuleProto",
+    "GlobalTopology": ".xla.GlobalTopologyProto",
     **{
         name: f".xla.coordination.{name}"
-        for name in ("InsertKeyValueRequest", "GetKeyValueRequest", "GetKeyValueResponse")
+        for method in ("GetKeyValue", "GetAliveTasks", "WatchTasks")
+        for name in (f"{method}Request", f"{method}Response", "InsertKeyValueRequest")
     },
     **{
         name: f"{IFRT}{name}Proto"

@@ -116,8 +116,10 @@ def test_an_unreduced_array_moves_to_local_devices_shard_by_shard(devices):
         mesh = jax.sharding.Mesh(np.array(devices), "x", (jax.sharding.AxisType.Explicit,))
         return jax.NamedSharding(mesh, jax.P(unreduced={"x"}))
 
-    parts = [jax.device_put(BASE * n, device) for n, device in enumerate(devices[1:3])]
-    x = jax.make_array_from_single_device_arrays(BASE.shape, unreduced_over(devices[1:3]), parts)
+    unreduced = unreduced_over(devices[1:3])
+    rows = jax.device_put(BASE, unreduced.update(spec=jax.P("x")))
+    x = jnp.dot(rows.T, rows, out_sharding=unreduced)
     local = jax.device_put(x, unreduced_over(jax.devices("cpu")[:2]))
     assert [shard.device for shard in local.addressable_shards] == jax.devices("cpu")[:2]
-    np.testing.assert_array_equal([s.data for s in local.addressable_shards], [BASE * 0, BASE])
+    for shard, half in zip(local.addressable_shards, np.split(BASE, 2), strict=True):
+        np.testing.assert_array_equal(shard.data, half.T @ half)

@@ -6,6 +6,7 @@ import re
 
 from byways.errors import BywaysError
 from byways.launch.spec import parse_size
+from byways.link.hardware import CPU
 from byways.link.locations import read_scratch
 from byways.link.programs import DEFAULT_CACHE_BYTES, Settings
 
@@ -36,10 +37,11 @@ def _quoted(flag: str) -> str:
     return f'{name}="{escaped}"' if re.search(r"""[\s"'\\]""", value) else flag
 
 
-def settings(options: argparse.Namespace) -> Settings:
+def settings(options: argparse.Namespace, platform: str = CPU) -> Settings:
     flags = [os.environ.get("XLA_FLAGS", ""), *map(_quoted, options.xla_flags or ())]
     return Settings(
         None if options.scratch is None else read_scratch(options.scratch),
         DEFAULT_CACHE_BYTES if options.cache_size is None else parse_size(options.cache_size),
         " ".join(flags).strip(),
+        platform,
     )

@@ -112,7 +112,9 @@ def _submit(options: argparse.Namespace) -> int:
     workload = resolve(options, *layers)
     workload = _with_log_format(workload, options.log_format)
     workload.check()
-    if not workload.accelerator and (notice := stand_in_notice(workload.shape_name)):
+    if not workload.accelerator and (
+        notice := stand_in_notice(workload.shape_name, workload.platform)
+    ):
         tell(notice)
     engine = open_engine(workload)
     if options.dry_run_out:

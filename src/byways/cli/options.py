@@ -8,6 +8,7 @@ from byways.cli import compilation
 from byways.launch.spec import DEFAULT_MAX_SLICE_RESTARTS
 from byways.link import membership as mem
 from byways.link.address import MANAGER_PORT, PROXY_PORT
+from byways.link.hardware import CPU
 from byways.link.secret import SECRET_VARIABLE, TOKEN_VARIABLE, read_credential
 from byways.observe import remote
 
@@ -19,6 +20,10 @@ def add_shape(parser: Parser) -> None:
     add("--hosts", type=int, metavar="N", help="hosts in a slice (default: 1)")
     add("--devices", type=int, metavar="N", help="devices on a host (default: 1)")
     add("--topology", metavar="SHAPE", help="instead of those two: v5p-8, v6e:2x4, cpu:2x4, ...")
+
+
+def add_platform(parser: Parser) -> None:
+    parser.add_argument("--platform", default=CPU, help="the devices: cpu (the default) or cuda")
 
 
 def add_listening(parser: Parser, host: str | None, port: int | None, about: str) -> None:
@@ -67,6 +72,7 @@ def add_proxy_policy(parser: Parser, port: int) -> None:
     add = parser.add_argument
     add("--slices", type=int, metavar="N", help="slices that clients see (default: 1)")
     add_shape(parser)
+    add_platform(parser)
     add("--elastic-slices", type=int, metavar="K", help="how many may be missing (default: 0)")
     add("--min-slices", type=int, metavar="N", help="begin with this many (default: all)")
     add("--max-clients", type=int, metavar="N", help="further clients wait (default: no limit)")

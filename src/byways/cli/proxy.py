@@ -9,6 +9,7 @@ from byways.cli import options as shared
 from byways.errors import BywaysError
 from byways.launch.spec import check_timeout, elastic_limits, parse_size
 from byways.link.address import MANAGER_PORT, PROXY_PORT, Address, inherit_or_listen
+from byways.link.hardware import CPU, read_platform
 from byways.link.secret import TOKEN_VARIABLE, check_exposure, load_secret, read_credential
 from byways.proxy.access import Access, read_monitor_token
 from byways.proxy.core import Policy
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_member(parser)
 
 
-def _topology(options: argparse.Namespace) -> Topology:
+def _topology(options: argparse.Namespace, platform: str) -> Topology:
     count, spellings = options.slices, [options.topology]
     if options.virtual_slices is not None and count is not None:
         raise BywaysError("give --slices or --virtual-slices, not both")
@@ -48,15 +49,17 @@ def _topology(options: argparse.Namespace) -> Topology:
         raise BywaysError(
             "--virtual-slices names the shapes: drop --hosts, --devices and --topology"
         )
-    for notice in filter(None, map(stand_in_notice, dict.fromkeys(spellings))):
-        logger.warning(notice)
-    return Topology(shapes)
+    for spelling in dict.fromkeys(spellings):
+        if notice := stand_in_notice(spelling, platform):
+            logger.warning(notice)
+    return Topology(shapes, accelerators=platform != CPU)
 
 
 def run(options: argparse.Namespace) -> int:
     process.become_role("proxy", options.log_level)
     process.keep_freed_memory()
-    topology = _topology(options)
+    platform = read_platform(options.platform)
+    topology = _topology(options, platform)
     elastic, minimum = elastic_limits(
         len(topology.shapes), options.elastic_slices, options.min_slices
     )
@@ -68,13 +71,13 @@ def run(options: argparse.Namespace) -> int:
     check_exposure(options.listen, token, options.allow_anyone)
     config = ProxyConfig(
         topology,
-        Policy(minimum, elastic, options.batch, options.max_clients, memory),
+        Policy(minimum, elastic, options.batch, options.max_clients, memory, platform),
         Access(token, options.allow_anyone, read_monitor_token(token)),
         Address.parse(options.resource_manager, MANAGER_PORT),
         load_secret(options.secret_file),
         options.client_timeout,
         options.grace_period,
         options.startup_timeout,
-        compiler=compilation.settings(options),
+        compiler=compilation.settings(options, platform),
     )
     return uvloop.run(serve(config, inherit_or_listen(Address(options.listen, options.port))))

@@ -10,6 +10,7 @@ from byways.errors import BywaysError
 from byways.launch.spec import parse_size
 from byways.link.address import MANAGER_PORT, WORKER_PORT, Address, is_loopback, listen
 from byways.link.colocated import find_interpreter
+from byways.link.hardware import read_platform
 from byways.link.secret import load_secret
 from byways.topology import check_count, choose_shape, stand_in_notice
 from byways.worker.server import Worker, WorkerConfig
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--slice", type=int, default=0, metavar="N", help="this worker's slice (default: 0)")
     add("--host", type=int, default=0, metavar="N", help="its place in that slice (default: 0)")
     shared.add_shape(parser)
+    shared.add_platform(parser)
     shared.add_device_memory(parser)
     add("--listen", metavar="HOST", help="default: loopback if the resource manager is, else all")
     add("--port", type=int, help=f"default: {WORKER_PORT}, or any free one if that is taken")
@@ -52,7 +54,8 @@ def run(options: argparse.Namespace) -> int:
     shape = choose_shape(options.hosts, options.devices, options.topology)
     check_count("--slice", options.slice, 0, 10**6)
     check_count("--host", options.host, 0, shape.hosts - 1)
-    if notice := stand_in_notice(options.topology):
+    platform = read_platform(options.platform)
+    if notice := stand_in_notice(options.topology, platform):
         logger.warning(notice)
     manager = Address.parse(options.resource_manager, MANAGER_PORT)
     listener = _listen(options, manager)
@@ -68,6 +71,7 @@ def run(options: argparse.Namespace) -> int:
         options.grace_period,
         options.startup_timeout,
         sidecar_python=find_interpreter(options.sidecar_python or sys.executable),
+        platform=platform,
     )
     try:
         status = Worker(config, listener).run()

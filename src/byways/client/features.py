@@ -32,7 +32,7 @@ def turn_on(backend: Any, channel: Channel | None) -> None:
             _off.add(name)
             logger.warning("byways: %s are off, because %s", name, reason)
     if channel is not None and "host callbacks" in _installed:
-        internals.add_local_cpu()
+        internals.add_backends(backend)
 
 
 def _obstacle(name: str, install: Callable[[], None], lacks_channel: bool) -> str | None:

@@ -47,14 +47,15 @@ def _channel(backend: Any) -> Channel | None:
 # Host callbacks.
 
 
-def add_local_cpu() -> None:
-    """Callbacks get their arguments on the `cpu` backend, which JAX_PLATFORMS=proxy leaves out."""
-    bridge = _module("xla_bridge")
+def add_backends(backend: Any) -> None:
+    """Callbacks get their arguments on the `cpu` backend, and look GPUs up as `cuda`."""
+    bridge, named = _module("xla_bridge"), (jax.config.jax_platforms or "cpu,cuda").split(",")
     # Without the lock, someone is making a client by hand, and JAX's table must stay as it is.
-    if bridge._backend_lock.locked() and "cpu" not in (jax.config.jax_platforms or "cpu").split(
-        ","
-    ):
-        bridge._backends["cpu"] = bridge._init_backend("cpu")
+    if bridge._backend_lock.locked():
+        if "cpu" not in named:
+            bridge._backends["cpu"] = bridge._init_backend("cpu")
+        if backend.platform == "gpu" and not {"cuda", "gpu"} & set(named):
+            bridge._backends["cuda"] = backend
 
 
 def patch_callbacks() -> None:
@@ -129,6 +130,7 @@ def _barrier(tokens: Any) -> None:
 def _copying_across_backends(stock: Callable[..., Any]) -> Callable[..., Any]:
     """Callbacks mix the cluster's arrays with local ones, and jaxlib cannot copy between those."""
     shard_args = _module("interpreters.pxla").shard_args
+    single: Any = jax.sharding.make_single_device_sharding
 
     def crosses(array: Any, devices: Any) -> bool:
         source, target = array.sharding._device_assignment[0].client, devices[0].client
@@ -142,7 +144,7 @@ def _copying_across_backends(stock: Callable[..., Any]) -> Callable[..., Any]:
         shards = [  # Such an array has no one value, only its shards'.
             jax.device_put(
                 np.asarray(shard),
-                jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind),
+                single(device, memory_kind=sharding.memory_kind),
             )
             for shard, device in zip(array._arrays, devices, strict=True)
         ]

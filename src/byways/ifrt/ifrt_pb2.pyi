@@ -239,10 +239,12 @@ class OpSharding(_message.Message):
     def __init__(self, type: _Optional[int] = ..., tile_assignment_dimensions: _Optional[_Iterable[int]] = ..., tile_assignment_devices: _Optional[_Iterable[int]] = ..., replicate_on_last_tile_dim: bool = ..., last_tile_dims: _Optional[_Iterable[int]] = ..., iota_reshape_dims: _Optional[_Iterable[int]] = ..., iota_transpose_perm: _Optional[_Iterable[int]] = ..., named_sharding: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
 
 class XlaLayout(_message.Message):
-    __slots__ = ("minor_to_major",)
+    __slots__ = ("minor_to_major", "memory_space")
     MINOR_TO_MAJOR_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_SPACE_FIELD_NUMBER: _ClassVar[int]
     minor_to_major: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, minor_to_major: _Optional[_Iterable[int]] = ...) -> None: ...
+    memory_space: int
+    def __init__(self, minor_to_major: _Optional[_Iterable[int]] = ..., memory_space: _Optional[int] = ...) -> None: ...
 
 class XlaShape(_message.Message):
     __slots__ = ("element_type", "dimensions", "tuple_shapes", "layout")
@@ -435,6 +437,69 @@ class GetKeyValueResponse(_message.Message):
     KV_FIELD_NUMBER: _ClassVar[int]
     kv: KeyValue
     def __init__(self, kv: _Optional[_Union[KeyValue, _Mapping]] = ...) -> None: ...
+
+class GetAliveTasksRequest(_message.Message):
+    __slots__ = ("task_ids",)
+    TASK_IDS_FIELD_NUMBER: _ClassVar[int]
+    task_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, task_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class GetAliveTasksResponse(_message.Message):
+    __slots__ = ("alive_task_ids", "incarnations")
+    ALIVE_TASK_IDS_FIELD_NUMBER: _ClassVar[int]
+    INCARNATIONS_FIELD_NUMBER: _ClassVar[int]
+    alive_task_ids: _containers.RepeatedScalarFieldContainer[int]
+    incarnations: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, alive_task_ids: _Optional[_Iterable[int]] = ..., incarnations: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class TaskInfo(_message.Message):
+    __slots__ = ("task_id", "state", "incarnation")
+    TASK_ID_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    task_id: int
+    state: int
+    incarnation: int
+    def __init__(self, task_id: _Optional[int] = ..., state: _Optional[int] = ..., incarnation: _Optional[int] = ...) -> None: ...
+
+class WatchTasksRequest(_message.Message):
+    __slots__ = ("version_number",)
+    VERSION_NUMBER_FIELD_NUMBER: _ClassVar[int]
+    version_number: int
+    def __init__(self, version_number: _Optional[int] = ...) -> None: ...
+
+class WatchTasksResponse(_message.Message):
+    __slots__ = ("task_state", "version_number")
+    TASK_STATE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_NUMBER_FIELD_NUMBER: _ClassVar[int]
+    task_state: _containers.RepeatedCompositeFieldContainer[TaskInfo]
+    version_number: int
+    def __init__(self, task_state: _Optional[_Iterable[_Union[TaskInfo, _Mapping]]] = ..., version_number: _Optional[int] = ...) -> None: ...
+
+class LocalTopology(_message.Message):
+    __slots__ = ("process_id", "devices", "partition_index")
+    class Device(_message.Message):
+        __slots__ = ("local_device_ordinal", "global_device_id", "partition_index")
+        LOCAL_DEVICE_ORDINAL_FIELD_NUMBER: _ClassVar[int]
+        GLOBAL_DEVICE_ID_FIELD_NUMBER: _ClassVar[int]
+        PARTITION_INDEX_FIELD_NUMBER: _ClassVar[int]
+        local_device_ordinal: int
+        global_device_id: int
+        partition_index: int
+        def __init__(self, local_device_ordinal: _Optional[int] = ..., global_device_id: _Optional[int] = ..., partition_index: _Optional[int] = ...) -> None: ...
+    PROCESS_ID_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    PARTITION_INDEX_FIELD_NUMBER: _ClassVar[int]
+    process_id: int
+    devices: _containers.RepeatedCompositeFieldContainer[LocalTopology.Device]
+    partition_index: int
+    def __init__(self, process_id: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[LocalTopology.Device, _Mapping]]] = ..., partition_index: _Optional[int] = ...) -> None: ...
+
+class GlobalTopology(_message.Message):
+    __slots__ = ("processes",)
+    PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    processes: _containers.RepeatedCompositeFieldContainer[LocalTopology]
+    def __init__(self, processes: _Optional[_Iterable[_Union[LocalTopology, _Mapping]]] = ...) -> None: ...
 
 class Version(_message.Message):
     __slots__ = ("protocol_version", "ifrt_serdes_version_number")

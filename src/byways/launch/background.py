@@ -18,6 +18,7 @@ from byways import process
 from byways.errors import BywaysError
 from byways.launch.engine import Report, Status, Tunnel, now
 from byways.launch.folder import Folder, FolderEngine, Record
+from byways.launch.gpus import share_gpus
 from byways.launch.head import Head, Service
 from byways.launch.supervisor import Supervisor
 from byways.link.address import Address, listen
@@ -59,6 +60,7 @@ class LocalEngine(FolderEngine):
         return f"# {path / 'workload.json'}\n{record}\n{shlex.join(_command(path))}\n"
 
     def submit(self) -> str:
+        share_gpus(self.settings.cluster, os.environ | self.settings.env)  # Raises if too few.
         folder = self.claim(Record.of(self.settings))
         with (folder.logs / "head.log").open("ab") as log, (folder.path / "pid").open("w") as pid:
             fcntl.flock(pid, fcntl.LOCK_EX)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,10 +11,12 @@ from typing import Any, Self
 from byways import events
 from byways.client.environment import client_variables, pointed_at, quiet
 from byways.errors import BywaysError
+from byways.launch.gpus import share_gpus
 from byways.launch.spec import DEFAULT_MAX_SLICE_RESTARTS, ClusterSpec, parse_size
 from byways.launch.supervisor import Supervisor
 from byways.link.address import Address, listen
 from byways.link.colocated import find_interpreter
+from byways.link.hardware import CPU, read_platform
 from byways.link.locations import read_scratch
 from byways.link.secret import TOKEN_VARIABLE, check_credential, check_exposure
 from byways.observe import remote
@@ -44,6 +47,7 @@ class Cluster:
         devices: int | None = None,
         topology: str | None = None,
         *,
+        platform: str = CPU,
         port: int = 0,
         listen: str = "127.0.0.1",
         elastic_slices: int | None = None,
@@ -82,6 +86,7 @@ class Cluster:
             scratch=None if scratch is None else read_scratch(scratch),
             cache_size=None if cache_size is None else parse_size(cache_size),
             xla_flags=(xla_flags,) if isinstance(xla_flags, str) else tuple(xla_flags),
+            platform=read_platform(platform),
         )
         if token is not None:
             check_credential(token, "the token")
@@ -90,7 +95,7 @@ class Cluster:
         if self._log_level not in LOG_LEVELS:
             raise BywaysError(f"log_level must be one of {', '.join(LOG_LEVELS)}")
         self._log_format = events.chosen_format(log_format)
-        self._notice = stand_in_notice(topology)
+        self._notice = stand_in_notice(topology, self.spec.platform)
         self._listen, self._token, self._allow_anyone = Address(listen, port), token, allow_anyone
         self._log_dir = None if log_dir is None else Path(log_dir).absolute()
         self._activate = activate
@@ -114,6 +119,7 @@ class Cluster:
                 self._log_dir.mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 raise BywaysError(f"cannot use {self._log_dir} for logs: {error}") from None
+        share_gpus(self.spec, os.environ)  # Raises if there are too few.
         listener = listen(self._listen)
         host, port = Address.of(listener)
         supervisor = Supervisor(

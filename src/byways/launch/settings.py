@@ -14,6 +14,7 @@ from typing import Any
 from byways.errors import BywaysError
 from byways.launch.files import write_atomically
 from byways.launch.workload import ENGINES, SETTINGS, Kind, Workload
+from byways.link.hardware import read_platform
 
 Layer = dict[str, Any]
 
@@ -96,7 +97,9 @@ def make_layer(items: Iterable[tuple[str, object]], base: Path = Path()) -> Laye
     layer: Layer = {}
     for key, value in items:
         name = setting_named(key)
-        if name in layer:
+        if name == "platform" and "/" in str(value):  # gcluster's flag for linux/amd64.
+            name = "image_platform"
+        if name in layer and value is not None:
             raise BywaysError(f"{name} is given twice: keep one")
         if value is None:
             continue
@@ -107,6 +110,8 @@ def make_layer(items: Iterable[tuple[str, object]], base: Path = Path()) -> Laye
             raise BywaysError(f"{key} must be {kind.value}, not {reprlib.repr(value)}") from None
         except BywaysError as error:
             raise BywaysError(f"{key}: {error}") from None
+    if "platform" in layer:
+        layer["platform"] = read_platform(layer["platform"])
     for name, choices in (("on", ENGINES), ("render", ("auto", "jobset", "jobs"))):
         if name in layer:
             layer[name] = layer[name].lower().replace("k8s", "kubernetes")

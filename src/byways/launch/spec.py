@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from byways.errors import BywaysError
 from byways.link.address import Address
+from byways.link.hardware import CPU
 from byways.topology import MAX_SLICES, SliceShape, Topology, check_count
 
 DEFAULT_MAX_SLICE_RESTARTS = 1000
@@ -65,6 +66,7 @@ class ClusterSpec:
     scratch: str | None = None
     cache_size: int | None = None
     xla_flags: tuple[str, ...] = ()
+    platform: str = CPU
 
     def __post_init__(self) -> None:
         check_count("--slices", self.slices, 1, MAX_SLICES)
@@ -102,6 +104,7 @@ class ClusterSpec:
             client_timeout=self.client_timeout,
             scratch=self.scratch,
             cache_size=self.cache_size,
+            platform=None if self.platform == CPU else self.platform,
         )
         flags += [f"--xla-flag={flag}" for flag in self.xla_flags]
         return ["proxy", *flags, *["--batch"] * self.batch]
@@ -112,6 +115,7 @@ class ClusterSpec:
             resource_manager=manager,
             topology=self.shape.spelling,
             sidecar_python=self.sidecar_python,
+            platform=None if self.platform == CPU else self.platform,
         )
         return ["worker", *flags]
 

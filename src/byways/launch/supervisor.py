@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from byways import events
+from byways.launch.gpus import share_gpus
 from byways.launch.spec import ClusterSpec
 from byways.link import membership as mem
 from byways.link.address import LISTENER_VARIABLE, Address, listen
@@ -60,6 +61,7 @@ class Supervisor:
         self._proxy_variables = proxy_variables
         self._secret = secrets.token_hex(32)
         self._environment = os.environ | {events.FORMAT_VARIABLE: events.chosen_format(log_format)}
+        self._gpus = share_gpus(spec, self._environment)
         # We keep this socket, so that a restarted manager has the same port.
         self._manager_listener = listen(Address("127.0.0.1", 0))
         self._manager = Address.of(self._manager_listener)
@@ -133,7 +135,8 @@ class Supervisor:
     def _start_worker(self, index: int, host: int) -> None:
         flags = [f"--slice={index}", f"--host={host}", "--port=0"]
         arguments = [*self._spec.worker_arguments(self._manager), *flags]
-        self._spawn(f"worker-{index}-{host}", arguments, None).position = index, host
+        gpus = self._gpus.get((index, host))
+        self._spawn(f"worker-{index}-{host}", arguments, None, gpus).position = index, host
 
     def _spawn(
         self,

@@ -14,6 +14,7 @@ from byways.client.environment import client_variables
 from byways.errors import BywaysError
 from byways.launch.spec import DEFAULT_MAX_SLICE_RESTARTS, ClusterSpec, elastic_limits
 from byways.link.address import Address
+from byways.link.hardware import CPU, CUDA, read_platform
 from byways.link.secret import SECRET_VARIABLE, TOKEN_VARIABLE
 from byways.topology import SliceShape, check_count, choose_shape
 
@@ -86,6 +87,7 @@ class Workload:
     devices: int | None = _is(_NUMBER, "N", "devices on a host (default: 1)")
     topology: str | None = _is(_TEXT, "SHAPE", "instead of those two: v5p-8, v6e:2x4, cpu:2x4")
     compute_type: str | None = _is(_TEXT, "TYPE", "a topology, or the family of one", "tpu-type")
+    platform: str = _is(_TEXT, "NAME", "the workers' devices: cpu or cuda", default=CPU)
     env: dict[str, str] = _is(_PAIRS, "KEY=VALUE", "a variable for the command and every role")
     elastic_slices: int | None = _is(
         _NUMBER, "K", "how many slices may be missing (default: 0)", "pathways-elastic-slices"
@@ -156,8 +158,10 @@ class Workload:
     base_image: str | None = _kube(_TEXT, "IMAGE", "build the image on this", "base-docker-image")
     build_context: str | None = _kube(_PATH, "PATH", "the folder to put in /app", "script-dir")
     image_repo: str | None = _kube(_TEXT, "REPO", "where the built image is pushed")
-    platform: str = _kube(_TEXT, "OS/ARCH", "of the built image", default="linux/amd64")
-    accelerator: str | None = _kube(_TEXT, "RESOURCE", "one for each device, e.g. nvidia.com/gpu")
+    image_platform: str = _kube(_TEXT, "OS/ARCH", "of the built image", default="linux/amd64")
+    accelerator: str | None = _kube(
+        _TEXT, "RESOURCE", "one for each device (for cuda: nvidia.com/gpu)"
+    )
     node_selector: dict[str, str] = _kube(_PAIRS, "KEY=VALUE", "a label of the workers' nodes")
     head_node_selector: dict[str, str] = _kube(_PAIRS, "KEY=VALUE", "a label of the head's node")
     service_account: str | None = _kube(_TEXT, "NAME", "for the head and the workers")
@@ -200,12 +204,16 @@ class Workload:
         return ["bash", "-c", self.command] if isinstance(self.command, str) else self.command or []
 
     @property
+    def device_resource(self) -> str | None:
+        """What a pod asks Kubernetes for, once for each device."""
+        return self.accelerator or ("nvidia.com/gpu" if self.platform == CUDA else None)
+
+    @property
     def needs_token(self) -> bool:
         return self.on != LOCAL and self.expose and not self.allow_anyone
 
     @property
     def cluster(self) -> ClusterSpec:
-        scratch = [f"--scratch={self.scratch}"] if self.scratch else []
         return _Extended(
             shape=self.shape,
             slices=self.slices,
@@ -215,8 +223,10 @@ class Workload:
             max_slice_restarts=self.max_slice_restarts,
             worker_timeout=self.worker_timeout,
             batch=not self.headless,
+            scratch=self.scratch,
+            platform=read_platform(self.platform),
             for_manager=tuple(self.manager_args),
-            for_proxy=(*scratch, *self.proxy_args),
+            for_proxy=tuple(self.proxy_args),
             for_worker=tuple(self.worker_args),
         )
 

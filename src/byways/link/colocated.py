@@ -28,6 +28,8 @@ class DefineFunction(Scoped):
     held: list[bool]
     """For each argument, whether this host has a part of it."""
     results: list[Result]
+    first_id: int = 0
+    """That of the cluster's first CPU device."""
 
 
 class CallFunction(Scoped):

@@ -31,6 +31,9 @@ class Attach(Message):
     lease: str
     name: str
     timeout: float
+    host: int
+    devices: list[int]
+    """The worker's number among the proxy's hosts, and how many devices each of those has."""
 
 
 class Carry(Message):
@@ -174,6 +177,7 @@ class Form(Scoped):
     rank: int
     members: list[tuple[int, int]]
     """For each of the gang's devices: its host's rank, and its index on that host."""
+    hosts: list[int]
 
 
 class Load(Scoped):

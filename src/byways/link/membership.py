@@ -4,6 +4,7 @@ import msgspec
 
 from byways.link.address import Address
 from byways.link.frames import Decoder, Message
+from byways.link.hardware import CPU, Hardware
 from byways.topology import SliceShape
 
 HEARTBEAT_SECONDS = 0.5
@@ -24,7 +25,7 @@ class WorkerInfo(msgspec.Struct, frozen=True, array_like=True):
     pid: int
     device_memory: int | None = None
     jaxlib: str = ""
-    platform: str = "cpu"
+    hardware: Hardware = msgspec.field(default_factory=Hardware)
 
 
 class Lease(msgspec.Struct, frozen=True, array_like=True):
@@ -65,6 +66,7 @@ class Claim(Message):
     shapes: list[SliceShape]
     held: list[Lease]
     attempt: int
+    platform: str = CPU
 
 
 class Release(Message):

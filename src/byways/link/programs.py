@@ -6,6 +6,7 @@ import msgspec
 
 from byways.errors import Failure
 from byways.link.frames import Decoder, Message
+from byways.link.hardware import CPU
 
 DEFAULT_CACHE_BYTES = 4 << 30
 
@@ -17,6 +18,7 @@ class Slot(msgspec.Struct, frozen=True, array_like=True):
     shape: tuple[int, ...]
     order: tuple[int, ...] | None
     """Dimensions from major to minor, or None for row-major."""
+    on_host: bool = False
 
 
 class Signature(msgspec.Struct, frozen=True, array_like=True):
@@ -39,6 +41,8 @@ class Source(msgspec.Struct, frozen=True, array_like=True):
     partitions: int
     compiled: bool = False
     """Whether `module` is an executable that a client brought, and not MLIR."""
+    config: str = ""
+    """That of the `Hardware` which it is for."""
 
 
 class Binary(msgspec.Struct, frozen=True, array_like=True):
@@ -74,6 +78,7 @@ class Settings(msgspec.Struct, frozen=True):
     scratch: str | None = None
     cache_bytes: int = DEFAULT_CACHE_BYTES
     xla_flags: str = ""
+    platform: str = CPU
 
 
 class Ready(Message):

@@ -64,6 +64,7 @@ class Holding(msgspec.Struct, array_like=True, gc=False):
 class Step(enum.IntEnum):
     """Where a host is with a piece of work. The lowest holds up the other hosts."""
 
+    TURN = enum.auto()
     ARGUMENT = enum.auto()
     LOADING = enum.auto()
     FORMING = enum.auto()

@@ -47,6 +47,7 @@ class _Tenant:
     shapes: list[SliceShape]
     leases: dict[int, mem.Lease]
     attempt: int
+    platform: str
 
 
 class Registry:
@@ -180,7 +181,8 @@ class Registry:
                 return
             del self._tenants[other]
         taken = self._leased()
-        tenant = self._tenants[peer] = _Tenant(claim.proxy, claim.shapes, {}, claim.attempt)
+        tenant = _Tenant(claim.proxy, claim.shapes, {}, claim.attempt, claim.platform)
+        self._tenants[peer] = tenant
         self.outbox.append((peer, mem.Welcome(self._timeout)))
         for lease in claim.held:
             if lease.physical in taken:
@@ -230,7 +232,9 @@ class Registry:
             pairs += [(virtual, index) for virtual in vacant for index in free]
             for virtual, index in pairs:
                 physical = self._slices[index]
-                fits = physical.shape == tenant.shapes[virtual]
+                fits = physical.shape == tenant.shapes[virtual] and all(
+                    m.info.hardware.platform == tenant.platform for m in physical.members.values()
+                )
                 if fits and index in free and virtual not in tenant.leases:
                     free.remove(index)
                     workers = tuple(member.info for _, member in sorted(physical.members.items()))

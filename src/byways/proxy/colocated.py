@@ -32,6 +32,11 @@ class ColocatedExecutable:
         self._scope, self._code = scope, program.serialized_program_text
         self.name, self.fingerprint = program.name, hashlib.sha256(serialized).hexdigest().encode()
         self.place = scope.fleet.place_of(tuple(program.devices.device_ids))
+        if min(self.place.devices) < scope.fleet.topology.first_cpu:
+            raise refusal(
+                f"{self.name} is colocated Python, which runs on CPU devices: move its arguments "
+                "to colocated_python.colocated_cpu_devices(devices)"
+            )
         self.metadata = pb.MetadataResponse(donated_input_indices={}).SerializeToString()
         self.outputs = [
             pb.ExecuteResponse.Output(dtype=spec.dtype, shape=spec.shape, sharding=spec.sharding)
@@ -102,7 +107,7 @@ class ColocatedExecutable:
             h: seat for h, seat in zip(self.place.hosts, seats, strict=True) if seat not in known
         }
         transfer = scope.uploads.send(self._code, list(new.values()))
-        devices = [s.devices for s in scope.fleet.topology.shapes for _ in range(s.hosts)]
+        devices, first = scope.fleet.topology.devices_per_host, scope.fleet.topology.first_cpu
         for host, seat in new.items():
             held = [host in array.place.hosts for array in self._parameters]
             results = [
@@ -110,7 +115,15 @@ class ColocatedExecutable:
                 for a in self._results
             ]
             order = DefineFunction(
-                scope.session, self._number, self.name, transfer, host, devices, held, results
+                scope.session,
+                self._number,
+                self.name,
+                transfer,
+                host,
+                devices,
+                held,
+                results,
+                first,
             )
             scope.fleet.post([seat], order)
         self._seats = seats

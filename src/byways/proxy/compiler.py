@@ -20,6 +20,7 @@ from byways.errors import BywaysError, Code, Failure
 from byways.link import programs
 from byways.link.aio import Link
 from byways.link.frames import Buffer, encode
+from byways.link.hardware import CPU
 from byways.link.readings import Histogram
 from byways.proxy.executable import Program
 
@@ -68,7 +69,7 @@ class CompilerProcess:
         self._problem: str | None = None
         self._closed = asyncio.Event()
         self._checked = asyncio.Event()
-        if settings.scratch is None and not settings.xla_flags:
+        if settings.scratch is None and not settings.xla_flags and settings.platform == CPU:
             self._checked.set()
         self._wanted = asyncio.Event()
         self._wanted.set()

@@ -5,13 +5,18 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 from byways.errors import Code, Failure, refusal
 from byways.ifrt.replies import Op
 from byways.link import instructions as ins
 from byways.link.frames import Buffer
+from byways.link.hardware import CPU, Hardware
 from byways.link.membership import Lease
 from byways.link.plugin import Call
+from byways.link.programs import Source
 from byways.link.readings import Histogram, Timed, Timings
+from byways.proxy.executable import Program
 from byways.proxy.fleet import Fleet, Seat, State, Wire
 from byways.proxy.identity import init_response
 from byways.proxy.ledger import Ledger
@@ -37,6 +42,7 @@ class Policy:
     """Whether to give up when more than that are."""
     max_clients: int | None = None
     device_memory: int | None = None
+    platform: str = CPU
 
 
 class Proxy:
@@ -45,6 +51,8 @@ class Proxy:
     ) -> None:
         """`wake` asks for a call of `flush` at the end of this turn of the event loop."""
         self.fleet, self.policy, self._compiler = Fleet(topology, wake), policy, compiler
+        self.hardware = Hardware() if policy.platform == CPU else None
+        """A GPU cluster learns it from its first worker."""
         self.ledger, self.spool = Ledger(topology, policy.device_memory), Spool()
         self.sessions: dict[int, Session] = {}
         """The admitted ones, by number."""
@@ -60,7 +68,16 @@ class Proxy:
 
     def open(self, client: Client, name: str) -> Session:
         scope = Scope(self.fleet, self.ledger, self.spool)
-        return Session(scope, client, name, self._compiler, self._init, self.close)
+        return Session(scope, client, name, self._compile, self._init, self.close)
+
+    def learn(self, hardware: Hardware) -> None:
+        if self.hardware is None and hardware.platform == self.policy.platform:
+            self.hardware = hardware
+            self._admit_waiting()
+
+    def _compile(self, source: Source, callback: Callable[[Program | Failure], None]) -> None:
+        assert self.hardware is not None
+        self._compiler(msgspec.structs.replace(source, config=self.hardware.config), callback)
 
     def close(self, session: Session, failure: Failure | None = None) -> None:
         if session.closed:
@@ -77,21 +94,28 @@ class Proxy:
         self.by_id.pop(session.id, None)
         if self.sessions.pop(session.scope.session, None) and not self.sessions:
             self._start_afresh()
-        while self.queued and not self._full():
+        self._admit_waiting()
+
+    def _admit_waiting(self) -> None:
+        while self.queued and not self._obstacle():
             waiting = next(iter(self.queued))
             self._admit(waiting, self.queued.pop(waiting))
 
-    def _full(self) -> bool:
-        return self.policy.max_clients is not None and len(self.sessions) >= self.policy.max_clients
-
-    def _init(self, session: Session, op: Op) -> None:
-        if not self._full():
-            return self._admit(session, op)
+    def _obstacle(self) -> str | None:
+        """What a new client has to wait for."""
+        if self.hardware is None:
+            return f"waiting for a first {self.policy.platform} worker, to learn its kind of device"
+        if self.policy.max_clients is None or len(self.sessions) < self.policy.max_clients:
+            return None
         served = ", ".join(other.name for other in self.sessions.values())
-        reason = (
+        return (
             f"waiting for another client to leave: the proxy has --max-clients "
             f"{self.policy.max_clients} and serves {served}"
         )
+
+    def _init(self, session: Session, op: Op) -> None:
+        if (reason := self._obstacle()) is None:
+            return self._admit(session, op)
         # A refusal is the only thing that the stock client prints. It tries again in a second,
         # and that attempt is kept waiting.
         host = session.name.rpartition(":")[0]
@@ -112,7 +136,9 @@ class Proxy:
         taken = set(self.slots.values())
         self.slots[session] = next(slot for slot in itertools.count() if slot not in taken)
         session.admit()
-        session.scope.channel.greet(op, init_response(self.fleet.topology, session.id))
+        assert self.hardware is not None
+        response = init_response(self.fleet.topology, session.id, self.hardware)
+        session.scope.channel.greet(op, response)
 
     def _start_afresh(self) -> None:
         """With no client, nothing is owed. Past the elastic limit, the next one waits."""
@@ -183,6 +209,7 @@ class Proxy:
     def place(self, lease: Lease, wires: Sequence[Wire]) -> None:
         fleet = self.fleet
         fleet.place(lease, wires)
+        self.learn(lease.workers[0].hardware)
         logger.info(
             "Transition slice %d: unplaced -> placed (on physical slice %d)",
             lease.virtual,

@@ -65,7 +65,7 @@ class Place:
     __slots__ = ("devices", "host_of", "hosts", "mask", "position_of")
 
     def __init__(self, devices: tuple[int, ...], topology: Topology) -> None:
-        count = len(topology.devices)
+        count = len(topology.all_devices)
         if not devices or len(set(devices)) < len(devices):
             raise refusal(f"the device list {list(devices)} is empty or repeats a device")
         if min(devices) < 0 or max(devices) >= count:
@@ -78,7 +78,7 @@ class Place:
         self.mask = 0
         """A bit for each slice."""
         for index, number in enumerate(devices):
-            device = topology.devices[number]
+            device = topology.all_devices[number]
             indices = self.hosts.setdefault(device.host, [])
             self.host_of.append(device.host)
             self.position_of.append(len(indices))

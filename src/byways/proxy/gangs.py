@@ -34,8 +34,9 @@ class Gang:
         devices = [fleet.topology.devices[device] for device in place.devices]
         members = [(ranks[device.host], device.local) for device in devices]
         numbers = [seat.number for seat in self.seats]
+        hosts = list(place.hosts)
         for rank, seat in enumerate(self.seats):
-            fleet.post([seat], ins.Form(session, self.number, numbers, rank, members))
+            fleet.post([seat], ins.Form(session, self.number, numbers, rank, members, hosts))
 
     def _begin_epoch(self, epoch: int) -> None:
         self._epoch = epoch

@@ -24,9 +24,9 @@ class Ledger:
 
     def __init__(self, topology: Topology, limit: int | None) -> None:
         self._topology = topology
-        self.limits = [limit] * len(topology.devices)
-        self.used = [0] * len(topology.devices)
-        self.peaks = [0] * len(topology.devices)
+        self.limits = [limit] * len(topology.devices) + [None] * topology.first_cpu
+        self.used = [0] * len(self.limits)
+        self.peaks = [0] * len(self.limits)
         self.enabled = limit is not None
 
     def check(self, charges: Iterable[Charge], what: str, freed: Iterable[Charge] = ()) -> None:

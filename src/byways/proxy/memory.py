@@ -16,7 +16,7 @@ def measure(
 ) -> None:
     """With a limit, report the count that enforces it. Without one, ask the device's worker."""
     fleet, ledger = proxy.fleet, proxy.ledger
-    if not 0 <= device < len(fleet.topology.devices):
+    if not 0 <= device < len(fleet.topology.all_devices):
         return answer(Failure.of(Code.INVALID_ARGUMENT, f"this cluster has no device {device}"))
     place = fleet.place_of((device,))
     if loss := fleet.loss_at(place):

@@ -41,7 +41,7 @@ class Mover:
         self.make(handle, target, [[part] for part in parts])
 
     def reshard(self, handle: int, target: Array, source_handle: int) -> None:
-        source, devices = self._table.get(source_handle), self._fleet.topology.devices
+        source, devices = self._table.get(source_handle), self._fleet.topology.all_devices
         if source.shape != target.shape or source.dtype is not target.dtype:
             raise refusal(
                 f"cannot reshard {source.dtype.name}{list(source.shape)} into "

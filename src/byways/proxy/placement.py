@@ -79,7 +79,7 @@ class Placement:
             link.on_messages = self._hear_manager
             link.on_close = lambda _, closed=closed: closed.set()  # type: ignore[misc]
             held = [holding.lease for holding in self._holdings.values()]
-            link.send(mem.Claim(self._name, shapes, held, attempt))
+            link.send(mem.Claim(self._name, shapes, held, attempt, self._proxy.policy.platform))
             self.manager, patience = link, grace_period
             await closed.wait()
             self.manager = None
@@ -126,6 +126,8 @@ class Placement:
                 self.manager.give_up_after(self._timeout)
             elif isinstance(message, mem.Census):
                 self.census = message
+                for worker in message.workers:
+                    self._proxy.learn(worker.hardware)
             elif isinstance(message, mem.Revoke) and message.lease in self._holdings:
                 self._drop(self._holdings[message.lease], message.reason)
             elif isinstance(message, mem.Grant) and self._proxy.failure is None:
@@ -161,9 +163,12 @@ class Placement:
         wire.links.append(control)
         control.on_messages = lambda *_: answered.set()
         control.on_close = lambda _: answered.set()
-        control.send(
-            ins.Attach(lease.id, f"slice {lease.virtual} host {wire.worker.host}", timeout)
+        topology, name = (
+            self._proxy.fleet.topology,
+            f"slice {lease.virtual} host {wire.worker.host}",
         )
+        host = topology.hosts_of_slice[lease.virtual][wire.worker.host]
+        control.send(ins.Attach(lease.id, name, timeout, host, topology.devices_per_host))
         async with asyncio.timeout(timeout):
             await answered.wait()
         if control.closed:

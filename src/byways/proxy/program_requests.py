@@ -86,6 +86,12 @@ class Executables:
             raise refusal("Byways does not run send/recv host callbacks", Code.UNIMPLEMENTED)
         devices, source = read_options(request.compile_options, len(scope.fleet.topology.devices))
         place = scope.fleet.place_of(devices)
+        if max(devices) >= len(scope.fleet.topology.devices):
+            raise refusal(
+                "the CPU devices of a GPU cluster hold arrays and run colocated Python, but run no "
+                "XLA programs: move the arguments to GPUs",
+                Code.UNIMPLEMENTED,
+            )
 
         def compiled(program: Program | Failure) -> None:
             if isinstance(program, Failure):

@@ -10,14 +10,18 @@ _MAX_LISTED = 8
 
 
 def explain_wait(
-    shape: SliceShape, census: Census, held: Collection[int], attaching: bool
+    shape: SliceShape, platform: str, census: Census, held: Collection[int], attaching: bool
 ) -> tuple[str, str]:
     """A word for the cause, and what the slice waits for. `held` are this proxy's own slices."""
     others: dict[int, list[WorkerInfo]] = defaultdict(list)
     for worker in census.workers:
         if worker.slice not in held:
             others[worker.slice].append(worker)
-    fitting = {index: members for index, members in others.items() if members[0].shape == shape}
+    fitting = {
+        index: members
+        for index, members in others.items()
+        if all((worker.shape, worker.hardware.platform) == (shape, platform) for worker in members)
+    }
     if attaching or any(
         len(members) == shape.hosts and index not in census.leased
         for index, members in fitting.items()
@@ -35,6 +39,7 @@ def explain_wait(
             f"a free slice: other proxies hold {plural(len(fitting), 'slice')} of its shape",
         )
     if others:
-        shapes = sorted({str(members[0].shape) for members in others.values()})
-        return "shape", f"a slice of {shape}: the other workers form slices of {', '.join(shapes)}"
+        found = {f"{w.shape} ({w.hardware.platform})" for each in others.values() for w in each}
+        listed = ", ".join(sorted(found))
+        return "shape", f"a slice of {shape} ({platform}): the workers form slices of {listed}"
     return "absent", "workers to join the resource manager"

@@ -42,6 +42,7 @@ class Status:
             },
             "resource_manager": {"connected": self._placement.manager is not None},
             "elastic_slices": proxy.policy.elastic_slices,
+            "platform": proxy.policy.platform,
             "max_clients": proxy.policy.max_clients,
             "scratch": self._compiler.settings.scratch,
             "slices": [
@@ -93,7 +94,9 @@ class Status:
         if fleet.slices[index].lease is not None:
             return {"shortage": None, "waiting_for": None}
         shape, attaching = fleet.topology.shapes[index], placement.attaching(index)
-        shortage, text = explain_wait(shape, placement.census, held, attaching)
+        shortage, text = explain_wait(
+            shape, self._proxy.policy.platform, placement.census, held, attaching
+        )
         if placement.manager is None:
             shortage, text = "manager", "the resource manager"
         elif shortage == "placing" and index in placement.history.obstacles:

@@ -14,6 +14,7 @@ from byways.proxy.survey import Findings
 _MAX_NAME = 200
 _MAX_LISTED = 3
 _OTHER_STEPS = {
+    Step.TURN: "earlier programs on {}",
     Step.LOADING: "the program to load on {}",
     Step.FORMING: "its hosts to connect",
     Step.VOTING: "its other hosts",

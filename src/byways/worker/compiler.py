@@ -14,11 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 
 from byways import process
+from byways.errors import BywaysError
 from byways.link import programs
 from byways.link.blocking import Link
 from byways.link.frames import encode
 from byways.link.programs import Binary, Description, Origin, Settings, Source
-from byways.worker.platforms import load_platform
+from byways.worker.platforms import load_builder
 from byways.worker.remedies import explain
 from byways.worker.storage.program_cache import Entry, ProgramCache
 from byways.worker.storage.stores import failure_of
@@ -33,7 +34,7 @@ _LOAD_FAILED = (
 
 class Compiler:
     def __init__(self, settings: Settings) -> None:
-        self._platform = load_platform(devices=1)
+        self._platform = load_builder(settings.platform)
         from byways.worker.platforms import sources  # It imports jax, so it has to come second.
 
         self._flags, self._key = sources.Flags(bool(settings.xla_flags)), sources.cache_key
@@ -88,7 +89,10 @@ def _answer(compiler: Compiler, link: Link, job: int, payload: bytes) -> None:
 def main() -> None:
     process.become_role("compiler", "warning")
     link = Link(socket.socket(fileno=int(sys.argv[1])))
-    compiler = Compiler(msgspec.json.decode(sys.argv[2], type=Settings))
+    try:
+        compiler = Compiler(msgspec.json.decode(sys.argv[2], type=Settings))
+    except BywaysError as error:
+        return link.send(programs.Ready(str(error)))
     pool = ThreadPoolExecutor(_THREADS, "compile")
     with contextlib.suppress(OSError):
         link.send(programs.Ready(compiler.check_scratch()))

@@ -13,9 +13,10 @@ from byways.link.frames import Message
 from byways.link.instructions import Form, Get, Put, Verdict
 from byways.worker.callbacks import Switchboard
 from byways.worker.meter import Meter
-from byways.worker.platforms import Loaded, Platform, Runner
+from byways.worker.platforms import Loaded, Meeting, Platform, Runner
 from byways.worker.programs import Program
-from byways.worker.rendezvous import Rendezvous
+from byways.worker.relay import Relay
+from byways.worker.turnstile import Turnstile
 
 # Gloo retries a refused connection for minutes. By then its port may be someone else's.
 _ABORT_SECONDS = 5.0
@@ -33,6 +34,7 @@ class Host:
     sidecar_python: str = sys.executable
     switchboard: Switchboard = field(default_factory=Switchboard)
     meter: Meter = field(default_factory=Meter)
+    turnstile: Turnstile = field(default_factory=Turnstile)
 
 
 class Formation:
@@ -41,7 +43,10 @@ class Formation:
     def __init__(self, host: Host, form: Form, epoch: int) -> None:
         self._host, self._form, self.epoch = host, form, epoch
         self.runner: Runner | None = None
-        self.rendezvous: Rendezvous | None = None
+        scope, report = (form.session, form.gang, epoch), host.report
+        self.relay = Relay(
+            lambda key, value: report(Put(*scope, key, value)), lambda key: report(Get(*scope, key))
+        )
         self.endpoints: frozenset[Address] = frozenset()
         self.loaded: weakref.WeakKeyDictionary[Program, Loaded] = weakref.WeakKeyDictionary()
         self.agreed: weakref.WeakSet[Program] = weakref.WeakSet()
@@ -52,15 +57,10 @@ class Formation:
         self.verdict: Verdict | None = None
 
     def listen(self) -> Runner:
-        form, report = self._form, self._host.report
-        if len(form.seats) > 1:
-            scope = form.session, form.gang, self.epoch
-            self.rendezvous = Rendezvous(
-                lambda key, value: report(Put(*scope, key, value)),
-                lambda key: report(Get(*scope, key)),
-            )
-        address = self.rendezvous.address if self.rendezvous else None
-        self.runner = self._host.platform.runner(form.members, form.rank, self._host.ip, address)
+        form, host = self._form, self._host
+        name = form.session, form.gang, self.epoch
+        meeting = Meeting(form.members, form.hosts, form.rank, name, host.ip, self.relay)
+        self.runner = host.platform.runner(meeting)
         return self.runner
 
     def dispose(self) -> None:
@@ -73,15 +73,15 @@ class Formation:
         deadline = time.monotonic() + _ABORT_SECONDS
         self.thread.join(0.005)
         while self.thread.is_alive() and time.monotonic() < deadline:
-            if self.rendezvous is not None:
-                self.rendezvous.close()
+            self.relay.close()
             if self.runner is not None:
                 self.runner.abort(self.endpoints)
             self.thread.join(0.05)
         self.thread.join()
-        if self.rendezvous is not None:
-            self.rendezvous.close()
-        self.runner = self.rendezvous = None
+        self.relay.close()
+        if self.runner is not None:
+            self.runner.close()
+        self.runner = None
         self.loaded.clear()
         self._host.platform.collect()
         gc.collect()  # A client and its devices form a cycle.

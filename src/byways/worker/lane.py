@@ -18,6 +18,7 @@ from byways.worker.formation import Formation, Host
 from byways.worker.platforms import Loaded
 from byways.worker.programs import Run
 from byways.worker.remedies import explain
+from byways.worker.turnstile import COLLECTIVES
 
 
 class _Phase(enum.Enum):
@@ -36,7 +37,10 @@ class Lane:
     def __init__(self, host: Host, form: Form) -> None:
         self._host, self._form = host, form
         self.seats = frozenset(form.seats)
-        self.devices = sum(rank == form.rank for rank, _ in form.members)
+        own = [index for rank, index in form.members if rank == form.rank]
+        self.devices = len(own)
+        self._resources = own + [COLLECTIVES] * (len(form.members) > 1)
+        self._ordered = host.platform.ordered
         self.over = False
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -48,6 +52,8 @@ class Lane:
         self._start(0)
 
     def submit(self, run: Run) -> None:
+        if self._ordered:
+            run.turn = self._host.turnstile.queue(self._resources)
         self._queue.append(run)
         if self._idle:
             self._idle = False
@@ -62,9 +68,8 @@ class Lane:
         self._wake()
 
     def hear_entry(self, entry: Entry) -> None:
-        rendezvous = self._formation.rendezvous
-        if entry.epoch == self._formation.epoch and rendezvous is not None:
-            rendezvous.answer(entry.key, entry.value)
+        if entry.epoch == self._formation.epoch:
+            self._formation.relay.answer(entry.key, entry.value)
 
     def halt(self, launch: int) -> None:
         with self._lock:
@@ -223,6 +228,8 @@ class Lane:
     def _execute(self, formation: Formation, run: Run) -> None:
         program, failure = run.program, None
         try:
+            if run.turn is not None:  # Before loading too: tuning a program runs kernels.
+                self._wait_for(formation, run.turn.come)
             loaded = formation.loaded.get(program) or self._load(formation, run)
             for block in run.arguments:
                 if not block.done:

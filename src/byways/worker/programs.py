@@ -12,6 +12,7 @@ from byways.link.programs import Binary, Signature
 from byways.link.readings import Timed
 from byways.worker.blocks import Block
 from byways.worker.platforms import Caller, DeviceArray, Loaded
+from byways.worker.turnstile import Turn
 
 
 class Program:
@@ -43,6 +44,7 @@ class Run:
     token: int
     since: float = field(default_factory=time.perf_counter)
     """When it reached this worker, and then when it began to run."""
+    turn: Turn | None = None
 
     def device_arguments(self, loaded: Loaded) -> list[DeviceArray]:
         """Once every argument is done. Raises the error of the first that failed."""
@@ -66,7 +68,11 @@ class Run:
             block.array, block.port, block.fit, block.done = array, port, port.fit, True
             if block.waiters:
                 block.fire()
+        if self.turn is not None:
+            self.turn.leave()
 
     def fail(self, error: Failure) -> None:
         for block in self.results:
             block.fail(error)
+        if self.turn is not None:
+            self.turn.leave()

@@ -1,7 +1,7 @@
-"""The key-value store through which XLA finds the other members of a gang.
+"""The part of XLA's coordination service through which it finds the other members of a gang.
 
-XLA wants a gRPC server, and brings no credentials. So each formation gets one on a socket that
-only this process can use, and its two methods are relayed to the proxy over our own link.
+XLA wants a gRPC server, and brings no credentials. So it gets one on a socket that only this
+process can use, and what concerns other hosts is relayed to the proxy.
 """
 
 import asyncio
@@ -13,13 +13,28 @@ import socket
 import struct
 import threading
 from collections.abc import Callable
+from typing import Protocol
 
-from byways.errors import Code, refusal
+from google.protobuf.message import Message
+
+from byways.errors import Code, Failure, refusal
 from byways.ifrt import ifrt_pb2 as pb
 from byways.ifrt.grpc import Call, Connection
+from byways.worker.relay import Reader
 
 _MAX_ENTRY_BYTES = 64 << 20
+_DISSOLVED = Failure.of(Code.ABORTED, "the gang was dissolved")
 _starting = threading.Lock()
+
+Answer = Callable[[Message | None], None]
+"""From any thread. None fails the call."""
+Method = Callable[[bytes, Answer], None]
+
+
+class Store(Protocol):
+    def put(self, key: str, value: bytes, /) -> None: ...
+
+    def get(self, key: str, reader: Reader, /) -> None: ...
 
 
 @functools.cache
@@ -35,12 +50,16 @@ def _is_own(call: Call) -> bool:
     return bool(pid == os.getpid())
 
 
-class Rendezvous:
-    """Any thread may call the public methods."""
+def _finish(call: Call, reply: Message | None) -> None:
+    if reply is not None:
+        call.send(reply.SerializeToString())
+    call.finish(_DISSOLVED if reply is None else None)
 
-    def __init__(self, put: Callable[[str, bytes], None], get: Callable[[str], None]) -> None:
-        self._put, self._get = put, get
-        self._waiting: dict[str, list[Call]] = {}
+
+class Rendezvous:
+    def __init__(self, store: Store, **methods: Method) -> None:
+        self._store = store
+        self._methods = {"InsertKeyValue": self._insert, "GetKeyValue": self._look_up, **methods}
         self._connections: list[Connection] = []
         name = f"byways-{secrets.token_hex(16)}"
         self.address = f"unix-abstract:{name}"
@@ -49,10 +68,8 @@ class Rendezvous:
         starting = self._loop.create_unix_server(self._accept, f"\0{name}")
         self._server = asyncio.run_coroutine_threadsafe(starting, self._loop).result()
 
-    def answer(self, key: str, value: bytes) -> None:
-        self._loop.call_soon_threadsafe(self._answer, key, value)
-
     def close(self) -> None:
+        """From any thread."""
         self._loop.call_soon_threadsafe(self._close)
 
     def _accept(self) -> Connection:
@@ -60,39 +77,33 @@ class Rendezvous:
         return self._connections[-1]
 
     def _serve(self, call: Call) -> None:
+        def answer(reply: Message | None) -> None:
+            self._loop.call_soon_threadsafe(_finish, call, reply)
+
         if not _is_own(call):
             raise refusal("this socket belongs to another process", Code.PERMISSION_DENIED)
         if not self._server.is_serving():
-            raise refusal("the gang was dissolved", Code.ABORTED)
+            raise refusal(_DISSOLVED.message, Code.ABORTED)
+        if (method := self._methods.get(call.method.rpartition("/")[2])) is None:
+            raise refusal(f"Byways does not serve {call.method}", Code.UNIMPLEMENTED)
         call.max_message = _MAX_ENTRY_BYTES
-        match call.method.rpartition("/")[2]:
-            case "InsertKeyValue":
-                call.on_message = functools.partial(self._insert, call)
-            case "GetKeyValue":
-                call.on_message = functools.partial(self._look_up, call)
-            case _:
-                raise refusal(f"Byways does not serve {call.method}", Code.UNIMPLEMENTED)
+        call.on_message = lambda message: method(message, answer)
 
-    def _insert(self, call: Call, message: bytes) -> None:
+    def _insert(self, message: bytes, answer: Answer) -> None:
         entry = pb.InsertKeyValueRequest.FromString(message).kv
-        self._put(entry.key, entry.value)
-        call.send(b"")
-        call.finish()
+        self._store.put(entry.key, entry.value)
+        answer(pb.Empty())
 
-    def _look_up(self, call: Call, message: bytes) -> None:
+    def _look_up(self, message: bytes, answer: Answer) -> None:
+        def read(value: bytes | None) -> None:
+            entry = pb.KeyValue(key=key, value=value)
+            answer(None if value is None else pb.GetKeyValueResponse(kv=entry))
+
         key = pb.GetKeyValueRequest.FromString(message).key
-        self._waiting.setdefault(key, []).append(call)
-        self._get(key)
-
-    def _answer(self, key: str, value: bytes) -> None:
-        reply = pb.GetKeyValueResponse(kv=pb.KeyValue(key=key, value=value)).SerializeToString()
-        for call in self._waiting.pop(key, ()):
-            call.send(reply)
-            call.finish()
+        self._store.get(key, read)
 
     def _close(self) -> None:
         self._server.close()
-        self._waiting.clear()
         while self._connections:
             with contextlib.suppress(AttributeError):  # Accepted, and not yet made.
                 self._connections.pop().transport.abort()

@@ -12,12 +12,14 @@ import threading
 import time
 from dataclasses import dataclass
 
+from byways import process
 from byways.errors import BywaysError
 from byways.ifrt.versions import own_jaxlib
 from byways.link import instructions as ins
 from byways.link import membership as mem
 from byways.link.address import Address, tune
 from byways.link.blocking import Link
+from byways.link.hardware import CPU
 from byways.link.secret import HandshakeError
 from byways.topology import SliceShape
 from byways.worker.platforms import load_platform
@@ -42,6 +44,7 @@ class WorkerConfig:
     grace_period: float = mem.DEFAULT_GRACE_PERIOD
     startup_timeout: float = mem.DEFAULT_STARTUP_TIMEOUT
     sidecar_python: str = sys.executable
+    platform: str = CPU
 
 
 class _PreemptedError(BaseException):
@@ -51,13 +54,14 @@ class _PreemptedError(BaseException):
 class Worker:
     def __init__(self, config: WorkerConfig, listener: socket.socket) -> None:
         self._config, self._listener = config, listener
-        self._platform = load_platform(config.shape.devices)
+        self._platform = load_platform(config.platform, config.shape.devices)
         self._incarnation = secrets.token_hex(8)
         self._ip = ""
         self._manager: Link | None = None
         self._tenancy: Tenancy | None = None
         self._lock = threading.Lock()
         self._attempts = 0
+        self._leaving = False
         gc.freeze()  # Keeps later collections, which hold the GIL, short.
 
     def run(self) -> int:
@@ -81,6 +85,7 @@ class Worker:
 
     def _preempt(self, *_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._leaving = True
         raise _PreemptedError
 
     def _dial_manager(self) -> Link:
@@ -122,6 +127,7 @@ class Worker:
             os.getpid(),
             config.device_memory,
             own_jaxlib(),
+            self._platform.hardware,
         )
         try:
             with self._lock:
@@ -195,11 +201,15 @@ class Worker:
             self._tenancy = tenancy
         logger.info("serving as %s", attach.name)
         try:
+            self._platform.enlist(attach.host, attach.devices)
             tune(link.socket, attach.timeout)
             self._beat()
             tenancy.dispatch()
         finally:
             logger.info("no longer serving as %s: every array is dropped", attach.name)
+            if self._platform.spent and not self._leaving:
+                logger.info("starting afresh, since a process has only one GPU client")
+                process.start_again(f"--startup-timeout={self._config.grace_period}")
             self._tenancy = None
             self._beat()
             self._platform.collect()

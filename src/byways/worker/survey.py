@@ -53,6 +53,8 @@ def _in_lane(number: int, gang: int, lane: Lane) -> Activity | None:
         step = Step.RUNNING
     elif not formation.formed or formation.stopped:
         step = Step.FORMING
+    elif run.turn is not None and not run.turn.come.done:
+        step = Step.TURN
     elif run.program not in formation.loaded:
         step = Step.LOADING
     elif late:

@@ -47,7 +47,7 @@ def _problems(kubectl: Kubectl, workload: Workload, jobset: bool) -> Iterator[st
 
 
 def _warnings(kubectl: Kubectl, workload: Workload) -> Iterator[str]:
-    if not (workload.accelerator or workload.node_selector or workload.head_node_selector):
+    if not (workload.device_resource or workload.node_selector or workload.head_node_selector):
         return
     try:
         nodes = kubectl.find("nodes")
@@ -63,7 +63,7 @@ def _warnings(kubectl: Kubectl, workload: Workload) -> Iterator[str]:
     workers, count = offers(workload.node_selector), workload.shape.devices
     if not workers:
         yield "no node matches --node-selector"
-    elif resource := workload.accelerator:
+    elif resource := workload.device_resource:
         amounts = [offer.get(resource, "0") for offer in workers]
         if all(amount.isdecimal() and int(amount) < count for amount in amounts):
             yield f"no node for the workers has {count} of {resource}"

@@ -106,7 +106,7 @@ def prepare_image(workload: Workload, push: bool) -> str:
     require(
         "crane", "install it (conda-forge has it), or build the image yourself and give --image"
     )
-    crane = ["crane", f"--platform={workload.platform}"]
+    crane = ["crane", f"--platform={workload.image_platform}"]
     base = run_tool([*crane, "digest", "--full-ref", "--", workload.base_image]).strip()
     with tempfile.TemporaryDirectory(prefix="byways-layer-") as folder:
         layer = Path(folder, "layer.tar")

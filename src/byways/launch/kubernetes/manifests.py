@@ -280,9 +280,9 @@ class Manifests:
         memory = workload.worker_memory and str(parse_size(workload.worker_memory))
         limits = _given(memory=memory)
         tolerations = []
-        if workload.accelerator:
-            limits[workload.accelerator] = shape.devices
-            tolerations = [{"key": workload.accelerator, "operator": "Exists"}]
+        if workload.device_resource:
+            limits[workload.device_resource] = shape.devices
+            tolerations = [{"key": workload.device_resource, "operator": "Exists"}]
         requests = _given(cpu=workload.worker_cpus) | limits
         worker |= _given(resources=_given(requests=requests, limits=limits))
         pod = self._pod(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from byways.launch.folder import Record
 from byways.launch.spec import parse_size
+from byways.link.hardware import CUDA
 
 # xpk's levels. Slurm lets users only lower their priority, so the highest is the usual one.
 _NICE = {"very-high": 0, "high": 100, "medium": 200, "low": 300, "very-low": 400}
@@ -38,6 +39,7 @@ class Commands:
             "--requeue",
             f"--cpus-per-task={workload.worker_cpus}" if workload.worker_cpus else "--exclusive",
             *_given(mem=memory and f"{math.ceil(parse_size(memory) / 2**20)}M"),
+            *[f"--gpus-per-node={workload.shape.devices}"] * (workload.platform == CUDA),
             *_given(partition=workload.partition, time=workload.time_limit),
             *workload.slice_sbatch,
         ]

@@ -14,7 +14,7 @@ _LOGS = "`byways job list` and `byways job logs NAME` say what keeps them"
 _SHORTAGES = {
     "absent": f"start its workers, with this cluster's --resource-manager and secret. {_LOGS}",
     "incomplete": f"start the missing workers: a slice is placed only when whole. {_LOGS}",
-    "shape": "give the proxy and the workers the same --hosts and --devices, or --topology",
+    "shape": "give the proxy and the workers the same --hosts, --devices and --platform",
     "taken": "wait for another proxy to exit, add slices, or ask for fewer",
     "unreachable": "open the workers' ports to the head, or give them --advertise",
     "manager": "start the resource manager, or check the proxy's --resource-manager",

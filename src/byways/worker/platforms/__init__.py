@@ -3,13 +3,17 @@
 Outside it, a shard is a NumPy array of unsigned integers as wide as its real elements.
 """
 
+import importlib
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
 
 import numpy.typing as npt
 
 from byways.link.address import Address
+from byways.link.hardware import Hardware
 from byways.link.programs import Binary, Description, Signature, Source
+from byways.worker.relay import Relay
 
 Shard = npt.NDArray[Any]
 DeviceArray = Any
@@ -58,24 +62,56 @@ class Runner(Protocol):
     def abort(self, endpoints: Collection[Address]) -> None:
         """From another thread: make the run fail now. May have to be repeated."""
 
+    def close(self) -> None:
+        """Nothing runs any more."""
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """What a host knows about one formation of a gang."""
+
+    members: Sequence[tuple[int, int]]
+    """For each device: its host's rank, and its index on that host."""
+    hosts: Sequence[int]
+    """For each rank, the virtual host."""
+    rank: int
+    name: tuple[int, ...]
+    """The same on every member, and never used again."""
+    ip: str
+    relay: Relay
+
 
 class Platform(Protocol):
-    target: str
-    """Names what a compiled program depends on, beyond its source and options."""
+    """A worker's devices."""
 
-    def compile(self, source: Source) -> tuple[Binary, Description]: ...
+    hardware: Hardware
+    ordered: bool
+    """Whether all runs on a device, of whichever gang, must keep to the proxy's order."""
+    spent: bool
+    """Whether serving another lease takes a new process."""
 
-    def runner(
-        self, members: Sequence[tuple[int, int]], rank: int, host: str, rendezvous: str | None
-    ) -> Runner:
-        """`members` gives each device's rank and local index. One host needs no rendezvous."""
+    def enlist(self, host: int, devices: Sequence[int]) -> None:
+        """From now on be this virtual host, among hosts with these numbers of devices."""
+
+    def runner(self, meeting: Meeting) -> Runner: ...
 
     def collect(self) -> None:
         """Release what the runtime has put off releasing."""
 
 
-def load_platform(devices: int) -> Platform:
-    """Call this before anything else imports jax."""
-    from byways.worker.platforms.cpu import CpuPlatform
+class Builder(Protocol):
+    """Compiles on the head, which has none of the devices."""
 
-    return CpuPlatform(devices)
+    target: str
+    """Names what a compiled program depends on, beyond its source and options."""
+
+    def compile(self, source: Source) -> tuple[Binary, Description]: ...
+
+
+def load_platform(name: str, devices: int) -> Platform:
+    """Call this, or the next, before anything else imports jax."""
+    return cast(Platform, importlib.import_module(f"{__name__}.{name}").open_platform(devices))
+
+
+def load_builder(name: str) -> Builder:
+    return cast(Builder, importlib.import_module(f"{__name__}.{name}").open_builder())

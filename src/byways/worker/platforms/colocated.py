@@ -28,9 +28,9 @@ class ResultError(Exception):
     """A function returned something other than what was declared."""
 
 
-def become_host(host: int, devices: Sequence[int]) -> None:
+def become_host(host: int, devices: Sequence[int], first: int) -> None:
     """Show every device under the client's id for it, with only this host's addressable."""
-    hosts = dict(enumerate(at for at, count in enumerate(devices) for _ in range(count)))
+    hosts = dict(enumerate((at for at, count in enumerate(devices) for _ in range(count)), first))
     own = {device for device, at in hosts.items() if at == host}
     jax.extend.backend.register_backend_factory(
         "cpu", lambda: _pathways._create_cpu_client(own, hosts), fail_quietly=False

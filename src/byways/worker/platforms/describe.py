@@ -1,6 +1,7 @@
 """Reading out of an XLA executable all that the proxy and its clients need to know."""
 
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 from byways.errors import Code, refusal
@@ -11,6 +12,7 @@ from byways.link.programs import Description, Signature, Slot
 from byways.worker.platforms.callbacks import count_callbacks
 
 _TUPLE = 13
+_HOST_MEMORY = 5
 _COLLECTIVES = ("all-", "collective-", "reduce-scatter", "ragged-all-", "send", "recv")
 
 
@@ -18,14 +20,29 @@ def _slot(shape: pb.XlaShape) -> Slot:
     if shape.element_type == _TUPLE:
         raise refusal("Byways runs no programs that take or return tuples", Code.UNIMPLEMENTED)
     dtype = dtypes.from_primitive(shape.element_type)
-    return Slot(dtype.name, tuple(shape.dimensions), order_of(shape.layout.minor_to_major))
+    order, on_host = (
+        order_of(shape.layout.minor_to_major),
+        shape.layout.memory_space == _HOST_MEMORY,
+    )
+    return Slot(dtype.name, tuple(shape.dimensions), order, on_host)
 
 
-def describe(executable: Any) -> Description:
+def _read(executable: Any) -> tuple[pb.HloModule, str]:
     (hlo,) = executable.hlo_modules()
-    module = pb.HloModule.FromString(hlo.as_serialized_hlo_module_proto())
+    return pb.HloModule.FromString(hlo.as_serialized_hlo_module_proto()), hlo.to_string()
+
+
+def _shapes(module: pb.HloModule) -> tuple[Sequence[pb.XlaShape], Sequence[pb.XlaShape]]:
     parameters, result = module.host_program_shape.parameters, module.host_program_shape.result
-    results = result.tuple_shapes if result.element_type == _TUPLE else [result]
+    return parameters, result.tuple_shapes if result.element_type == _TUPLE else [result]
+
+
+def signature_of(executable: Any) -> Signature:
+    return _signature(*_read(executable))
+
+
+def _signature(module: pb.HloModule, hlo_text: str) -> Signature:
+    parameters, results = _shapes(module)
     # `jax.buffer_donor` in the source is an offer; these are the offers that the compiler took.
     donated = sorted({entry.parameter_number for entry in module.input_output_alias.entries})
     collective = any(
@@ -33,8 +50,7 @@ def describe(executable: Any) -> Description:
         for computation in module.computations
         for instruction in computation.instructions
     )
-    hlo_text = executable.get_hlo_text()
-    signature = Signature(
+    return Signature(
         module.name,
         tuple(map(_slot, parameters)),
         tuple(map(_slot, results)),
@@ -43,11 +59,19 @@ def describe(executable: Any) -> Description:
         count_callbacks(hlo_text),
     )
 
+
+def describe(executable: Any) -> Description:
+    """One that was compiled with no device has neither a size nor a cost."""
+    loaded = hasattr(executable, "execute_sharded")
+    module, hlo_text = _read(executable)
+    signature, (parameters, results) = _signature(module, hlo_text), _shapes(module)
     metadata = pb.MetadataResponse(
         parameter_layouts_list={"layouts": [shape.layout for shape in parameters]},
         output_layouts_list={"layouts": [shape.layout for shape in results]},
-        donated_input_indices={"donated_input_indices": donated},
-        size_of_generated_code_in_bytes=executable.size_of_generated_code_in_bytes(),
+        donated_input_indices={"donated_input_indices": signature.donated},
+        size_of_generated_code_in_bytes=executable.size_of_generated_code_in_bytes()
+        if loaded
+        else 0,
     )
     for target, shardings in (
         (metadata.parameter_shardings, executable.get_parameter_shardings()),
@@ -63,6 +87,7 @@ def describe(executable: Any) -> Description:
     for field in pb.CompiledMemoryStats.DESCRIPTOR.fields:
         setattr(metadata.compiled_memory_stats, field.name, getattr(stats, field.name))
 
-    cost = {name: float(value) for name, value in executable.cost_analysis().items()}
+    analysis = executable.cost_analysis() if loaded else {}
+    cost = {name: float(value) for name, value in analysis.items()}
     text = zlib.compress(hlo_text.encode(), 1)
     return Description(signature, metadata.SerializeToString(), cost, text)

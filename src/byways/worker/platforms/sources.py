@@ -105,6 +105,8 @@ def machine() -> str:
 def cache_key(source: Source, target: str) -> str:
     # The client writes the maps in its options in any order, and jaxlib sorts them.
     options = _jax.CompileOptions.ParseFromString(source.options).SerializeAsString()
-    program = Source(_without_locations(source.module), options, source.replicas, source.partitions)
+    program = msgspec.structs.replace(
+        source, module=_without_locations(source.module), options=options
+    )
     flags = os.environ.get("XLA_FLAGS", "").strip()  # Some are no field of the options.
     return hashlib.sha256(encode((__version__, target, machine(), flags, program))).hexdigest()

@@ -220,7 +220,8 @@ class Sidecar:
                 return None
             if self._child is None or self._child.spent:
                 python, name = self._host.sidecar_python, self._host.name
-                self._child = Child(python, name, definition.host, definition.devices)
+                place = definition.host, definition.devices, definition.first_id
+                self._child = Child(python, name, *place)
             child = self._child
         views = [view for block in arguments for view in block.views()]
         # Replicas that share their memory are sent once.

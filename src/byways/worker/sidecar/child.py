@@ -45,10 +45,14 @@ def environment(ours: Mapping[str, str]) -> dict[str, str]:
 class Child:
     """Only `call` and `flush` may wait, and only for the sidecar to read its messages."""
 
-    def __init__(self, python: str, where: str, host: int, devices: list[int]) -> None:
+    def __init__(
+        self, python: str, where: str, host: int, devices: list[int], first: int = 0
+    ) -> None:
         self._python, self._where = python, where
         self._socket, theirs = parcels.pair()
-        self._unsent: deque[parcels.Header] = deque([{"host": host, "devices": devices}])
+        self._unsent: deque[parcels.Header] = deque(
+            [{"host": host, "devices": devices, "first": first}]
+        )
         self._defined: set[int] = set()
         self._sending, self._lock = threading.Lock(), threading.Lock()
         self._calls: dict[int, Future[Answer]] = {}

@@ -72,8 +72,8 @@ class Guest:
 
     def _follow(self, message: tuple[parcels.Header, list[memoryview]] | None) -> bool:
         match message:
-            case {"host": host, "devices": devices}, _:
-                colocated.become_host(host, devices)
+            case {"host": host, "devices": devices, "first": first}, _:
+                colocated.become_host(host, devices, first)
                 gc.freeze()  # Keeps the collections after a drop short.
             case {"define": number}, [code]:
                 self._functions[number] = _Function(bytes(code))

@@ -1,0 +1,55 @@
+"""CPU devices and Gloo in the place of GPUs and NCCL. All the rest of `--platform cuda` is real.
+
+Gloo keeps one communicator for each list of devices and cannot abort it, so here no collective
+works again on hosts that have lost a peer.
+"""
+
+import byways.worker.platforms.environment  # noqa: F401  # isort: skip
+
+import gc
+import threading
+
+from jaxlib import _jax, xla_client
+from task_watcher import TaskWatcher
+
+from byways.link.hardware import Hardware
+from byways.worker.coordination import Coordinator
+
+# An H100 SXM, by its data sheet.
+CONFIG = """
+platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"
+dnn_version_info { major: 9 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 }
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  registers_per_core_limit: 65536  registers_per_block_limit: 65536
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472  l2_cache_size: 52428800
+  device_memory_size: 80000000000  memory_bandwidth: 3350000000000
+}
+"""
+
+
+def load_plugin():
+    pass
+
+
+def probe(devices):
+    return Hardware("cuda", "NVIDIA H100 80GB HBM3", "9.0", CONFIG)
+
+
+def device_ids(devices):
+    return [range(host * 2048, host * 2048 + count) for host, count in enumerate(devices)]
+
+
+def make_client(host, devices, store, ip):
+    (coordinator,) = (each for each in gc.get_objects() if type(each) is Coordinator)
+    threading.Thread(target=TaskWatcher(coordinator.address).run, daemon=True).start()
+    gloo = _jax.make_gloo_tcp_collectives(store, hostname=ip)
+    return xla_client.make_cpu_client(False, store, host, len(devices), gloo, devices[host])
+
+
+def absent_devices(config, count):
+    return xla_client.make_cpu_client(num_devices=count).devices()

@@ -1,0 +1,120 @@
+"""A GPU worker's coordination service against jaxlib's real client, and the order of launches."""
+
+import queue
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import pytest
+from jaxlib import _jax, xla_client
+
+from byways.errors import FailureError
+from byways.worker.coordination import MAX_GANGS, Coordinator
+from byways.worker.relay import Relay
+from byways.worker.turnstile import Turnstile
+from gpu.stand_in.task_watcher import TaskWatcher
+from support import wait_until
+
+DEVICES = [2, 1, 3]
+
+
+def nccl_key(incarnation):
+    clique = f"devices=[0,2]; communication_id=0; incarnations=[{incarnation}]"
+    return f"cuda:root_process: 0; clique: {clique}"
+
+
+class Gang(Relay):
+    def __init__(self):
+        self.sent, self.asked = {}, queue.SimpleQueue()
+        super().__init__(self.sent.__setitem__, self.asked.put)
+
+
+@pytest.fixture
+def coordinator():
+    coordinator = Coordinator([range(n * 2048, n * 2048 + size) for n, size in enumerate(DEVICES)])
+    coordinator.watcher = TaskWatcher(coordinator.address)
+    (thread := threading.Thread(target=coordinator.watcher.run)).start()
+    yield coordinator
+    coordinator.close()
+    thread.join()
+
+
+def store_of(coordinator, host=0):
+    return _jax.get_distributed_runtime_client(coordinator.address, host, use_compression=False)
+
+
+@pytest.mark.parametrize("host", range(3))
+def test_a_client_sees_every_host_and_waits_for_none(coordinator, host):
+    store = store_of(coordinator, host)
+    client = xla_client.make_cpu_client(False, store, host, len(DEVICES), None, DEVICES[host])
+    assert [d.process_index for d in client.devices()] == [0, 0, 1, 2, 2, 2]
+    assert [d.id for d in client.devices()] == [0, 1, 2048, 4096, 4097, 4098]
+    assert [d.process_index for d in client.local_devices()] == [host] * DEVICES[host]
+
+
+def test_a_launch_gets_its_own_gangs_incarnation(coordinator):
+    store = store_of(coordinator)
+    for incarnation, hosts in ((1 << 56, [0, 2]), (7, [0, 1])):
+        coordinator.launching = incarnation
+        assert store.get_live_nodes(hosts) == dict.fromkeys(hosts, incarnation)
+
+
+def test_keys_go_to_the_gang_that_they_name_and_fail_with_it(coordinator):
+    store, gangs = store_of(coordinator), {11: Gang(), 111: Gang()}
+    for incarnation, gang in gangs.items():
+        coordinator.admit(incarnation, gang)
+    coordinator.launching = 11
+    store.key_value_set_bytes(nccl_key(111), b"\0\xff")
+    assert (gangs[11].sent, gangs[111].sent) == ({}, {nccl_key(111): b"\0\xff"})
+    with ThreadPoolExecutor() as pool:
+        reads = {
+            n: pool.submit(store.blocking_key_value_get_bytes, nccl_key(n), 60_000) for n in gangs
+        }
+        assert [gangs[n].asked.get(timeout=60) for n in gangs] == list(map(nccl_key, gangs))
+        gangs[111].close()
+        with pytest.raises(jax.errors.JaxRuntimeError, match="dissolved"):
+            reads[111].result()
+        gangs[11].answer(nccl_key(11), b"id")
+        assert reads[11].result() == b"id"
+    with pytest.raises(jax.errors.JaxRuntimeError, match="dissolved"):
+        store.blocking_key_value_get_bytes(nccl_key(5), 60_000)
+
+
+def test_only_dismissed_gangs_are_aborted_and_each_is_known_before_it_runs(coordinator):
+    rng, watcher, live, dismissed = random.Random(0), coordinator.watcher, [], []
+    for incarnation in range(1, 2 * MAX_GANGS):
+        coordinator.admit(incarnation, Gang())
+        live.append(incarnation)
+        assert watcher.alive == set(live)
+        while len(live) > rng.randrange(8):
+            coordinator.dismiss(gone := live.pop(rng.randrange(len(live))))
+            coordinator.dismiss(gone)
+            dismissed.append(gone)
+    wait_until(lambda: sorted(watcher.aborted) == sorted(dismissed), "the aborts")
+
+
+def test_too_many_gangs_is_an_error_for_the_last(coordinator):
+    for incarnation in range(1, MAX_GANGS + 1):
+        coordinator.admit(incarnation, Gang())
+    with pytest.raises(FailureError, match="gangs already"):
+        coordinator.admit(1000, Gang())
+    assert len(coordinator.watcher.alive) == MAX_GANGS
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_turn_comes_exactly_when_no_earlier_one_shares_a_resource(seed):
+    rng, turnstile, waiting, woken = random.Random(seed), Turnstile(), [], []
+    for _ in range(2000):
+        if rng.random() < 0.5 and waiting:  # Runs also fail before their turn, and leave twice.
+            turn = waiting.pop(rng.choice([0, rng.randrange(len(waiting))]))
+            for _ in range(rng.choice([1, 2])):
+                turnstile.leave(turn)
+        else:
+            waiting.append(turnstile.queue(rng.sample(range(5), rng.randint(1, 3))))
+            waiting[-1].come.when_done(woken.append)
+        taken = set()
+        for turn in waiting:
+            assert turn.come.done == taken.isdisjoint(turn.resources) == (turn.come in woken)
+            taken.update(turn.resources)
+        woken[:] = [turn.come for turn in waiting if turn.come in woken]

@@ -1,0 +1,116 @@
+"""What `--platform cuda` does on a machine with no GPU."""
+
+import importlib.util
+import os
+import sys
+
+import pytest
+import yaml
+
+import byways
+from byways.cli import main
+from byways.launch.gpus import share_gpus
+from byways.launch.spec import ClusterSpec
+from byways.topology import SliceShape
+from roles import Proxy, Roles
+from support import free_port, wait_until
+
+HAS_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))
+CUDA_PYTHON = os.environ.get("BYWAYS_CUDA_PYTHON") or (HAS_PLUGIN and sys.executable)
+needs_plugin = pytest.mark.skipif(
+    not CUDA_PYTHON, reason="needs BYWAYS_CUDA_PYTHON: a Python with Byways and JAX's CUDA plugin"
+)
+
+
+def test_asking_for_gpus_that_are_not_there(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(
+        byways.BywaysError, match=r"needs 4 GPUs .* shows none here.*--platform cpu"
+    ):
+        byways.Cluster(hosts=2, devices=2, platform="cuda").start()
+    submit = ["job", "submit", "--name=w", "--headless", f"--state-dir={tmp_path}"]
+    for command, words in (
+        (["run", "--platform", "GPU", "true"], "needs 1 GPU"),
+        ([*submit, "--platform=cuda"], "needs 1 GPU"),
+        (["up", "--platform=tpu"], "TPU workers are not offered yet"),
+    ):
+        assert main(command) == 1
+        assert words in capsys.readouterr().err
+
+
+@pytest.mark.skipif(HAS_PLUGIN, reason="JAX's CUDA plugin is installed")
+@pytest.mark.parametrize("role", ["worker", "proxy"])
+def test_a_role_without_the_plugin_names_the_extra(processes, role):
+    assert "byways[cuda]" in processes.byways(role, "--platform=cuda", "--port=0").finish(1)
+
+
+@needs_plugin
+def test_a_worker_with_the_plugin_and_no_gpu(processes):
+    command = [CUDA_PYTHON, "-m", "byways", "worker", "--platform=cuda", "--port=0"]
+    output = processes.start(*command, env={"CUDA_VISIBLE_DEVICES": ""}).finish(1)
+    assert "needs 1 GPU for this worker" in output and "nvidia-smi" in output
+
+
+@needs_plugin
+def test_a_head_with_no_gpu_compiles_for_one(processes, stand_in_env):
+    """The head has the real plugin. The workers are stand-ins, which check its description."""
+    script = """
+    import jax.numpy as jnp
+    spread = jax.NamedSharding(jax.make_mesh((2,), "x", (jax.sharding.AxisType.Auto,)), jax.P("x"))
+    x = jax.device_put(np.eye(64, dtype=np.float32), spread)
+    step = jax.jit(lambda x: x @ x.T + x.sum(), donate_argnums=0, out_shardings=spread)
+    print(step.lower(x).compile().as_text())
+    np.testing.assert_array_equal(step(x), np.eye(64) + 64)
+    # This lowers to cuSOLVER, which no stand-in can run.
+    jax.jit(jnp.linalg.qr).lower(np.eye(8)).compile()
+    """
+    roles, port = Roles(processes), free_port()
+    roles.manager()
+    flags = [
+        f"--resource-manager={roles.address}",
+        f"--port={port}",
+        "--platform=cuda",
+        "--hosts=2",
+    ]
+    proxy = Proxy(processes.start(CUDA_PYTHON, "-m", "byways", "proxy", *flags), port)
+    client = processes.client(proxy.env, script)
+    proxy.process.wait_for("waiting for a first cuda worker")
+    for host in range(2):
+        roles.worker(0, "--platform=cuda", "--hosts=2", f"--host={host}", env=stand_in_env)
+    assert "all-reduce-start" in client.finish()
+
+
+def test_a_cpu_proxy_gets_no_gpu_slice(processes, stand_in_env):
+    roles = Roles(processes)
+    roles.manager()
+    roles.worker(0, "--platform=cuda", env=stand_in_env)
+    proxy = roles.proxy()
+    wait_until(lambda: "(cuda)" in proxy.status()["slices"][0]["waiting_for"], "the explanation")
+    roles.worker(1)
+    proxy.wait_for_states("ready")
+    assert proxy.status()["workers"][0]["physical_slice"] == 1
+
+
+def test_each_local_worker_gets_its_own_gpus():
+    spec = ClusterSpec(SliceShape(2, 2), spare_slices=1, platform="cuda")
+    shares = share_gpus(spec, {"CUDA_VISIBLE_DEVICES": "7, 6,5,4,3,2,GPU-a,GPU-b,9"})
+    assert [(*worker, *variables.values()) for worker, variables in shares.items()] == [
+        (0, 0, "7,6"),
+        (0, 1, "5,4"),
+        (1, 0, "3,2"),
+        (1, 1, "GPU-a,GPU-b"),
+    ]
+    with pytest.raises(byways.BywaysError, match=r"needs 8 GPUs .* shows 2 here"):
+        share_gpus(spec, {"CUDA_VISIBLE_DEVICES": "0,1,-1,2,3,4,5,6,7"})
+
+
+def test_workloads_ask_their_engine_for_gpus(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "none"))
+    submit = "job submit --name w --headless --platform cuda --devices 4 --dry-run --on"
+    assert main(f"{submit} kubernetes --image i --render jobs".split()) == 0
+    jobs = [o for o in yaml.safe_load_all(capsys.readouterr().out) if o["kind"] == "Job"]
+    roles = {c["name"]: c for job in jobs for c in job["spec"]["template"]["spec"]["containers"]}
+    assert roles["pathways-worker"]["resources"]["limits"] == {"nvidia.com/gpu": 4}
+    assert all("--platform=cuda" in roles[f"pathways-{r}"]["command"] for r in ("proxy", "worker"))
+    assert main(f"{submit} slurm --state-dir {tmp_path}".split()) == 0
+    assert capsys.readouterr().out.count("--gpus-per-node=4") == 1
