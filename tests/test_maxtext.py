@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from namespaces import inside, namespace, needs_namespaces
-from support import BYWAYS, wait_until
+from support import BYWAYS, Process, wait_until
 
 PYTHON = os.environ.get("BYWAYS_MAXTEXT_PYTHON")
 pytestmark = [
@@ -22,7 +22,8 @@ SETTINGS = """
     base_emb_dim=32 base_mlp_dim=64 base_num_query_heads=2 base_num_kv_heads=2 head_dim=16
     base_num_decoder_layers=2 vocab_size=256 max_target_length=32 per_device_batch_size=1
     dtype=float32 learning_rate=1e-2 enable_goodput_recording=false monitor_goodput=false
-    enable_tensorboard=false log_config=false jax_cache_dir=
+    enable_tensorboard=false log_config=false jax_cache_dir= learning_rate_schedule_steps=10000
+    warmup_steps_fraction=0
 """
 ENV = {"DECOUPLE_GCLOUD": "TRUE", "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
 
@@ -36,7 +37,8 @@ def train_command(folder, *settings):
         "maxtext.trainers.pre_train.train",
         f"{packages}/maxtext/configs/base.yml",
     ]
-    return [*train, *SETTINGS.split(), f"base_output_directory={folder}", *settings]
+    chosen = [*SETTINGS.split(), f"base_output_directory={folder}", *settings]
+    return [*train, *{setting.partition("=")[0]: setting for setting in chosen}.values()]
 
 
 def steps_in(output):
@@ -52,16 +54,29 @@ def isolated(processes):
         processes.kill_all()
 
 
-def test_training_has_the_losses_of_a_local_run(isolated, tmp_path):
-    train = train_command(tmp_path, "steps=5", "enable_checkpointing=false")
-    output = isolated("run", "--slices=2", "--hosts=2", "--devices=2", "--", *train).finish(
-        timeout=500
-    )
+@pytest.fixture(scope="module")
+def local_losses(tmp_path_factory):
+    """Of 6 steps on 8 local devices."""
+    local = ["enable_single_controller=false", "hardware=cpu", "skip_jax_distributed_system=true"]
+    folder = tmp_path_factory.mktemp("local")
+    train = train_command(folder, "steps=6", "enable_checkpointing=false", *local)
+    with namespace("local") as name:
+        output = Process([*inside(name), *train], folder / "log", ENV).finish(timeout=500)
     losses = [loss for _, loss in steps_in(output)]
-    assert_allclose(losses, [5.999, 5.045, 4.414, 4.058, 3.912], atol=1e-3)
+    assert len(losses) == 6 and losses[-1] < losses[0] - 1
+    return losses
 
 
-def test_elastic_training_goes_from_8_devices_to_4_and_back(isolated, tmp_path):
+def test_training_and_resuming_have_the_losses_of_a_local_run(isolated, tmp_path, local_losses):
+    losses = []
+    for steps in (3, 6):
+        train = train_command(tmp_path, f"steps={steps}", "enable_checkpointing=true")
+        run = isolated("run", "--slices=2", "--hosts=2", "--devices=2", "--", *train)
+        losses += [loss for _, loss in steps_in(run.finish(timeout=500))]
+    assert_allclose(losses, local_losses, atol=2e-3)
+
+
+def test_elastic_training_goes_from_8_devices_to_4_and_back(isolated, tmp_path, local_losses):
     elastic = ["elastic_enabled=true", "elastic_min_slice_count=1", "enable_checkpointing=true"]
     train = train_command(tmp_path, "steps=100000", "checkpoint_period=10", *elastic)
     shape = ["--slices=2", "--devices=4", "--elastic-slices=1"]
@@ -81,6 +96,7 @@ def test_elastic_training_goes_from_8_devices_to_4_and_back(isolated, tmp_path):
     manager.resume()
     wait_until(lambda: devices() == [8, 4, 8], "training on both again", 200)
     losses = [loss for _, loss in steps_in(run.output)]
+    assert_allclose(losses[:6], local_losses, atol=2e-3)
     assert losses[-1] < losses[0]
     run.terminate()
     run.wait()

@@ -51,6 +51,14 @@ def test_a_compiled_train_step_loads(processes, tmp_path):
     ).finish(timeout=400)
     assert "jit_train_step: loaded from the client" in output
     assert "jit_train_step: compiled" not in output
-    metrics = map(json.loads, (tmp_path / "metrics").read_text().splitlines())
-    losses = [step["learning/loss"] for step in metrics]
+    processes.start(
+        *(*ISOLATED, PYTHON, "-m", "maxtext.trainers.pre_train.train", *settings, "hardware=cpu"),
+        *("skip_jax_distributed_system=true", f"metrics_file={tmp_path}/local"),
+        env=offline,
+    ).finish(timeout=400)
+    losses, local = (
+        [json.loads(line)["learning/loss"] for line in (tmp_path / name).read_text().splitlines()]
+        for name in ("metrics", "local")
+    )
     assert len(losses) == 3 and losses[-1] < losses[0]
+    assert losses == pytest.approx(local, rel=1e-4)
