@@ -80,8 +80,8 @@ def as_client(env, *workloads):
         return run_script("workloads.py", *workloads, env=env)
 
 
-def on_byways(slices, hosts, *workloads):
-    with byways.Cluster(slices, hosts, activate=False) as cluster:
+def on_byways(slices, hosts, *workloads, **options):
+    with byways.Cluster(slices, hosts, activate=False, **options) as cluster:
         return as_client(cluster.env, *workloads)
 
 

@@ -8,6 +8,7 @@ Needs the `benchmarks` extra, and a machine that is doing nothing else.
 import argparse
 import dataclasses
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from pathlib import Path
 import harness
 import report
 from byways.client.environment import client_variables
+from byways.launch.gpus import list_gpus
 from byways.link.address import Address
 from harness import Row, compare, on_byways, on_controllers, run_script
 
@@ -154,6 +156,34 @@ class Suites:
             )
         self.tables.append(report.parity(self.curves))
 
+    def monitoring(self):
+        self.tables.append(report.table(*run_script("monitoring.py", 4 * self._rounds)))
+
+    def gpu(self):
+        """Only when it is named. One worker has all the GPUs, as the peer does."""
+        count, local = len(list_gpus(os.environ)) or 1, "local JAX on the same GPUs"
+        count -= count % 2 * (count > 1)
+        rows = {
+            "chain": Row("Chained tiny operation, 1 GPU", local),
+            "round_trip": Row("Dispatch and fetch a scalar, median", local),
+            "op_by_op": Row(f"All-reduce and add, {count} GPUs", local),
+            "fused": Row("128 of those in one call", local),
+        } | ({"train_step": Row("Training step, 226 arrays", local)} if count == 2 else {})
+        peer = {
+            "JAX_PLATFORMS": "cuda",
+            "JAX_CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count))),
+        }
+
+        def only_rows(results):
+            return {name: results[name] for name in results if name != "round_trip_p99"}
+
+        self.rows += compare(
+            rows,
+            lambda: only_rows(on_byways(1, 1, *rows, devices=count, platform="cuda")),
+            lambda: run_script("workloads.py", *rows, env=peer),
+            self._rounds,
+        )
+
     def scale(self):
         lines = [
             ("Simulated hosts", "Start-up", "Live arrays", "Proxy CPU per call", "Time per call")
@@ -180,7 +210,8 @@ class Suites:
 def main():
     names = [name for name in vars(Suites) if not name.startswith("_")]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {' '.join(names)}")
+    usual = [name for name in names if name != "gpu"]
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {' '.join(usual)}")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each side gets")
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"))
     parser.add_argument("--ray-python", default=sys.executable, help="one that has the extra")
@@ -189,7 +220,7 @@ def main():
         parser.error(f"no suite {', '.join(unknown)}: choose from {', '.join(names)}")
     options.output.mkdir(parents=True, exist_ok=True)
     suites = Suites(options)
-    for name in options.suites or names:
+    for name in options.suites or usual:
         print(f"running {name}", file=sys.stderr)
         getattr(suites, name)()
         text = "\n\n".join([report.comparison(suites.rows)] * bool(suites.rows) + suites.tables)

@@ -57,12 +57,16 @@ def timed(action, samples=SAMPLES):
     return chained(lambda _: action(), None, 1, samples)[0]
 
 
-def counted(body, each, calls, samples=SAMPLES):
-    """Time `body`, which adds `each` to a scalar on every device, and check that it did."""
+def counter(body):
+    """A program that applies `body` to a scalar on every device, and its first argument."""
     mesh, spec = jax.sharding.Mesh(np.array(jax.devices()), "x"), jax.P("x")
     step = jax.jit(jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))
-    zeros = place(np.zeros(jax.device_count(), np.int32), jax.NamedSharding(mesh, spec))
-    times, x = chained(step, zeros, calls, samples)
+    return step, place(np.zeros(jax.device_count(), np.int32), jax.NamedSharding(mesh, spec))
+
+
+def counted(body, each, calls, samples=SAMPLES):
+    """Time `body`, which adds `each`, and check that it did."""
+    times, x = chained(*counter(body), calls, samples)
     assert x.addressable_data(0).item() == each * calls * (samples + 1)
     return times
 
