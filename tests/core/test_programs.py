@@ -202,3 +202,16 @@ def test_the_compiler_is_replaced_when_it_dies(cluster, devices):
     compiler.kill()
     wait_until(lambda: not compiler.is_running(), "the proxy to notice")
     assert int(jax.jit(lambda x: x * 12345)(2)) == 24690
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_steps_of_the_interactive_guide(devices):
+    """A program for one device, then `pmap` on one slice, whose output feeds the other."""
+    assert jax.jit(lambda x: x + 1, device=devices[5])(1).devices() == {devices[5]}
+    first, second = (
+        jax.pmap(lambda x: jax.lax.psum(x, "i"), "i", devices=each)
+        for each in (devices[:4], devices[4:])
+    )
+    result = second(first(np.ones(4)))
+    shards = [(shard.device, shard.data.item()) for shard in result.global_shards]
+    assert shards == [(device, 16) for device in devices[4:]]

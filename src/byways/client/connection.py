@@ -6,7 +6,7 @@ JAX and pathwaysutils each register a backend factory of their own, in either or
 
 import contextlib
 import functools
-import importlib.metadata
+import importlib
 import logging
 import os
 import threading
@@ -19,6 +19,7 @@ import jax
 from byways.client import features, plugin
 from byways.client.channel import Channel, OtherVersionError, SilenceError, StrangerError
 from byways.errors import BywaysError
+from byways.ifrt.versions import own_jaxlib
 from byways.link.address import Address, is_loopback
 from byways.link.plugin import CHANNEL_KEY, JAXLIB_KEY, TOKEN_KEY
 from byways.link.secret import TOKEN_VARIABLE
@@ -118,7 +119,7 @@ def _join(
     stock: GetClient, target: str, options: Any, token: bytes, channel: Channel | None
 ) -> Any:
     data = dict(options.initialization_data or {})
-    data[JAXLIB_KEY] = importlib.metadata.version("jaxlib").encode()
+    data[JAXLIB_KEY] = own_jaxlib().encode()
     if token:
         data[TOKEN_KEY] = token
     if channel is not None:
