@@ -162,17 +162,12 @@ class Suites:
     def gpu(self):
         """Only when it is named. One worker has all the GPUs, as the peer does."""
         count, local = len(list_gpus(os.environ)) or 1, "local JAX on the same GPUs"
-        count -= count % 2 * (count > 1)
         rows = {
             "chain": Row("Chained tiny operation, 1 GPU", local),
             "round_trip": Row("Dispatch and fetch a scalar, median", local),
             "op_by_op": Row(f"All-reduce and add, {count} GPUs", local),
             "fused": Row("128 of those in one call", local),
         } | ({"train_step": Row("Training step, 226 arrays", local)} if count == 2 else {})
-        peer = {
-            "JAX_PLATFORMS": "cuda",
-            "JAX_CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count))),
-        }
 
         def only_rows(results):
             return {name: results[name] for name in results if name != "round_trip_p99"}
@@ -180,7 +175,7 @@ class Suites:
         self.rows += compare(
             rows,
             lambda: only_rows(on_byways(1, 1, *rows, devices=count, platform="cuda")),
-            lambda: run_script("workloads.py", *rows, env=peer),
+            lambda: run_script("workloads.py", *rows, env={"JAX_PLATFORMS": "cuda"}),
             self._rounds,
         )
 

@@ -18,7 +18,7 @@ _PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK = 29, 30
 _PR_SET_CHILD_SUBREAPER = 36
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _TIMER_SLACK_NS = 1_000_000
-_inherited: dict[str, str] = {}
+_FIRST_ENVIRONMENT = dict(os.environ)
 
 
 def configure_logging(role: str, level: str) -> None:
@@ -45,7 +45,6 @@ def end_with_parent(signum: int = signal.SIGKILL) -> None:
     """
     parent = os.environ.pop(PARENT_VARIABLE, None)
     if parent is not None:
-        _inherited[PARENT_VARIABLE] = parent
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signum), 0, 0, 0)
         if os.getppid() != int(parent):
             os.kill(os.getpid(), signum)
@@ -54,7 +53,7 @@ def end_with_parent(signum: int = signal.SIGKILL) -> None:
 def start_again(flag: str) -> None:
     """Become a new process with the same id and command, whatever our threads are doing."""
     command = [word for word in sys.orig_argv if word != flag]
-    os.execve(sys.executable, [*command, flag], os.environ | _inherited)
+    os.execve(sys.executable, [*command, flag], _FIRST_ENVIRONMENT)
 
 
 @contextlib.contextmanager

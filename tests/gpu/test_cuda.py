@@ -44,7 +44,8 @@ def test_one_gpu(start_gpus, monkeypatch):
     assert jnp.zeros((0, 3)).sum() == 0
 
     one = jax.sharding.make_single_device_sharding(gpu)
-    columns = jax.jit(jnp.negative, out_shardings=Format(Layout((1, 0)), one))(X)
+    by_columns = Format(Layout((1, 0)), one)
+    columns = jax.jit(jnp.negative, out_shardings=by_columns)(X)
     np.testing.assert_array_equal(
         jax.jit(jnp.abs)(jax.jit(lambda x: x, donate_argnums=0)(columns)), X
     )
@@ -63,6 +64,15 @@ def test_one_gpu(start_gpus, monkeypatch):
     else:
         assert "xla_ffi_python_gpu_callback" in root.lower(9.0).as_text()
     assert cluster.status()["platform"] == "cuda"
+
+
+def test_a_layout_survives_the_trip_through_host_memory(start_gpus):
+    start_gpus(2, 1, 1, share=True)
+    here, there = map(jax.sharding.make_single_device_sharding, jax.devices())
+    columns = jax.jit(jnp.negative, out_shardings=Format(Layout((1, 0)), here))(X)
+    moved = jax.device_put(columns, there)
+    assert moved.format.layout.major_to_minor == (1, 0)
+    np.testing.assert_array_equal(jax.jit(jnp.negative, in_shardings=moved.format)(moved), X)
 
 
 def test_colocated_python_runs_on_cpu_devices_beside_the_gpus(start_gpus):

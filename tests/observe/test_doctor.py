@@ -144,10 +144,16 @@ def test_variables_that_a_script_sets_after_importing_jax(nowhere, tmp_path, cap
     for text in IN_TIME:
         script.write_text(text)
         assert not nowhere("--script", script)
-    sources = ["!pip list\n", "import jax"], "%%bash\nls |", "%env JAX_BACKEND_TARGET=grpc://a:1"
+    sources = (
+        ["x = !pip list\n", "import jax"],
+        "%%bash\nls |",
+        "%env JAX_BACKEND_TARGET=grpc://a:1",
+    )
     cells = [{"cell_type": "code", "source": source} for source in sources]
     notebook.write_text(json.dumps({"cells": cells}))
     nowhere("--script", notebook).only("import-order", "cell 3, line 1", "cell 1, line 2")
+    notebook.write_text(json.dumps({"cells": [{"cell_type": "code", "source": "len?"}]}))
+    nowhere("--script", notebook).only("import-order", "cell 1, is not", level="warning")
     for path, text in ((script, "def ("), (script, "(" * 9999), (notebook, "[]"), (notebook, "")):
         path.write_text(text)
         assert main(["doctor", f"--script={path}"]) == 1

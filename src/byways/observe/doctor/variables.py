@@ -1,6 +1,7 @@
 """The variables that point a client at a cluster, and whether JAX sees them in time."""
 
 import ast
+import contextlib
 import json
 import os
 import re
@@ -16,8 +17,8 @@ MAX_SCRIPT_BYTES = 64 << 20
 _PLAIN = "IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"
 _READ_ON_IMPORT = ("JAX_PLATFORMS", "JAX_BACKEND_TARGET")
 _IMPORT_JAX = {"jax", "flax", "optax", "orbax", "pathwaysutils", "maxtext", "MaxText", "equinox"}
-_MAGIC_ENV = re.compile(r"^(\s*)%(?:set_)?env\s+(\w+)[ =].*", re.MULTILINE)
-_OTHER_MAGIC = re.compile(r"^(\s*)[%!].*", re.MULTILINE)
+_MAGIC_ENV = re.compile(r"^([ \t]*)%(?:set_)?env\s+(\w+)[ =].*", re.MULTILINE)
+_OTHER_MAGIC = re.compile(r"^([ \t]*)(?:\w+ *= *)?[%!].*", re.MULTILINE)
 _TOO_LATE = (
     "set it before the first import of jax, or call `byways.connect()`, which works at any time"
 )
@@ -68,6 +69,9 @@ def check_script(path: Path) -> Iterator[Finding]:
     """Reads a script or a notebook from top to bottom. Nothing in it is run."""
     imported, late = None, False
     for where, tree in _parts(path):
+        if tree is None:
+            yield warning("import-order", f"{path}, {where}is not Python", "check it by eye")
+            continue
         nodes = [node for node in ast.walk(tree) if isinstance(node, ast.stmt | ast.expr)]
         lazy = {
             inner
@@ -88,7 +92,7 @@ def check_script(path: Path) -> Iterator[Finding]:
         yield ok("import-order", f"{path} sets no variable after importing jax")
 
 
-def _parts(path: Path) -> Iterator[tuple[str, ast.AST]]:
+def _parts(path: Path) -> Iterator[tuple[str, ast.AST | None]]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_SCRIPT_BYTES + 1)
@@ -100,14 +104,29 @@ def _parts(path: Path) -> Iterator[tuple[str, ast.AST]]:
         for number, cell in enumerate(json.loads(data)["cells"], 1):
             source = "".join(cell["source"])
             if cell["cell_type"] == "code" and not source.lstrip().startswith("%%"):
-                source = _MAGIC_ENV.sub(r"\1environ['\2'] = 0", source)
-                source = _OTHER_MAGIC.sub(r"\1pass", source)
-                yield f"cell {number}, ", ast.parse(source, f"cell {number}")
-    except (OSError, ValueError, SyntaxError, LookupError, TypeError, RecursionError) as error:
+                yield f"cell {number}, ", _parse_cell(source)
+    except (
+        OSError,
+        ValueError,
+        SyntaxError,
+        LookupError,
+        TypeError,
+        RecursionError,
+        MemoryError,
+    ) as error:
         raise BywaysError(
             f"cannot read {path} ({type(error).__name__}: {error}): give --script a Python file "
             "or a notebook"
         ) from None
+
+
+def _parse_cell(source: str) -> ast.AST | None:
+    source = _MAGIC_ENV.sub(r"\1environ['\2'] = 0", source)
+    with contextlib.suppress(SyntaxError):
+        return ast.parse(source)
+    with contextlib.suppress(SyntaxError):
+        return ast.parse(_OTHER_MAGIC.sub(r"\1pass", source))
+    return None
 
 
 def _imports_jax(node: ast.AST) -> str | None:
