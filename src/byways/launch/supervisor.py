@@ -81,7 +81,7 @@ class Supervisor:
     def establish(self) -> None:
         """Every worker has joined, though the manager may not have told us yet."""
         for child in self.children.copy().values():
-            child.joined = True
+            child.joined, child.absent = True, 0.0
         self.established = True
 
     def stop(self) -> None:
