@@ -22,7 +22,7 @@ needs_plugin = pytest.mark.skipif(
 )
 
 
-def test_asking_for_gpus_that_are_not_there(monkeypatch, capsys, tmp_path):
+def test_asking_for_gpus_that_are_not_there(monkeypatch, processes, tmp_path):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(
         byways.BywaysError, match=r"needs 4 GPUs .* shows none here.*--platform cpu"
@@ -34,8 +34,7 @@ def test_asking_for_gpus_that_are_not_there(monkeypatch, capsys, tmp_path):
         ([*submit, "--platform=cuda"], "needs 1 GPU"),
         (["up", "--platform=tpu"], "TPU workers are not offered yet"),
     ):
-        assert main(command) == 1
-        assert words in capsys.readouterr().err
+        assert words in processes.byways(*command).finish(1)
 
 
 @pytest.mark.skipif(HAS_PLUGIN, reason="JAX's CUDA plugin is installed")

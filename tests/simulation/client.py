@@ -175,7 +175,8 @@ class Client:
 
             def finish(self, failure=None):
                 del client.pending[buffer]
-                client._judge(array, failure or pb.Status())
+                if not client.session.closed:
+                    client._judge(array, failure or pb.Status())
 
         def answered(response):
             if response.response_metadata.status.code:
