@@ -174,9 +174,12 @@ class Client:
                 assert int.from_bytes(chunk.data, "little") == array.values[0]
 
             def finish(self, failure=None):
-                del client.pending[buffer]
                 if not client.session.closed:
-                    client._judge(array, failure or pb.Status())
+                    client.world.post((client, "lookups"), None, lambda: self.arrive(failure))
+
+            def arrive(self, failure):
+                del client.pending[buffer]
+                client._judge(array, failure or pb.Status())
 
         def answered(response):
             if response.response_metadata.status.code:
