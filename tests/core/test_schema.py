@@ -22,7 +22,7 @@ ROOTS = {
     "GetVersionRequest": PROXY + "GrpcGetVersionRequest",
     "GetVersionResponse": PROXY + "GrpcGetVersionResponse",
     "SessionMetadata": PROXY + "GrpcIfrtSessionMetadata",
-    "StoreMetadata": PROXY + "GrpcHostBufferStoreMetadata",
+    "ReadFromDiskRequest": PROXY + "GrpcHostBufferReadFromDiskRequest",
     "HostBufferRequest": PROXY + "GrpcHostBufferLookupRequest",
     "HostBufferChunk": PROXY + "GrpcHostBufferStoreRequest",
     "HloModule": ".xla.HloModuleProto",

@@ -18,6 +18,7 @@ import pytest
 import byways
 from byways.cli import main
 from byways.client.environment import client_variables
+from byways.ifrt import DISK_THRESHOLD_VARIABLE
 from byways.link.address import Address
 from byways.proxy.reach import peers_of
 from namespaces import Network, inside, namespace, needs_namespaces
@@ -116,6 +117,7 @@ def test_variables_that_are_missing_or_wrong(nowhere):
     nowhere(JAX_BACKEND_TARGET=None).only("variables", "export JAX_BACKEND_TARGET=grpc://127")
     nowhere(JAX_BACKEND_TARGET="127.0.0.1:1").only("variables", "not grpc://")
     nowhere(JAX_BACKEND_TARGET="grpc://127.0.0.1:1").only("variables", "another", level="warning")
+    nowhere(**{DISK_THRESHOLD_VARIABLE: "16777216"}).only("variables", "folder", "unset IFRT_")
 
 
 def test_alts_left_on(nowhere):

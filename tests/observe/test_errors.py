@@ -70,6 +70,23 @@ def test_a_loss_before_during_and_after_a_call(start_cluster):
             assert words in message
 
 
+def test_an_upload_through_a_shared_folder(shared_cluster, processes, tmp_path):
+    env = shared_cluster.env | {
+        "IFRT_PROXY_GRPC_LARGE_TRANSFER_OPTIMIZATION_THRESHOLD_BYTES": "1000000",
+        "IFRT_PROXY_GRPC_LARGE_TRANSFER_OPTIMIZATION_DIRECTORY": str(tmp_path),
+    }
+    script = """
+        try:
+            jax.device_put(np.ones(1 << 20)).block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            print(error)
+        print("small:", jax.device_put(np.ones(7)).sum())
+    """
+    output = processes.client(env, script).finish()
+    assert "unset IFRT_PROXY_GRPC_LARGE_TRANSFER_OPTIMIZATION_THRESHOLD_BYTES" in output
+    assert "small: 7.0" in output
+
+
 def test_the_messages_in_the_docs_are_real():
     sources = (ROOT / "src").rglob("*.py")
     nodes = [node for path in sources for node in ast.walk(ast.parse(path.read_text()))]

@@ -1,1 +1,4 @@
 """The wire of the IFRT proxy client in stock jaxlib: schema, gRPC transport and codecs."""
+
+DISK_THRESHOLD_VARIABLE = "IFRT_PROXY_GRPC_LARGE_TRANSFER_OPTIMIZATION_THRESHOLD_BYTES"
+"""Has the client leave larger uploads in a folder that it expects to share with the proxy."""

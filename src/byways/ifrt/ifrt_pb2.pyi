@@ -541,6 +541,12 @@ class StoreMetadata(_message.Message):
     buffer_size: int
     def __init__(self, session_id: _Optional[int] = ..., handle: _Optional[int] = ..., buffer_size: _Optional[int] = ...) -> None: ...
 
+class ReadFromDiskRequest(_message.Message):
+    __slots__ = ("metadata",)
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    metadata: StoreMetadata
+    def __init__(self, metadata: _Optional[_Union[StoreMetadata, _Mapping]] = ...) -> None: ...
+
 class HostBufferRequest(_message.Message):
     __slots__ = ("session_id", "handle")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]

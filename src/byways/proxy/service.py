@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 
 from byways.errors import Code, Failure, FailureError, refusal
+from byways.ifrt import DISK_THRESHOLD_VARIABLE
 from byways.ifrt import ifrt_pb2 as pb
 from byways.ifrt.grpc import Call
 from byways.ifrt.versions import ClientJaxlib, negotiate
@@ -42,6 +43,7 @@ class Service:
             "GetVersion": self._version,
             "HostBufferLookup": self._look_up,
             "HostBufferDelete": self._delete,
+            "HostBufferReadFromDisk": self._read_from_disk,
         }
 
     def serve(self, call: Call) -> None:
@@ -132,6 +134,14 @@ class Service:
         call.max_message = MAX_CHUNK_BYTES
         call.on_part = take
         call.on_end, call.on_cancel = end, lambda: uploads.end(upload)
+
+    def _read_from_disk(self, call: Call, message: bytes) -> None:
+        """Every client gives its files the same names, so one could get another's bytes."""
+        metadata = pb.ReadFromDiskRequest.FromString(message).metadata
+        uploads = self._find(metadata.session_id).scope.uploads
+        text = f"Byways takes no uploads through a shared folder: unset {DISK_THRESHOLD_VARIABLE}"
+        uploads.fail(uploads.open(metadata.handle, metadata.buffer_size), text, Code.UNIMPLEMENTED)
+        _answer(call)
 
     def _look_up(self, call: Call, message: bytes) -> None:
         request = pb.HostBufferRequest.FromString(message)

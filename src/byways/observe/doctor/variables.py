@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from byways.errors import BywaysError
+from byways.ifrt import DISK_THRESHOLD_VARIABLE
 from byways.link.address import PROXY_PORT, Address, is_loopback
 from byways.observe.doctor.findings import Finding, ok, problem, warning
 
@@ -39,6 +40,9 @@ def check_variables(target: Address, plugin: bool) -> Iterator[Finding]:
         yield warning("variables", f"JAX_BACKEND_TARGET names another proxy, {named}", export)
     elif platforms.split(",")[0] == "proxy":
         yield ok("variables", f"JAX is pointed at {named}")
+    if DISK_THRESHOLD_VARIABLE in os.environ:
+        text = "large uploads will go through a shared folder, which Byways does not read"
+        yield problem("variables", text, f"unset {DISK_THRESHOLD_VARIABLE}")
     if (plain := os.environ.get(_PLAIN)) != "true":
         text = f"{_PLAIN} is {'not set' if plain is None else repr(plain)}, so ALTS is left on"
         if plugin:
