@@ -9,6 +9,7 @@ import tarfile
 import pytest
 import yaml
 
+from byways.launch.folder import Record, decode
 from byways.launch.kubernetes.image import write_layer
 from launchers.sites import AWKWARD
 
@@ -248,3 +249,10 @@ def test_a_layer_follows_dockerignore_and_depends_only_on_content(tmp_path):
     with tarfile.open(tmp_path / "1.tar") as layer:
         names = {entry.name for entry in layer if not entry.isdir()}
     assert names == {"app/a.py", "app/sub/b.log", "app/data/keep", "app/link"}
+
+
+def test_a_record_whose_platform_is_an_images_still_opens():
+    workload = {"on": "kubernetes", "name": "train", "headless": True, "platform": "linux/arm64"}
+    stored = {"format": 1, "run": "a1", "created": "", "workdir": "/", "workload": workload}
+    workload = decode(json.dumps(stored), Record, "a record").workload
+    assert (workload.image_platform, workload.cluster.platform) == ("linux/arm64", "cpu")

@@ -175,6 +175,11 @@ class Workload:
         default=30,
     )
 
+    def __post_init__(self) -> None:
+        if "/" in self.platform:  # An image's, as in gcluster and in stored records.
+            object.__setattr__(self, "image_platform", self.platform)
+            object.__setattr__(self, "platform", CPU)
+
     @property
     def shape_name(self) -> str | None:
         """gcluster splits a topology in two: `--compute-type ct6e-standard-4t --topology 2x4`."""
