@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import statistics
 import subprocess
@@ -73,11 +74,19 @@ def run_script(script, *arguments, **options):
         return result_of(child)
 
 
-def as_client(env, *workloads):
+@contextlib.contextmanager
+def client(env, *workloads):
     """Started as `byways run` starts its command, unless BYWAYS_BENCHMARK_PLAIN is set."""
     plain = os.environ.get("BYWAYS_BENCHMARK_PLAIN")
-    with contextlib.nullcontext() if plain else process.relaxed_timers():
-        return run_script("workloads.py", *workloads, env=env)
+    with contextlib.ExitStack() as stack:
+        with contextlib.nullcontext() if plain else process.relaxed_timers():
+            child = stack.enter_context(started("workloads.py", *workloads, env=env))
+        yield child
+
+
+def as_client(env, *workloads):
+    with client(env, *workloads) as child:
+        return result_of(child)
 
 
 def on_byways(slices, hosts, *workloads, **options):
@@ -86,23 +95,50 @@ def on_byways(slices, hosts, *workloads, **options):
 
 
 @contextlib.contextmanager
-def controllers(processes, script, *arguments):
+def controllers(processes, script, *arguments, env=None):
     """One process for each host, as `jax.distributed` has it."""
     port = free_port()
     with contextlib.ExitStack() as stack:
         worlds = [{"CONTROLLER": f"{port} {processes} {rank}"} for rank in range(processes)]
-        yield [stack.enter_context(started(script, *arguments, env=env)) for env in worlds]
+        yield [
+            stack.enter_context(started(script, *arguments, env=world | (env or {})))
+            for world in worlds
+        ]
 
 
-def on_controllers(processes, *workloads):
-    with controllers(processes, "workloads.py", *workloads) as children:
-        return [result_of(child) for child in children][0]  # noqa: RUF015
+def has_stopped(child):
+    """Wait until it gives way or exits."""
+    flags = os.WSTOPPED | os.WEXITED | os.WNOWAIT
+    return os.waitid(os.P_PID, child.pid, flags).si_code == os.CLD_STOPPED
+
+
+def beside_controllers(slices, hosts, *workloads):
+    """Byways' results and theirs, sample by sample: the machine's speed changes within seconds."""
+    turns = {"TAKE_TURNS": "1"}
+    with (
+        byways.Cluster(slices, hosts, activate=False, client_timeout=TIMEOUT) as cluster,
+        client(cluster.env | turns, *workloads) as ours,
+        controllers(slices * hosts, "workloads.py", *workloads, env=turns) as theirs,
+    ):
+        sides = [side for side in ([ours], theirs) if all(map(has_stopped, side))]
+        while sides:
+            side = sides.pop(0)
+            for child in side:
+                child.send_signal(signal.SIGCONT)
+            if all(map(has_stopped, side)):
+                sides.append(side)
+        return [result_of(child) for child in (ours, *theirs)][:2]
 
 
 def compare(rows, ours, theirs, rounds):
-    """Take turns, so that a change in the machine's speed falls on both. `rows` is by name."""
+    """Take turns, so that a change in the machine's speed falls on both."""
+    return gather(rows, lambda: (ours(), theirs()), rounds)
+
+
+def gather(rows, both, rounds):
+    """`rows` is by name."""
     for _ in range(rounds):
-        mine, peers = ours(), theirs()
+        mine, peers = both()
         for name, row in rows.items():
             row.ours += mine[name]
             row.theirs += peers[name]

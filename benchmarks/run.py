@@ -21,7 +21,7 @@ import report
 from byways.client.environment import client_variables
 from byways.launch.gpus import list_gpus
 from byways.link.address import Address
-from harness import Row, compare, on_byways, on_controllers, run_script
+from harness import Row, beside_controllers, compare, gather, on_byways, run_script
 
 JAX = "multi-controller JAX"
 PARITY_MS = (0.1, 0.3, 1, 3, 10, 30, 100)
@@ -39,12 +39,7 @@ class Suites:
 
     def _against_controllers(self, slices, hosts, rows, *workloads):
         workloads = workloads or rows
-        return compare(
-            rows,
-            lambda: on_byways(slices, hosts, *workloads),
-            lambda: on_controllers(slices * hosts, *workloads),
-            self._rounds,
-        )
+        return gather(rows, lambda: beside_controllers(slices, hosts, *workloads), self._rounds)
 
     def spmd(self):
         rows = {

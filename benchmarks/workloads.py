@@ -5,6 +5,7 @@ python workloads.py NAME...    prints, as JSON, samples of the seconds that each
 
 import json
 import os
+import signal
 import sys
 import time
 
@@ -16,6 +17,7 @@ import train_transformer as model
 from byways import process
 
 SAMPLES = 5
+MANY_SAMPLES = 20
 MIB = 1 << 20
 
 
@@ -41,10 +43,17 @@ def place(value, sharding):
     return jax.make_array_from_callback(np.shape(value), sharding, np.asarray(value).__getitem__)
 
 
+def give_way():
+    """Stop altogether, since even an idle client polls. The harness starts us again."""
+    if "TAKE_TURNS" in os.environ:
+        signal.raise_signal(signal.SIGSTOP)
+
+
 def chained(step, state, calls, samples=SAMPLES):
     """Returns the samples and the final state. The first batch of calls warms up."""
     times = []
     for _ in range(samples + 1):
+        give_way()
         started = time.perf_counter()
         for _ in range(calls):
             state = step(state)
@@ -76,7 +85,7 @@ def reduce_and_add(x):
 
 
 def op_by_op():
-    return {"op_by_op": counted(reduce_and_add, 1, 2000)}
+    return {"op_by_op": counted(reduce_and_add, 1, 2000, MANY_SAMPLES)}
 
 
 def fused():
@@ -85,7 +94,7 @@ def fused():
             x = reduce_and_add(x)
         return x
 
-    return {"fused": counted(body, 128, 25)}
+    return {"fused": counted(body, 128, 25, MANY_SAMPLES)}
 
 
 def spin(x, rounds):
@@ -107,7 +116,6 @@ def parity(seconds_per_round, *milliseconds):
             lambda x, rounds=rounds: reduce_and_add(x + spin(x, rounds)),
             1,
             max(round(200 / (ms + 0.3)), 3),
-            3,
         )
     return results
 
@@ -121,7 +129,7 @@ def training(name, layers, width, rows, mesh):
         batch = model.batch_at(text, next(steps))[:rows]
         return step(carried[0], place(batch, model.batch_sharding(mesh)))
 
-    times, (state, loss) = chained(advance, (state, None), 12)
+    times, (state, loss) = chained(advance, (state, None), 12, MANY_SAMPLES)
     arrays = len(jax.tree.leaves(state))
     return {name: times, f"{name} loss": loss.addressable_data(0).item(), f"{name} arrays": arrays}
 
