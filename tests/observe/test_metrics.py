@@ -213,6 +213,16 @@ def test_watch_follows_a_loss_in_a_terminal_and_a_pipe(start_cluster, processes)
     assert "\x1b" not in piped.output and "after its loss" in piped.output
 
 
+def test_samples_land_in_the_same_buckets_together_as_one_by_one():
+    rng = random.Random(0)
+    for _ in range(100):
+        values = [rng.choice([10 ** rng.uniform(-6, 4), rng.choice(BOUNDS)]) for _ in range(40)]
+        singly, together = Histogram(), Histogram.of(values)
+        for value in values:
+            singly.observe(value)
+        assert (together.counts, together.seconds) == (singly.counts, pytest.approx(singly.seconds))
+
+
 def test_a_quantile_is_in_the_bucket_of_the_true_one():
     rng = random.Random(0)
     for _ in range(300):

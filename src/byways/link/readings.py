@@ -2,6 +2,7 @@
 
 import bisect
 import enum
+import itertools
 
 import msgspec
 
@@ -16,6 +17,12 @@ class Histogram(msgspec.Struct, array_like=True, gc=False):
     seconds: float = 0.0
     size: int = 0
     """Bytes, if these are transfers."""
+
+    @classmethod
+    def of(cls, samples: list[float]) -> "Histogram":
+        ordered = sorted(samples)
+        edges = 0, *(bisect.bisect_right(ordered, bound) for bound in BOUNDS), len(ordered)
+        return cls([high - low for low, high in itertools.pairwise(edges)], sum(ordered))
 
     def observe(self, seconds: float, size: int = 0) -> None:
         self.counts[bisect.bisect_left(BOUNDS, seconds)] += 1

@@ -40,7 +40,7 @@ class Lane:
         own = [index for rank, index in form.members if rank == form.rank]
         self.devices = len(own)
         self._resources = own + [COLLECTIVES] * (len(form.members) > 1)
-        self._ordered = host.platform.ordered
+        self._ordered, self._runs = host.platform.ordered, host.meter.runs
         self.over = False
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -249,7 +249,7 @@ class Lane:
             try:
                 run.since = time.perf_counter()
                 results = loaded.run(arguments, run.launch)
-                self._host.meter.record(program.timed_as, run.since)
+                self._runs[program.timed_as].append(time.perf_counter() - run.since)
             except Exception as error:
                 failure = self._failure(run, error)
         if failure is not None and program.gated and not unanimous:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from time import perf_counter
 
 from byways.link.readings import Histogram, Timed
@@ -26,6 +26,11 @@ class Meter:
         self._enabled = os.environ.get(SWITCH_VARIABLE) != "0"
         self._histograms: dict[Timed, Histogram] = defaultdict(Histogram)
         self._lock = threading.Lock()
+        self.runs: dict[Timed, deque[float]] = {
+            what: deque(maxlen=None if self._enabled else 0)
+            for what in (Timed.PROGRAM, Timed.COLLECTIVE)
+        }
+        """Lanes append their seconds here: between two collectives, every host waits for us."""
 
     def record(self, what: Timed, began: float, size: int = 0) -> None:
         """It began at this `perf_counter`, and ends now."""
@@ -44,4 +49,7 @@ class Meter:
     def take(self) -> dict[Timed, Histogram]:
         with self._lock:
             taken, self._histograms = self._histograms, defaultdict(Histogram)
+            for what, runs in self.runs.items():
+                if runs:
+                    taken[what] = Histogram.of([runs.popleft() for _ in range(len(runs))])
         return taken
