@@ -58,8 +58,9 @@ def plot(rows, curves, path):
     bars, lines = figure.subplots(1, 2, width_ratios=(1, 1))
     rows = [row for row in rows if row.target][::-1]
     labels = [f"{row.work} / {row.peer}" for row in rows]
-    drawn = bars.barh(labels, [row.ratio for row in rows], color="#4c78a8")
-    bars.bar_label(drawn, fmt="%.2fx", padding=8, fontsize=8)
+    bars.barh(labels, [row.ratio for row in rows], color="#4c78a8")
+    for label, row in zip(labels, rows, strict=True):
+        bars.text(0.11, label, f"{row.ratio:.2f}x", va="center", color="white", fontsize=8)
     bars.scatter(
         [row.target for row in rows],
         labels,
@@ -76,7 +77,8 @@ def plot(rows, curves, path):
     for hosts, curve in curves.items():
         lines.plot(list(curve), [row.ratio for row in curve.values()], "o-", label=f"{hosts} hosts")
     lines.axhline(0.9, color="#e45756", linewidth=0.8, label="0.9x")
-    lines.set(xscale="log", ylim=(0, None), xlabel="work per call (ms)")
+    top = 1.1 * max(1, *(row.ratio for curve in curves.values() for row in curve.values()))
+    lines.set(xscale="log", ylim=(0, top), xlabel="work per call (ms)")
     lines.set(ylabel="speed, as a multiple of multi-controller JAX's")
     lines.legend()
     figure.savefig(path, dpi=110)
