@@ -10,7 +10,6 @@ from byways.link.secret import LinkError
 
 HEADER = struct.Struct("<II")
 MAX_MESSAGE_BYTES = 256 << 20
-MAX_PAYLOAD_BYTES = (4 << 30) - 1
 _OPENING = struct.Struct("<IIB")
 _ARRAY32 = 0xDD
 
