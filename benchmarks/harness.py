@@ -109,7 +109,13 @@ def controllers(processes, script, *arguments, env=None):
 def has_stopped(child):
     """Wait until it gives way or exits."""
     flags = os.WSTOPPED | os.WEXITED | os.WNOWAIT
-    return os.waitid(os.P_PID, child.pid, flags).si_code == os.CLD_STOPPED
+    late = f"{' '.join(child.args)} gave no sample in {TIMEOUT} s"
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit(late))  # Polling would disturb the sample.
+    signal.alarm(TIMEOUT)
+    try:
+        return os.waitid(os.P_PID, child.pid, flags).si_code == os.CLD_STOPPED
+    finally:
+        signal.alarm(0)
 
 
 def beside_controllers(slices, hosts, *workloads):
