@@ -25,6 +25,11 @@ class Kubernetes(Bed):
         selector = ",".join([f"byways/workload={name}", *selectors])
         return json.loads(self.kubectl("get", kinds, "-l", selector, "-ojson"))["items"]
 
+    def serves(self, kind, group):
+        """Each listing learns of a CRD by itself. `kubectl wait` fails while it has no status."""
+        groups = self.kubectl("get", "--raw=/apis")
+        return group in groups and f"{kind}.{group}" in self.kubectl("api-resources", "-oname")
+
     def leftovers(self, name):
         """An ended workload keeps its records, but no pod runs. A cancelled one keeps nothing."""
         found = self.find(KINDS, name)
@@ -140,8 +145,7 @@ def test_the_jobset_fits_its_crd_and_its_pods_make_a_cluster(site):
         pytest.skip("set BYWAYS_JOBSET_CRD to a file with JobSet's CustomResourceDefinition")
     site.kubectl("apply", "--server-side", "-f", crd)
     try:
-        site.kubectl("wait", "--for=condition=Established", "-f", crd)
-        eventually(lambda: "jobset.x-k8s.io" in site.kubectl("api-versions"), "the API")
+        eventually(lambda: site.serves("jobsets", "jobset.x-k8s.io"), "JobSet's API")
         everything = ["--queue=q", "--priority=high", "--accelerator=nvidia.com/gpu"]
         everything += [f"--name={'n' * 39}", "--mount=data:/data:ro", "--worker-memory=1GiB"]
         plan = site.job("submit", "--command=true", "--dry-run", *everything).stdout
