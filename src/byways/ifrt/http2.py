@@ -113,6 +113,8 @@ class Connection(asyncio.BufferedProtocol):
         self._rest: bytearray | None = None
         """Takes what is missing of a long DATA frame."""
         self._filled = 0
+        self._wary = False
+        """Whether to read only a frame's header next, since long frames come in runs."""
         self._in_data: tuple[int, int, int] | None = None
         """The stream, flags and missing bytes of a DATA frame that has partly arrived."""
         self._in_headers: tuple[int, int, bytes] | None = None
@@ -197,9 +199,12 @@ class Connection(asyncio.BufferedProtocol):
             stream = self._streams.get(number)
             if stream is not None and stream.bulk and _READ_BYTES < missing <= _MAX_DATA_FRAME:
                 self._rest, self._filled = bytearray(missing), 0
-        return self._scratch if self._rest is None else memoryview(self._rest)[self._filled :]
+        if self._rest is not None:
+            return memoryview(self._rest)[self._filled :]
+        return self._scratch[: _HEADER.size] if self._wary else self._scratch
 
     def buffer_updated(self, nbytes: int) -> None:
+        self._wary = self._rest is not None
         if self._rest is None:
             return self.data_received(self._scratch[:nbytes].tobytes())
         self.heard = True

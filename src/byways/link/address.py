@@ -1,5 +1,6 @@
 """Network addresses, and the socket options that every link wants."""
 
+import contextlib
 import errno
 import ipaddress
 import os
@@ -64,6 +65,13 @@ def inherit_or_listen(address: Address) -> socket.socket:
     sock = socket.socket(fileno=int(descriptor))
     sock.set_inheritable(False)
     return sock
+
+
+def unpace(sock: Any) -> None:
+    """Loopback has no congestion, and where BBR is the default, its timers slow bulk bytes."""
+    with contextlib.suppress(OSError, AttributeError):  # Clients need not be on Linux.
+        if sock.family != socket.AF_UNIX and is_loopback(sock.getsockname()[0]):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 def tune(sock: Any, timeout: float | None = None) -> None:

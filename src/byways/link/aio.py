@@ -5,9 +5,9 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from byways.link.address import Address, tune
+from byways.link.address import Address, tune, unpace
 from byways.link.blocking import HANDSHAKE_SECONDS
-from byways.link.frames import HEADER, Buffer, Decoder, Message, encode, frame, read_header
+from byways.link.frames import HEADER, Buffer, Decoder, Message, Payload, encode, frame, read_header
 from byways.link.secret import GREETING_SIZE, PROOF_SIZE, Handshake, HandshakeError, LinkError
 
 logger = logging.getLogger(__name__)
@@ -59,14 +59,15 @@ class Link(asyncio.BufferedProtocol):
     def give_up_after(self, timeout: float) -> None:
         tune(self._transport.get_extra_info("socket"), timeout)
 
-    def send(self, *messages: Message, payload: Buffer = b"") -> None:
+    def send(self, *messages: Message, payload: Payload = b"") -> None:
         self.send_encoded([encode(message) for message in messages], payload)
 
-    def send_encoded(self, encoded: Sequence[bytes], payload: Buffer = b"") -> None:
+    def send_encoded(self, encoded: Sequence[bytes], payload: Payload = b"") -> None:
         if self.closed or self._transport.is_closing():
             return
         if len(payload):
-            self._transport.writelines((frame(encoded, len(payload)), payload))
+            parts = payload if isinstance(payload, list) else [payload]
+            self._transport.writelines((frame(encoded, sum(map(len, parts))), *parts))
         else:
             self._transport.write(frame(encoded))
 
@@ -81,6 +82,7 @@ class Link(asyncio.BufferedProtocol):
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(_HIGH_WATER)
         if self._handshake is not None:
+            unpace(transport.get_extra_info("socket"))
             self.peer = str(Address(*(transport.get_extra_info("peername") or ("?", 0))[:2]))
             self._transport.write(self._handshake.greeting)
             late = LinkError("it did not prove the cluster secret in time")

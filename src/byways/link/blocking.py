@@ -1,11 +1,12 @@
 """Links for threads."""
 
 import contextlib
+import io
 import socket
 import threading
 from typing import Any
 
-from byways.link.address import Address, tune
+from byways.link.address import Address, tune, unpace
 from byways.link.frames import HEADER, Buffer, Decoder, Message, encode, frame, read_header
 from byways.link.secret import GREETING_SIZE, PROOF_SIZE, Handshake, LinkError
 
@@ -17,7 +18,7 @@ class Link:
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
-        self._reader = sock.makefile("rb", buffering=1 << 16)
+        self._reader = io.BufferedReader(sock.makefile("rb", buffering=0), 1 << 16)
         self._sending = threading.Lock()
         self.payload_size = 0
         """Raw bytes that follow the messages last received. Read them with `read_into`."""
@@ -37,6 +38,7 @@ class Link:
         link = cls(sock)
         try:
             tune(sock, timeout)
+            unpace(sock)
             sock.sendall(handshake.greeting)
             sock.sendall(handshake.prove(link.read(GREETING_SIZE)))
             handshake.verify(link.read(PROOF_SIZE))
@@ -64,8 +66,12 @@ class Link:
         return data
 
     def read_into(self, buffer: memoryview) -> None:
-        if self._reader.readinto(buffer) != len(buffer):
-            raise LinkError("the other end closed the connection")
+        filled = self._reader.readinto1(buffer)  # If that is not all, the reader holds no more.
+        while filled < len(buffer):
+            size = self.socket.recv_into(buffer[filled:], 0, socket.MSG_WAITALL)
+            if not size:
+                raise LinkError("the other end closed the connection")
+            filled += size
 
     def interrupt(self) -> None:
         """From any thread: make whatever blocks on this link fail."""

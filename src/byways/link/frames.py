@@ -14,6 +14,8 @@ _OPENING = struct.Struct("<IIB")
 _ARRAY32 = 0xDD
 
 Buffer = bytes | bytearray | memoryview
+Payload = Buffer | list[Buffer]
+"""A list is sent as if it had been joined."""
 
 
 class Message(msgspec.Struct, array_like=True, tag=True, gc=False):

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from byways.errors import Failure, refusal
 from byways.link import instructions as ins
-from byways.link.frames import Buffer, Message, encode
+from byways.link.frames import Message, Payload, encode
 from byways.link.membership import Lease
 from byways.topology import Topology
 
@@ -27,7 +27,7 @@ class Wire(Protocol):
 
     def instruct(self, encoded: Sequence[bytes]) -> None: ...
 
-    def carry(self, message: Message, payload: Buffer = b"") -> None: ...
+    def carry(self, message: Message, payload: Payload = b"") -> None: ...
 
 
 @dataclass(slots=True, eq=False)

@@ -14,7 +14,7 @@ from byways.link import instructions as ins
 from byways.link import membership as mem
 from byways.link.address import Address
 from byways.link.aio import Link
-from byways.link.frames import Buffer, Message
+from byways.link.frames import Buffer, Message, Payload
 from byways.link.plugin import Call
 from byways.link.secret import HandshakeError, LinkError
 from byways.observe.history import History
@@ -46,7 +46,7 @@ class _Wire:
         for at in range(0, len(encoded), _BATCH):
             self.links[0].send_encoded(encoded[at : at + _BATCH])
 
-    def carry(self, message: Message, payload: Buffer = b"") -> None:
+    def carry(self, message: Message, payload: Payload = b"") -> None:
         self.links[1].send(message, payload=payload)
 
     def __str__(self) -> str:

@@ -16,6 +16,7 @@ from byways.proxy.fleet import Fleet, Seat
 from byways.proxy.spool import Segment, Spool
 
 _CHUNK_BYTES = 1 << 20
+_MAX_GATHERED = 32 << 20
 
 
 class Store(Protocol):
@@ -165,18 +166,21 @@ class Uploads:
 
     def _stream(self, upload: Upload, seats: list[Seat], size: int) -> None:
         wires = [seat.wire for seat in seats if seat.wire is not None]
-        while upload.segments:
+        # Each chunk wakes the worker, so pieces wait until they fill one, unless many do.
+        least = _CHUNK_BYTES if self._spool.in_memory < _MAX_GATHERED else 1
+        while upload.segments and upload.received >= min(upload.sent + least, size):
             if len(wires) < len(seats) or any(wire.congested for wire in wires):
                 self._blocked[upload] = None
                 # A busy link drains by itself, and pausing this one store is cheaper than a disk.
                 if upload.store is not None and len(wires) == len(seats):
                     upload.store.holding = True
                 return
-            data = self._take(upload)
-            chunk = ins.Chunk(self._session, upload.transfer, upload.sent, size)
+            chunk, parts = ins.Chunk(self._session, upload.transfer, upload.sent, size), []
+            while upload.segments and upload.sent < chunk.offset + _CHUNK_BYTES:
+                parts.append(self._take(upload))
+                upload.sent += len(parts[-1])
             for wire in wires:
-                wire.carry(chunk, data)
-            upload.sent += len(data)
+                wire.carry(chunk, parts)
         self._unblock(upload)
 
     def _unblock(self, upload: Upload) -> None:
