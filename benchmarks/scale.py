@@ -29,7 +29,7 @@ from byways.topology import SliceShape
 from harness import free_port, started
 
 HOSTS_PER_SLICE, CALLS = 8, 10_000
-_decode = Decoder(ins.Attach | ins.Carry | ins.Chunk | ins.Instruction)
+_decode = Decoder(ins.Attach | ins.Carry | ins.Chunk | ins.Share | ins.Instruction)
 
 
 def simulated_link(secret):

@@ -7,7 +7,17 @@ from typing import Any, cast
 
 from byways.link.address import Address, tune, unpace
 from byways.link.blocking import HANDSHAKE_SECONDS
-from byways.link.frames import HEADER, Buffer, Decoder, Message, Payload, encode, frame, read_header
+from byways.link.frames import (
+    HEADER,
+    Buffer,
+    Decoder,
+    Message,
+    Payload,
+    encode,
+    frame,
+    parts_of,
+    read_header,
+)
 from byways.link.secret import GREETING_SIZE, PROOF_SIZE, Handshake, HandshakeError, LinkError
 
 logger = logging.getLogger(__name__)
@@ -31,6 +41,8 @@ class Link(asyncio.BufferedProtocol):
         self.congested = False
         self.closed = False
         self.peer = "a child process"
+        self.local = False
+        """Whether both ends have the same address."""
         self._decode, self._handshake = decode, handshake
         self._greeted = False
         self._error: OSError | None = None
@@ -66,7 +78,7 @@ class Link(asyncio.BufferedProtocol):
         if self.closed or self._transport.is_closing():
             return
         if len(payload):
-            parts = payload if isinstance(payload, list) else [payload]
+            parts = parts_of(payload)
             self._transport.writelines((frame(encoded, sum(map(len, parts))), *parts))
         else:
             self._transport.write(frame(encoded))
@@ -83,7 +95,9 @@ class Link(asyncio.BufferedProtocol):
         self._transport.set_write_buffer_limits(_HIGH_WATER)
         if self._handshake is not None:
             unpace(transport.get_extra_info("socket"))
-            self.peer = str(Address(*(transport.get_extra_info("peername") or ("?", 0))[:2]))
+            peer, own = (transport.get_extra_info(end) for end in ("peername", "sockname"))
+            self.peer = str(Address(*(peer or ("?", 0))[:2]))
+            self.local = bool(peer and own and peer[0] == own[0])
             self._transport.write(self._handshake.greeting)
             late = LinkError("it did not prove the cluster secret in time")
             loop = asyncio.get_running_loop()

@@ -7,7 +7,16 @@ import threading
 from typing import Any
 
 from byways.link.address import Address, tune, unpace
-from byways.link.frames import HEADER, Buffer, Decoder, Message, encode, frame, read_header
+from byways.link.frames import (
+    HEADER,
+    Decoder,
+    Message,
+    Payload,
+    encode,
+    frame,
+    parts_of,
+    read_header,
+)
 from byways.link.secret import GREETING_SIZE, PROOF_SIZE, Handshake, LinkError
 
 HANDSHAKE_SECONDS = 20.0
@@ -48,12 +57,13 @@ class Link:
             raise
         return link
 
-    def send(self, *messages: Message, payload: Buffer = b"") -> None:
-        data = frame([encode(message) for message in messages], len(payload))
+    def send(self, *messages: Message, payload: Payload = b"") -> None:
+        parts = parts_of(payload) if len(payload) else []
+        data = frame([encode(message) for message in messages], sum(map(len, parts)))
         with self._sending:
             self.socket.sendall(data)
-            if len(payload):
-                self.socket.sendall(payload)
+            for part in parts:
+                self.socket.sendall(part)
 
     def receive(self, decode: Decoder) -> list[Any]:
         size, self.payload_size = read_header(self.read(HEADER.size))

@@ -25,6 +25,10 @@ class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
 encode = msgspec.msgpack.Encoder().encode
 
 
+def parts_of(payload: Payload) -> list[Buffer]:
+    return payload if isinstance(payload, list) else [payload]
+
+
 def frame(encoded: Sequence[bytes], payload_size: int = 0) -> bytes:
     """Frame messages that were each encoded once, for however many receivers."""
     body = b"".join(encoded)

@@ -340,6 +340,22 @@ class Chunk(Scoped):
     total: int
 
 
+class Share(Message):
+    """The proxy's offer of memory, which a worker on its host can open."""
+
+    pid: int
+    descriptor: int
+    name: str
+
+
+class SharedChunk(Message):
+    """A chunk whose bytes are in that memory instead of a payload."""
+
+    chunk: Chunk
+    slot: int
+    size: int
+
+
 class Sync(Message):
     """Echoed, so that the sender knows that all before it has arrived."""
 
@@ -363,7 +379,8 @@ Report = (
     | Weight | Reached | Timings
 )
 Answer = Done | Fetched | Usage | Weight | Reached
+Bulk = Chunk | Share | SharedChunk | Sync | Read | Call | Return
 # fmt: on
 decode_opening = Decoder(Attach | Carry)
 decode_reports = Decoder(Report)
-decode_bulk = Decoder(Chunk | Sync | Read | Call | Return)
+decode_bulk = Decoder(Bulk)

@@ -6,7 +6,6 @@ import functools
 import itertools
 import logging
 import secrets
-from collections.abc import Sequence
 from typing import Any
 
 from byways.errors import BywaysError
@@ -14,43 +13,20 @@ from byways.link import instructions as ins
 from byways.link import membership as mem
 from byways.link.address import Address
 from byways.link.aio import Link
-from byways.link.frames import Buffer, Message, Payload
+from byways.link.frames import Buffer
 from byways.link.plugin import Call
 from byways.link.secret import HandshakeError, LinkError
 from byways.observe.history import History
 from byways.proxy.core import Proxy
 from byways.proxy.fleet import Seat
+from byways.proxy.wires import MAX_SHARING, WorkerWire
 
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
 _DIAL_SECONDS = 5.0
-_BATCH = 512
 # The manager should be first to rule on a silent worker, since it also has it restarted.
 _LENIENCE = 2.0
-
-
-class _Wire:
-    def __init__(self, worker: mem.WorkerInfo) -> None:
-        self.worker = worker
-        self.links: list[Link] = []
-        """The instruction link, then the bulk link."""
-        self.silence = 0.0
-
-    @property
-    def congested(self) -> bool:
-        return self.links[1].congested
-
-    def instruct(self, encoded: Sequence[bytes]) -> None:
-        # What queued up for a slice without workers may be more than a frame holds.
-        for at in range(0, len(encoded), _BATCH):
-            self.links[0].send_encoded(encoded[at : at + _BATCH])
-
-    def carry(self, message: Message, payload: Payload = b"") -> None:
-        self.links[1].send(message, payload=payload)
-
-    def __str__(self) -> str:
-        return f"host {self.worker.host} ({self.worker.hostname}, pid {self.worker.pid})"
 
 
 class _Holding:
@@ -58,7 +34,7 @@ class _Holding:
 
     def __init__(self, lease: mem.Lease) -> None:
         self.lease, self.placed = lease, False
-        self.wires = [_Wire(worker) for worker in lease.workers]
+        self.wires = [WorkerWire(worker) for worker in lease.workers]
 
 
 class Placement:
@@ -152,11 +128,11 @@ class Placement:
         for wire, seat in zip(holding.wires, proxy.fleet.seats_in(lease.virtual), strict=True):
             control, bulk = wire.links
             control.on_messages = functools.partial(self._hear_worker, wire, seat)
-            bulk.on_messages = functools.partial(self._hear_bulk, seat)
+            bulk.on_messages = functools.partial(self._hear_bulk, wire, seat)
             bulk.on_drain = proxy.fleet.wake
             control.on_close = bulk.on_close = functools.partial(self._hung_up, holding, wire)
 
-    async def _attach_worker(self, lease: mem.Lease, wire: _Wire) -> None:
+    async def _attach_worker(self, lease: mem.Lease, wire: WorkerWire) -> None:
         address, secret, timeout = wire.worker.address, self._secret, self._timeout
         answered = asyncio.Event()
         control = await Link.dial(address, secret, ins.decode_reports, timeout)
@@ -177,20 +153,27 @@ class Placement:
         wire.links.append(bulk)
         bulk.give_up_after(timeout + _LENIENCE)
         bulk.send(ins.Carry(lease.id, ""))
+        wires = (other for holding in self._holdings.values() for other in holding.wires)
+        if sum(other.shared is not None for other in wires) < MAX_SHARING:
+            wire.share()
 
-    def _hear_worker(self, wire: _Wire, seat: Seat, reports: list[Any], _: Buffer) -> None:
+    def _hear_worker(self, wire: WorkerWire, seat: Seat, reports: list[Any], _: Buffer) -> None:
         wire.silence = 0.0
         for report in reports:
             self._proxy.hear(seat, report)
 
-    def _hear_bulk(self, seat: Seat, messages: list[Any], payload: Buffer) -> None:
+    def _hear_bulk(
+        self, wire: WorkerWire, seat: Seat, messages: list[Any], payload: Buffer
+    ) -> None:
         for message in messages:
             if isinstance(message, ins.Chunk):
                 self._proxy.hear_chunk(message, payload)
+            elif isinstance(message, ins.SharedChunk):
+                self._proxy.hear_chunk(message.chunk, wire.take(message))
             elif isinstance(message, Call):
                 self._proxy.hear_call(seat, message, payload)
 
-    def _hung_up(self, holding: _Holding, wire: _Wire, reason: str) -> None:
+    def _hung_up(self, holding: _Holding, wire: WorkerWire, reason: str) -> None:
         self._drop(holding, f"{wire} is gone: {reason}")
 
     def _drop(self, holding: _Holding, reason: str) -> None:
@@ -200,8 +183,7 @@ class Placement:
         if holding.task is not asyncio.current_task():
             holding.task.cancel()
         for wire in holding.wires:
-            for link in wire.links:
-                link.close()
+            wire.close()
         with contextlib.suppress(ValueError):  # The next census may be a while.
             self.census.leased.remove(holding.lease.physical)
         if self.manager is not None:

@@ -15,14 +15,13 @@ from byways.link import instructions as ins
 from byways.link.blocking import Link
 from byways.link.frames import Message
 from byways.link.orders import decode_orders
-from byways.link.plugin import Return
-from byways.link.readings import Timed, Timings
+from byways.link.readings import Timings
 from byways.worker import shards
 from byways.worker.courier import Courier
 from byways.worker.formation import Host
 from byways.worker.memory import weigh
-from byways.worker.meter import Staged
 from byways.worker.platforms import Platform
+from byways.worker.porter import Porter
 from byways.worker.reach import try_peers
 from byways.worker.session import Session
 from byways.worker.survey import survey
@@ -30,7 +29,6 @@ from byways.worker.survey import survey
 logger = logging.getLogger(__name__)
 
 _CLOSED = Failure.of(Code.CANCELLED, "the client has left")
-_DISCARD_BYTES = 1 << 20
 _THAW = (
     "import os, sys, time; time.sleep(float(sys.argv[2])); "
     "os.getppid() == int(sys.argv[1]) and os.kill(os.getppid(), int(sys.argv[3]))"
@@ -102,7 +100,6 @@ class Tenancy:
                     self._close_session(order.session)
 
     def serve_bulk(self, link: Link, sender: str) -> None:
-        """Take in transfers, and answer reads, until the link closes."""
         with self._lock:
             if self.ended.is_set():
                 return
@@ -110,40 +107,10 @@ class Tenancy:
         if not sender:
             self._host.switchboard.connect(link)
         try:
-            while True:
-                for message in link.receive(ins.decode_bulk):
-                    if isinstance(message, ins.Chunk):
-                        self._take_chunk(link, message)
-                    elif isinstance(message, ins.Read):
-                        self._read(link, message)
-                    elif isinstance(message, Return):
-                        self._host.switchboard.hear(message, link.read(link.payload_size))
-                    else:
-                        link.send(message)
+            Porter(link, self._host, self._sessions, self._open).serve()
         finally:
             with self._lock:
                 del self._bulk_links[link]
-
-    def _take_chunk(self, link: Link, chunk: ins.Chunk) -> None:
-        session, size = self._open(chunk.session), link.payload_size
-        memory = session.inbox.memory_for(chunk) if session else None
-        if session is None or memory is None or chunk.offset + size > memory.size:
-            for at in range(0, size, _DISCARD_BYTES):
-                link.read(min(size - at, _DISCARD_BYTES))
-            return
-        link.read_into(memory.data[chunk.offset : chunk.offset + size])
-        if chunk.offset + size == memory.size:
-            session.inbox.settle(chunk.transfer, memory, expected_only=True)
-
-    def _read(self, link: Link, order: ins.Read) -> None:
-        session = self._sessions.get(order.session)
-        block = session.blocks.get(order.staged) if session else None
-        if block is not None and block.shards:
-            data = block.shards[0].data
-            chunk = ins.Chunk(order.session, order.staged, order.offset, len(data))
-            link.send(chunk, payload=data[order.offset : order.offset + order.size])
-            if type(block) is Staged and order.offset + order.size == len(data):
-                self._host.meter.record(Timed.DEVICE_TO_HOST, block.began, len(data))
 
     def _report(self, *messages: Message) -> None:
         with contextlib.suppress(OSError):  # The dispatch thread notices, and ends the tenancy.
