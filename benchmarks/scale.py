@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -29,6 +30,7 @@ from byways.topology import SliceShape
 from harness import free_port, started
 
 HOSTS_PER_SLICE, CALLS = 8, 10_000
+ROUNDS = 9  # The numbers of live arrays take turns, since the machine's speed drifts.
 _decode = Decoder(ins.Attach | ins.Carry | ins.Chunk | ins.Share | ins.Instruction)
 
 
@@ -110,8 +112,12 @@ def measure(hosts):
             time.sleep(0.02)
         results = {"start_up": time.perf_counter() - began}
         connect()
-        for live in (10**3, 10**4, 10**5) if hosts == HOSTS_PER_SLICE else (10**3,):
-            results[live] = cost_per_call(psutil.Process(roles[1].pid), live)
+        counts = (10**3, 10**4, 10**5) if hosts == HOSTS_PER_SLICE else (10**3,)
+        costs = {live: [] for live in counts}
+        for live in counts * (ROUNDS if len(counts) > 1 else 1):
+            costs[live].append(cost_per_call(psutil.Process(roles[1].pid), live))
+        for live, samples in costs.items():
+            results[live] = [statistics.median(column) for column in zip(*samples, strict=True)]
     for role in roles:
         role.kill()
     return results
