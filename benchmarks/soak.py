@@ -6,6 +6,7 @@ Fails on a hang, a wrong value, a lost slice that no fault touched, or a process
 """
 
 import argparse
+import contextlib
 import faulthandler
 import logging
 import os
@@ -36,6 +37,19 @@ HANG_SECONDS = 120
 STEPS, TOLERANCE = 40, 2e-4
 FAULTS = {"kill a worker": 5, "kill a slice": 2, "freeze a worker": 2, "preempt a worker": 2}
 FAULTS |= {"kill two slices": 1, "kill the manager": 1}
+# The stock client's pools keep a thread for each call of their largest burst so far, which is a
+# matter of timing. Those threads take turns at the work, so a leaked one shows by standing still,
+# or by being Python's.
+UNCHECKED = {("client", "threads")}
+
+
+def context_switches():
+    """A pair for each thread of this process, which changes whenever that thread runs."""
+    found = set()
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found.add((thread.id, psutil.Process(thread.id).num_ctx_switches()))
+    return found
 
 
 class Soak:
@@ -44,7 +58,7 @@ class Soak:
         self.expected, self.progress = {}, threading.Condition()
         self.steps, self.slices, self.worst = 0, 0, 0.0
         self.finished = False
-        self.recoveries, self.samples = defaultdict(list), []
+        self.recoveries, self.samples, self.switches = defaultdict(list), [], set()
         # One slice is never touched: it must lose nothing, and its workers show any leak.
         self.steady = options.slices - 1
 
@@ -91,7 +105,11 @@ class Soak:
     def sample(self):
         pids = {"client": os.getpid(), "proxy": self.cluster.pids["proxy"]}
         pids["steady worker"] = self.workers()[self.steady, 0]
-        row = {}
+        before, self.switches = self.switches, context_switches()
+        row = {
+            ("client", "still threads"): len(before & self.switches),
+            ("client", "Python threads"): threading.active_count(),
+        }
         for name, pid in pids.items():
             process = psutil.Process(pid)
             row[name, "MiB"] = process.memory_info().rss >> 20
@@ -157,7 +175,7 @@ class Soak:
                 )
             )
             print(f"{' '.join(key):30}{early:12g}{late:14g}")
-            if quarter >= 10 and late > 1.15 * early + 8:
+            if quarter >= 10 and key not in UNCHECKED and late > 1.15 * early + 8:
                 grown.append(" ".join(key))
         assert not grown, f"these grew: {', '.join(grown)}"
         print(f"\n{self.options.faults} faults, no hang, no wrong value, in {self.steps} steps")
