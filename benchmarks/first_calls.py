@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from train_transformer import register_backend
+from turns import give_way
 
 PROGRAMS = (
     lambda xp, x: x + x,
@@ -37,9 +38,11 @@ def main():
     by_rows = NamedSharding(Mesh(np.array(jax.devices()), ("x",)), P("x"))
     values = [np.random.default_rng(width).random((8, width), np.float32) for width in WIDTHS]
     arrays = jax.block_until_ready(jax.device_put(values, by_rows))
+    give_way()
     began = time.perf_counter()
     results = [np.asarray(program(jnp, x)) for x in arrays for program in PROGRAMS]
     seconds = time.perf_counter() - began
+    give_way()
     expected = [program(np, x) for x in values for program in PROGRAMS]
     for result, wanted in zip(results, expected, strict=True):
         np.testing.assert_allclose(result, wanted, rtol=1e-5)
