@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -135,10 +136,13 @@ def controllers(processes, script, *arguments, env=None):
     port = free_port()
     with contextlib.ExitStack() as stack:
         worlds = [{"CONTROLLER": f"{port} {processes} {rank}"} for rank in range(processes)]
-        yield [
+        children = [
             stack.enter_context(started(script, *arguments, env=world | (env or {})))
             for world in worlds
         ]
+        for child in children:  # Otherwise one may see another killed, and print an error.
+            stack.callback(child.send_signal, signal.SIGSTOP)
+        yield children
 
 
 def in_turns(*sides):

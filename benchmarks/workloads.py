@@ -25,7 +25,8 @@ def connect():
     model.register_backend()
     if "CONTROLLER" in os.environ:
         port, processes, rank = map(int, os.environ["CONTROLLER"].split())
-        os.environ.pop("IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS")  # JAX takes it for a web proxy.
+        for name in [name for name in os.environ if name.startswith("IFRT_PROXY_")]:
+            del os.environ[name]  # JAX takes it for a web proxy, and warns.
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
         address = f"127.0.0.1:{port}"
         jax.distributed.initialize(
