@@ -15,7 +15,7 @@ from byways.manager.registry import Registry
 from byways.protocol import membership as mem
 from byways.proxy.core import placement
 from byways.proxy.core.fleet import State
-from byways.proxy.core.proxy import Policy
+from byways.proxy.core.policy import Policy
 
 SHAPE = SliceShape(1, 1)
 WIRE = SimpleNamespace(instruct=lambda _: None)

@@ -20,7 +20,7 @@ from byways.protocol.plugin import Call, Return
 from byways.protocol.to_worker import ToWorker
 from byways.proxy.core import callbacks, chains, downloads, orders, throttle
 from byways.proxy.core.fleet import State
-from byways.proxy.core.proxy import Policy
+from byways.proxy.core.policy import Policy
 from byways.proxy.core.scheduler import gangs
 from offline import offline_proxy
 from wire_client import upload_request
@@ -55,7 +55,9 @@ class Bench:
 
     def place(self, index):
         worker = mem.WorkerInfo("", index, 0, SHAPE, Address("worker", index), "host", 1)
-        self.proxy.place(mem.Lease(f"lease {index}", index, (worker,)), [wire := Wire()])
+        self.proxy.availability.place(
+            mem.Lease(f"lease {index}", index, (worker,)), [wire := Wire()]
+        )
         return wire
 
     def report(self, index, report):
@@ -186,7 +188,7 @@ def test_the_same_orders_can_be_issued_again_to_other_workers(bench, client, mon
         ([moved], [result]),
     ]
     redo = kept[1:]
-    bench.proxy.lose(1, "of a test")
+    bench.proxy.availability.lose(1, "of a test")
     replacement = bench.place(1)
     for order in redo:
         append(order)
@@ -242,7 +244,7 @@ def test_a_loss_fails_the_held_orders_that_depend_on_it_and_no_others(bench, cli
     derived = client.copy(client.copy(doomed, (1, 2)), (2, 1))
     waiting, bystander = client.wait(derived), client.run_on(1)
     assert client.code(waiting) is None
-    bench.proxy.lose(1, "of a test")
+    bench.proxy.availability.lose(1, "of a test")
     bench.flush()
     assert client.code(waiting) == client.code(client.wait(derived)) == Code.DATA_LOSS
     wire = bench.wires[0]
@@ -349,7 +351,7 @@ def test_an_exception_in_one_clients_work_ends_that_client_alone(bench, client, 
     other = Client(bench)
     waits = [each.wait(each.upload((4,))) for each in (client, other)]
     monkeypatch.setattr(client.session.channel, "settle", lambda *_: 1 / 0)
-    bench.proxy.lose(1, "of a test")
+    bench.proxy.availability.lose(1, "of a test")
     bench.flush()
     assert "ZeroDivisionError" in client.failure.message
     assert other.failure is None and other.code(waits[1]) == Code.DATA_LOSS
@@ -358,13 +360,13 @@ def test_an_exception_in_one_clients_work_ends_that_client_alone(bench, client, 
 def test_a_slice_can_be_given_up_only_if_no_client_would_miss_it(bench, client):
     proxy = bench.proxy
     x = client.upload((0,))
-    assert (proxy.uses(0), proxy.uses(1)) == (True, False)
+    assert (proxy.availability.uses(0), proxy.availability.uses(1)) == (True, False)
     moved = client.copy(x, (4,))
     client.drop(x)
-    assert proxy.uses(0)  # The copy may not have left yet.
+    assert proxy.availability.uses(0)  # The copy may not have left yet.
     client.drop(moved)
-    assert not (proxy.uses(0) or proxy.uses(1))
-    proxy.unplace(0)
+    assert not (proxy.availability.uses(0) or proxy.availability.uses(1))
+    proxy.availability.unplace(0)
     waiting = client.wait(client.run_on(0))
     assert proxy.fleet.slices[0].state is State.WAITING and client.code(waiting) is None
     wire = bench.place(0)
@@ -375,7 +377,7 @@ def test_a_slice_can_be_given_up_only_if_no_client_would_miss_it(bench, client):
 
 def test_work_does_not_wait_for_a_slice_that_was_given_up_if_enough_are_left():
     bench = Bench(min_slices=1)
-    bench.proxy.unplace(1)
+    bench.proxy.availability.unplace(1)
     client = Client(bench)
     assert client.code(client.wait(client.upload((4,)))) == Code.DATA_LOSS
 

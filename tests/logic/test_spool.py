@@ -10,7 +10,7 @@ from byways.base.errors import Code
 from byways.base.topology import SliceShape, Topology
 from byways.protocol import instructions as ins
 from byways.proxy.core import uploads
-from byways.proxy.core.proxy import Policy
+from byways.proxy.core.policy import Policy
 from byways.proxy.core.spool import Spool
 from offline import MemoryDisk, offline_proxy
 

@@ -12,8 +12,8 @@ from byways.protocol import instructions as ins
 from byways.protocol.programs import Binary, Description, Signature, Slot
 from byways.proxy.core import chains, downloads, placement, session, teams, throttle, uploads
 from byways.proxy.core.fleet import Seat, State
+from byways.proxy.core.policy import Policy
 from byways.proxy.core.programs.executable import Program
-from byways.proxy.core.proxy import Policy
 from byways.proxy.core.scheduler import gangs
 from byways.worker import session as worker_session
 from offline import MemoryDisk, ModelCompiler, offline_proxy

@@ -22,7 +22,8 @@ from byways.protocol import membership as mem
 from byways.protocol.programs import Settings
 from byways.protocol.relay import DEFAULT_DETACH_TIMEOUT
 from byways.proxy.admin.routes import Admin
-from byways.proxy.core.proxy import Policy, Proxy
+from byways.proxy.core.policy import Policy
+from byways.proxy.core.proxy import Proxy
 from byways.proxy.core.spool import Spool
 from byways.proxy.io.access import Access
 from byways.proxy.io.compiler import CompilerProcess
@@ -185,10 +186,10 @@ class _Server:
             await asyncio.sleep(_TICK_SECONDS)
             for part in (self._placement, self._service, self.relays, self._proxy):
                 part.tick(_TICK_SECONDS)
-            if self._proxy.failure is not None:
+            if self._proxy.availability.failure is not None:
                 last_words -= 1
                 if last_words < 0 or not self._proxy.slots:
-                    raise BywaysError(self._proxy.failure)
+                    raise BywaysError(self._proxy.availability.failure)
 
     async def run(self, listener: socket.socket) -> int:
         config, address, stopped = self._config, Address.of(listener), asyncio.Event()
@@ -214,8 +215,8 @@ class _Server:
             await asyncio.wait(tasks)
             self._files.close()
         done.pop().result()
-        if self._proxy.failure is not None:
-            raise BywaysError(self._proxy.failure)
+        if self._proxy.availability.failure is not None:
+            raise BywaysError(self._proxy.availability.failure)
         return 0
 
 

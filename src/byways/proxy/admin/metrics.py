@@ -191,7 +191,9 @@ def _membership(out: Exposition, proxy: Proxy, placement: Placement, findings: F
         )
     silent = sum(seat.wire is not None and seat not in findings.usage for seat in proxy.fleet.seats)
     out.numbers("byways_silent_workers", "Workers that did not answer for this scrape.", silent)
-    out.numbers("byways_ready", "1 while /readyz succeeds.", proxy.why_not_ready() is None)
+    out.numbers(
+        "byways_ready", "1 while /readyz succeeds.", proxy.availability.why_not_ready() is None
+    )
     out.numbers(
         "byways_resource_manager_connected",
         "1 while the proxy has its resource manager.",

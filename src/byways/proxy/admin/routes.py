@@ -45,9 +45,9 @@ class Admin:
     async def serve(self, access: Access, request: Request) -> Response:
         match request.method, request.path:  # A kubelet's probe brings no token.
             case "GET", "/healthz":
-                return _probe(self._proxy.failure and "the run has failed")
+                return _probe(self._proxy.availability.failure and "the run has failed")
             case "GET", "/readyz":
-                return _probe(self._proxy.why_not_ready())
+                return _probe(self._proxy.availability.why_not_ready())
             case "GET", path if path in page.FILES:
                 return self._page(access, request)
         self._admit(access, request)

@@ -128,7 +128,7 @@ class Leases:
         for holding in list(self._holdings.values()):
             if holding.lease.virtual >= len(shapes):
                 self._release(holding.lease)
-        self._proxy.resize(shapes)
+        self._proxy.availability.resize(shapes)
         self._claim()
 
     def _claim(self) -> None:
@@ -165,7 +165,7 @@ class Leases:
                 self._declare()
             case mem.Grant() if message.lease.virtual >= self._proxy.fleet.wanted:
                 pass  # It crossed the claim that says so.
-            case mem.Grant() if self._proxy.failure is None:
+            case mem.Grant() if self._proxy.availability.failure is None:
                 self._holdings[message.lease.id] = _Holding(message.lease)
                 self._attach(message.lease)
 
@@ -193,7 +193,7 @@ class Leases:
         if holding := self._holdings.get(lease):
             holding.wires, holding.silence = wires, [0.0] * len(wires)
             self._actions.append(Placed(holding.lease))
-            self._proxy.place(holding.lease, wires, leads)
+            self._proxy.availability.place(holding.lease, wires, leads)
             # A demand may list every lease, so many that come together are told together.
             if self._proxy.fleet.count(State.READY) >= len(self._holdings):
                 self._declare()
@@ -239,12 +239,14 @@ class Leases:
         proxy, policy = self._proxy, self._proxy.policy
         needed = max(proxy.fleet.wanted - policy.elastic_slices, 1)
         if proxy.fleet.count(State.WAITING):
-            needed = max(needed, policy.min_slices)
+            needed = max(needed, proxy.availability.min_slices)
         busy = proxy.wants_slices()
         idle = self._joined and not self._bound_together()  # They only wait for the rest.
         running = busy and len(self._holdings) >= needed
         leases = [holding.lease for holding in self._holdings.values() if holding.wires or idle]
-        unused = [lease.id for lease in leases if not (running or proxy.uses(lease.virtual))]
+        unused = [
+            lease.id for lease in leases if not (running or proxy.availability.uses(lease.virtual))
+        ]
         return mem.Demand(needed, busy, unused)
 
     def _declare(self) -> None:
@@ -258,7 +260,7 @@ class Leases:
             self._release(lease)
             if placed:
                 self._actions.append(Yielded(lease))
-                self._proxy.unplace(lease.virtual)
+                self._proxy.availability.unplace(lease.virtual)
 
     def _tell(self, message: mem.ToManager) -> None:
         if self.in_touch:  # Or else the next `Claim` says it.
@@ -273,7 +275,7 @@ class Leases:
             if each.wires:
                 cause = reason if each is holding else shared
                 self._actions.append(Lost(each.lease, cause, max(max(each.silence) - 1, 0)))
-                self._proxy.lose(each.lease.virtual, cause)
+                self._proxy.availability.lose(each.lease.virtual, cause)
         self._declare()
 
     def _release(self, lease: mem.Lease) -> None:

@@ -1,34 +1,33 @@
-"""The proxy's logic: clients come and go, slices come and go, and workers report."""
+"""The proxy's logic: it admits clients, and passes each worker's report to its listener."""
 
-import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from datetime import datetime
 
 from byways.base.errors import Code, Failure, refusal
-from byways.base.topology import SliceShape, Topology, plural
+from byways.base.topology import Topology
 from byways.ifrt.replies import Op
 from byways.protocol import instructions as ins
 from byways.protocol.hardware import CPU, TPU, Hardware, tpu_hardware
-from byways.protocol.membership import Lease
 from byways.protocol.messages import Buffer
 from byways.protocol.plugin import Call
 from byways.protocol.readings import Timings
 from byways.protocol.teams import Answered
+from byways.proxy.core.availability import Availability
 from byways.proxy.core.builds import Builds
 from byways.proxy.core.compiling import Compiler
 from byways.proxy.core.director import Director
-from byways.proxy.core.fleet import Fleet, Seat, State, Team, TeamWire, Wire
+from byways.proxy.core.fleet import Fleet, Seat, Team
 from byways.proxy.core.identity import init_response
 from byways.proxy.core.ledger import Ledger
 from byways.proxy.core.outbox import Outbox
 from byways.proxy.core.places import Places
+from byways.proxy.core.policy import Policy
 from byways.proxy.core.published import Holder, Published
 from byways.proxy.core.questions import Questions
 from byways.proxy.core.renewals import Renewals
-from byways.proxy.core.repair.outages import Outages, RepairPolicy
+from byways.proxy.core.repair.outages import Outages
 from byways.proxy.core.scheduler.gangs import ran_short
 from byways.proxy.core.session import Client, Nobody, Session
 from byways.proxy.core.shares import Shares
@@ -42,22 +41,6 @@ logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 5.0
 _MAX_DEPARTED = 64
-_REMEDY = "Go on without it, or wait until `byways status` shows it ready, and restore a checkpoint"
-
-
-@dataclass(frozen=True)
-class Policy:
-    min_slices: int
-    """Once this many are placed, work for the others fails instead of waiting."""
-    elastic_slices: int = 0
-    """How many may be missing."""
-    batch: bool = False
-    """Whether to give up when more than that are."""
-    max_clients: int | None = None
-    device_memory: int | None = None
-    platform: str = CPU
-    repair: RepairPolicy | None = None
-    client_memory: int | None = None
 
 
 class Proxy:
@@ -98,12 +81,11 @@ class Proxy:
         self.director: Director | None = None
         if self.outages is not None:
             self.director = Director(self.outages, self.fleet, self.outbox, self.sessions)
+        self.availability = Availability(self)
         self.by_id: dict[int, Session] = {}
         self.queued: dict[Session, Op] = {}
         self.slots: dict[Session, int] = {}
         """A small number for each admitted client, which is used again after it has left."""
-        self.failure: str | None = None
-        """Why a batch run cannot go on."""
         self._labels: dict[int, tuple[int, str]] = {}
         """The latest sessions' slots and names. Workers report on them after they have left."""
         self._taking_turns = False
@@ -138,9 +120,9 @@ class Proxy:
 
     def share(self, session: Session, weight: float) -> None:
         session.account.weight = weight
-        self._deal()
+        self.deal()
 
-    def _deal(self) -> None:
+    def deal(self) -> None:
         """Clients have come or gone, or a weight has changed."""
         before, self.shares.accounts = self._taking_turns, [each.account for each in self.slots]
         self._taking_turns = self.shares.in_play
@@ -177,8 +159,8 @@ class Proxy:
         if session is self.published.holder:
             self.published.forget()
         if self.sessions.pop(session.number, None) and not self.slots:
-            self._start_afresh()
-        self._deal()
+            self.availability.start_afresh()
+        self.deal()
         self._admit_waiting()
 
     def _admit_waiting(self) -> None:
@@ -215,7 +197,7 @@ class Proxy:
 
     def _admit(self, session: Session, op: Op) -> None:
         if not self.slots:
-            self._start_afresh()
+            self.availability.start_afresh()
         logger.info("client %s connected", session.name)
         self.sessions[session.number] = self.by_id[session.id] = session
         taken = set(self.slots.values())
@@ -224,7 +206,7 @@ class Proxy:
         for number in [n for n in self._labels if n not in self.sessions][:-_MAX_DEPARTED]:
             del self._labels[number]
         session.admit()
-        self._deal()
+        self.deal()
         assert self.hardware is not None
         session.compiling.config = self.hardware.config
         session.compiling.tiled = self.tpu is not None
@@ -233,28 +215,6 @@ class Proxy:
             self.fleet.topology, session.id, self.hardware, has_plugin, self.fleet.wanted
         )
         session.channel.greet(op, response)
-
-    def _start_afresh(self) -> None:
-        """With no client, nothing is owed. Past the elastic limit, the next one waits."""
-        fleet = self.fleet
-        if not self.sessions:
-            fleet.clear_unplaced()
-        for outage in self.outages.awaited.values() if self.outages else ():
-            outage.seconds = 0.0
-        if self._missing() > self.policy.elastic_slices and not self.policy.batch:
-            for index in range(fleet.wanted):
-                fleet.reopen(index)
-
-    def _missing(self) -> int:
-        return self.fleet.wanted - self.fleet.count(State.READY)
-
-    def why_not_ready(self) -> str | None:
-        """Ready means that a new client's work waits for no slice, and that enough are there."""
-        if self.failure is not None:
-            return "the run has failed"
-        if self.fleet.count(State.WAITING) or self._missing() > self.policy.elastic_slices:
-            return f"{self.fleet.count(State.READY)} of {self.fleet.wanted} slices are ready"
-        return None
 
     def tick(self, elapsed: float) -> None:
         self._told = {host: left - elapsed for host, left in self._told.items() if left > elapsed}
@@ -266,9 +226,7 @@ class Proxy:
             return
         self.outages.sweep(elapsed)
         if self.slots:
-            for index, outage in self.outages.overdue(elapsed).items():
-                waited = f"--repair-timeout ({self.outages.policy.timeout:g} s)"
-                self._give_up(index, f"{outage.reason}, and nothing replaced it within {waited}")
+            self.availability.give_up_overdue(self.outages, elapsed)
             self.wake()
 
     def flush(self) -> None:
@@ -337,115 +295,3 @@ class Proxy:
 
     def wants_slices(self) -> bool:
         return bool(self.slots or self.queued)
-
-    def uses(self, index: int) -> bool:
-        """Whether any client would miss something, if this slice were taken away."""
-        return any(session.uses(index) for session in self.sessions.values())
-
-    def unplace(self, index: int) -> None:
-        """Give up a slice that nobody uses. It is then like one that was never placed."""
-        logger.info("Transition slice %d: placed -> unplaced, for another proxy", index)
-        self.fail_slice(index, Failure.of(Code.CANCELLED, f"slice {index} went to another proxy"))
-        self.fleet.reopen(index)
-        self._stop_waiting_if_enough()
-
-    def resize(self, shapes: Sequence[SliceShape]) -> None:
-        """They begin with those that there have been. The leases of the others are given up."""
-        fleet, before = self.fleet, self.fleet.wanted
-        if added := shapes[len(fleet.slices) :]:
-            fleet.topology.extend(added)
-            for part in (fleet, self.ledger, self.timesheet):
-                part.extend()
-        fleet.wanted = len(shapes)
-        least = max(self.policy.min_slices + fleet.wanted - before, 1)
-        self.policy = dataclasses.replace(self.policy, min_slices=least)
-        for index in range(before, fleet.wanted):
-            fleet.reopen(index)
-        for index in range(fleet.wanted, before):
-            self.fail_slice(index, self._loss(index, "it was removed by `byways job resize`"))
-
-    def place(self, lease: Lease, wires: Sequence[Wire], leads: Sequence[TeamWire] = ()) -> None:
-        """With a wire to each of its workers, and one to the lead of each of its teams."""
-        fleet, senders = self.fleet, self.fleet.slices[lease.virtual].senders
-        fleet.place(lease, wires, leads)
-        for sender, receiver in senders:
-            if not sender.lost:
-                self.outbox.introduce(sender, receiver)
-        self.outbox.resume(lease.virtual)
-        if self.director is not None:
-            self.director.place(lease.virtual)
-        self.learn(lease.workers[0].hardware)
-        logger.info(
-            "Transition slice %d: unplaced -> placed (on physical slice %d)",
-            lease.virtual,
-            lease.physical,
-        )
-        for device in fleet.topology.devices_of_slice[lease.virtual]:
-            limits = self.policy.device_memory, lease.workers[device.host_in_slice].device_memory
-            limit = self.ledger.limits[device.id] = min(filter(None, limits), default=None)
-            self.ledger.enabled |= limit is not None
-        self._stop_waiting_if_enough()
-
-    def _stop_waiting_if_enough(self) -> None:
-        if self.fleet.count(State.READY) >= self.policy.min_slices:
-            for index, slice_ in enumerate(self.fleet.slices):
-                awaited = self.outages is not None and index in self.outages.awaited
-                if slice_.state is State.WAITING and not awaited:
-                    reason = "it has no workers yet, and the job began without it"
-                    self.fail_slice(index, self._loss(index, reason))
-
-    def lose(self, index: int, reason: str) -> None:
-        logger.warning("Transition slice %d: placed -> unplaced, lost because %s", index, reason)
-        if self.director is None:
-            return self._give_up(index, reason)
-        error = self._loss(index, f"it was lost because {reason}, with work that cannot be redone")
-        self._drop_workers(index, error)
-        self.director.lose(index, reason)
-        self._deal()  # Nobody hears how the work from before the loss ends.
-        self._fail_questions(error)
-
-    def _give_up(self, index: int, reason: str) -> None:
-        started = self.director is not None or not self.fleet.count(State.WAITING)
-        self.fail_slice(
-            index, self._loss(index, f"it was lost because {reason}. Its arrays are gone")
-        )
-        missing, allowed = self._missing(), self.policy.elastic_slices
-        if missing <= allowed or not started:
-            return
-        text = (
-            f"{plural(missing, 'slice')} of {self.fleet.wanted} missing, and "
-            f"--elastic-slices is {allowed}"
-        )
-        if self.policy.batch:
-            self.failure = self.failure or (
-                f"the run cannot go on: slice {index} was lost because {reason}. That leaves "
-                f"{text}. To survive losses, use --repair, or raise it and make the program elastic"
-            )
-        else:
-            logger.warning("%s: waiting for them to return", text)
-
-    def _loss(self, index: int, reason: str) -> Failure:
-        devices = [device.id for device in self.fleet.topology.devices_of_slice[index]]
-        return Failure.data_loss(
-            f"slice {index} (devices {devices[0]}-{devices[-1]}) is unplaced: {reason}. {_REMEDY}"
-        )
-
-    def fail_slice(self, index: int, error: Failure) -> None:
-        """Everything on it, and all work for it, ends in this error."""
-        self._drop_workers(index, error)
-        if self.director is not None:
-            self.director.give_up(index)
-        for session in list(self.sessions.values()):
-            session.guard(session.lose, index, error)
-        self._fail_questions(error)
-
-    def _drop_workers(self, index: int, error: Failure) -> None:
-        fleet = self.fleet
-        seats, lease = [seat.number for seat in fleet.seats_in(index)], fleet.slices[index].lease
-        fleet.lose(index, error)
-        self.outbox.post(fleet.in_touch(), ins.Lost(seats, lease.id if lease else None, error))
-
-    def _fail_questions(self, error: Failure) -> None:
-        self.questions.fail_lost(error)
-        self.builds.forget_lost()
-        self.wake()

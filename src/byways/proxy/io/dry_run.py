@@ -10,7 +10,8 @@ from byways.base.errors import Code, Failure
 from byways.base.topology import Topology
 from byways.ifrt.grpc import Connection
 from byways.protocol.membership import DEFAULT_CLIENT_TIMEOUT
-from byways.proxy.core.proxy import Policy, Proxy
+from byways.proxy.core.policy import Policy
+from byways.proxy.core.proxy import Proxy
 from byways.proxy.core.spool import Spool
 from byways.proxy.io.access import Access
 from byways.proxy.io.compiler import CompilerProcess
@@ -49,7 +50,7 @@ async def serving(
         topology, Policy(0, elastic_slices=slices), compiler, Spool(files), wake, datetime.now
     )
     for index in range(slices):
-        proxy.fail_slice(index, NO_WORKERS)
+        proxy.availability.fail_slice(index, NO_WORKERS)
     service = Service(proxy, Access(None, False), DEFAULT_CLIENT_TIMEOUT)
     compiling = await compiler.start()
     try:
