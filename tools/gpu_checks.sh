@@ -13,7 +13,7 @@ export BYWAYS_PLUGIN=1 # Before 0.12, jax has no proxy backend without it or pat
 
 # Byways runs from its sources, and imports some libraries too late for a clear error.
 "$python" - "$work" <<'END'
-import importlib.metadata, pathlib, re, sys, tomllib
+import importlib.metadata, pathlib, re, runpy, sys, tomllib
 
 def absent(name):
     return not [*importlib.metadata.distributions(name=name)]
@@ -25,8 +25,9 @@ names += ["pytest", "pytest-timeout", "pytest-xdist", "grpcio", "cloudpickle"]
 if missing := list(filter(absent, names)):
     sys.exit(f"{sys.executable} lacks {', '.join(missing)}: install them, or set PYTHON")
 if absent("byways"):  # JAX finds the client plugin only through a package's record.
-    (record := pathlib.Path(sys.argv[1], f"byways-{project['version']}.dist-info")).mkdir()
-    (record / "METADATA").write_text(f"Name: byways\nVersion: {project['version']}\n")
+    version = runpy.run_path("src/byways/base/version.py")["__version__"]
+    (record := pathlib.Path(sys.argv[1], f"byways-{version}.dist-info")).mkdir()
+    (record / "METADATA").write_text(f"Name: byways\nVersion: {version}\n")
     plugin = project["entry-points"]["jax_plugins"]["byways"]
     (record / "entry_points.txt").write_text(f"[jax_plugins]\nbyways = {plugin}\n")
 END
