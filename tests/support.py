@@ -25,6 +25,15 @@ if jax.__version_info__ < (0, 12):
     from pathwaysutils import proxy_backend
     proxy_backend.register_backend_factory()
 """
+SENDS_THE_TOKEN = """
+from jax.extend import backend
+options = backend.ifrt_proxy.ClientConnectionOptions()
+options.initialization_data = {"byways_token": os.environ["BYWAYS_TOKEN"].encode()}
+target = os.environ["JAX_BACKEND_TARGET"]
+connect = lambda: backend.ifrt_proxy.get_client(target, options)
+backend.register_backend_factory("proxy", connect)
+print("got", jax.numpy.add(1, 2))
+"""
 
 
 def wait_until(condition, what, timeout=60):

@@ -15,7 +15,7 @@ import byways
 from byways.base.address import Address
 from byways.observe import remote
 from roles import Roles
-from support import total
+from support import SENDS_THE_TOKEN, total
 from wire_client import WireClient, WireError
 
 TOKEN = "a-token-of-some-length"
@@ -103,16 +103,7 @@ def test_a_token_is_required_of_everyone_and_stays_out_of_logs(start_cluster, pr
             pass
         with pytest.raises(byways.BywaysError, match=complaint):
             remote.call(cluster.address, token, "/status")
-    script = """
-        from jax.extend import backend
-        options = backend.ifrt_proxy.ClientConnectionOptions()
-        options.initialization_data = {"byways_token": os.environ["BYWAYS_TOKEN"].encode()}
-        target = os.environ["JAX_BACKEND_TARGET"]
-        connect = lambda: backend.ifrt_proxy.get_client(target, options)
-        backend.register_backend_factory("proxy", connect)
-        print("got", jax.numpy.add(1, 2))
-    """
-    assert "got 3" in processes.client(cluster.env, script).finish()
+    assert "got 3" in processes.client(cluster.env, SENDS_THE_TOKEN).finish()
     secret = psutil.Process(cluster.pids["rm"]).environ()["BYWAYS_SECRET"]
     logs = "".join(path.read_text() for path in tmp_path.glob("*.log"))
     assert "refused client" in logs

@@ -10,7 +10,7 @@ import pytest
 
 from launchers import scenarios
 from launchers.sites import Bed, eventually, need, package_folders, short_folder
-from support import BYWAYS, ROOT
+from support import BYWAYS, ROOT, SENDS_THE_TOKEN, client_command
 
 pytestmark = [pytest.mark.engines, pytest.mark.slow]
 
@@ -112,7 +112,7 @@ def test_a_plain_loop_outlives_a_preemption_and_a_suspension(site, processes):
     scenarios.preempt_and_suspend(site, processes, scratch, preempt, holds_slices, "--hosts=2")
 
 
-def test_a_slice_is_requeued_until_its_restarts_are_used(site):
+def test_a_slice_is_requeued_until_its_restarts_are_used(site, sshd):
     flags = ["--headless", "--expose", "--max-slice-restarts=1", "--wait"]
     site.job("submit", "--name=frail", *flags)
 
@@ -122,6 +122,8 @@ def test_a_slice_is_requeued_until_its_restarts_are_used(site):
         return site.run("sh", "-c", script, site.path("frail") / "cluster.env", *BYWAYS, *arguments)
 
     assert "needs a token" in byways("status", tweak="unset BYWAYS_TOKEN").stderr
+    connected = site.run(*BYWAYS, "connect", "frail", "--", *client_command(SENDS_THE_TOKEN))
+    assert connected.stdout == "got 3\n"
     for _ in range(2):
         eventually(lambda: "killed" in byways("chaos", "kill", "--slice=0").stdout, "a slice")
     assert "--max-slice-restarts 1" in eventually(

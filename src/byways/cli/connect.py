@@ -23,6 +23,7 @@ from byways.launch.spec.settings import SLURM
 from byways.launch.spec.workload import check_name
 from byways.protocol.relay import Hello, Purpose
 from byways.transport import admission
+from byways.transport.secret import TOKEN_VARIABLE
 from byways.transport.sockets import listen
 
 _POLL_SECONDS = 2.0
@@ -94,6 +95,8 @@ def run(options: argparse.Namespace) -> int:
             route = Route.to(Address.parse(options.target, PROXY_PORT), shared.read_token(options))
         _try(route)
         variables = relay_variables(Address.of(listener))
+        if options.workload and route.token:  # A client that sends it itself has no other source.
+            variables[TOKEN_VARIABLE] = route.token
         stack.enter_context(relaying(listener, route, tell))
         if options.trailing:
             environment = {**client_defaults(), **os.environ, **variables}
