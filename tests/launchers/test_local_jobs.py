@@ -88,6 +88,23 @@ def test_a_folder_from_another_release_hides_no_other(cli, tmp_path):
     assert "cannot name a workload" in cli("job", "cancel", "../local", status=1)
 
 
+def test_a_workload_on_another_engine_is_pointed_out(cli, tmp_path):
+    (folder := tmp_path / "ssh/far").mkdir(parents=True)
+    (folder / "workload.json").touch()
+    error = cli("job", "cancel", "far", "--state-dir", tmp_path, status=1)
+    assert "far is on ssh, not on local: add --on ssh" in error
+    cli("job", "list", "--state-dir", tmp_path)
+    assert not cli.stderr
+    (folder / "READY").touch()
+    assert json.loads(cli("job", "list", "--json", "--state-dir", tmp_path)) == []
+    assert "`byways job list --on ssh` shows more" in cli.stderr
+
+
+@pytest.mark.parametrize("words", ["connect dev python -u a.py", "job submit --name=a python a.py"])
+def test_a_command_with_no_dashes_before_it_is_told_so(cli, words):
+    assert "Put -- before the command" in cli(*words.split(), status=2)
+
+
 @pytest.mark.slow
 def test_slices_are_added_and_removed_while_clients_hold_arrays(site, processes):
     site.job("submit", "--name=sized", "--headless", "--topology=cpu:1+2")

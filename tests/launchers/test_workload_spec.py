@@ -138,7 +138,7 @@ def test_a_bad_spec_file_is_refused_with_the_cause(cli, tmp_path, name, content,
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("", "give --command for a batch workload, or --headless"),
+        ("", "after -- or with --command; or add --headless"),
         ("--headless --command x", "not both"),
         ("--command x -- y", "not both"),
         ("--headless --name My_Job", "lower-case"),

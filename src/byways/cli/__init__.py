@@ -64,7 +64,7 @@ def _parse(arguments: list[str], stack: contextlib.ExitStack) -> argparse.Namesp
     translation = google.Translation(arguments)
     arguments = translation.arguments
     if not translation.foreign:
-        if arguments[:1] == ["job"]:
+        if arguments[:1] in (["job"], ["connect"]):
             return xla_flags.parse_for_job(_parser(arguments), arguments)
         return xla_flags.parse(_parser(arguments), arguments)
     options, unknown = _parser(arguments).parse_known_args(xla_flags.disguise(arguments))

@@ -16,6 +16,7 @@ from byways.cli import flags
 from byways.cli.foreign import add_foreign_flags
 from byways.cli.workload_flags import WHERE, add_settings, open_engine, resolve
 from byways.launch.engine import Engine, Report, Status
+from byways.launch.local.folder import serving_elsewhere
 from byways.launch.logs import print_logs
 from byways.launch.spec.file import read_env_file, read_spec
 from byways.launch.spec.layers import make_layer
@@ -213,9 +214,12 @@ def _describe(report: Report) -> str:
 
 
 def _list(options: argparse.Namespace) -> int:
+    settings = resolve(options)
+    for other in serving_elsewhere(settings):
+        tell(f"these are on {settings.on}; `byways job list --on {other}` shows more")
     reports = [
         report
-        for report in open_engine(resolve(options)).reports()
+        for report in open_engine(settings).reports()
         if report.status in (options.status or Status) and options.name_contains in report.name
     ]
     reports.sort(key=lambda report: (report.created, report.name))

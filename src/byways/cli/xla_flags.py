@@ -18,7 +18,9 @@ def parse_for_job(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> 
     """Its --command is one string, and its flags may hold XLA's. So only what is left over is."""
     options, rest = parser.parse_known_args(arguments)
     if rest and not (hasattr(options, "xla_flags") and all(map(_is_xla, rest))):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        is_command = hasattr(options, "trailing") and not rest[0].startswith("-")
+        hint = ". Put -- before the command to run" * is_command
+        parser.error(f"unrecognized arguments: {' '.join(rest)}{hint}")
     if rest:
         options.xla_flags = [*(options.xla_flags or ()), *rest]
     return options

@@ -22,7 +22,7 @@ def cluster_backend(function: str) -> Any:
     if "proxy" not in (jax.config.jax_platforms or "").split(",")[:1]:
         raise BywaysError(
             f"byways.{function}() needs JAX to be a client of a cluster: call byways.connect() "
-            "first, or start the program with `byways run`"
+            "first, or start the program with `byways connect NAME -- COMMAND` or `byways run`"
         )
     return backend
 

@@ -68,7 +68,7 @@ class History:
         seconds = time.monotonic() - self._last_loss[index]
         self.repairs.observe(seconds)
         text = f"a client lost {seconds:.1f} s, with {plural(calls, 'call')} replayed"
-        logger.info("repaired slice %d: %s", index, text)
+        logger.warning("repaired slice %d: %s", index, text)  # Whoever saw the loss should see it.
         self._note("repaired", index, text)
 
     def renewed(self, index: int, host: int) -> None:

@@ -58,8 +58,9 @@ def call(target: Address, token: str | None, path: str, body: Any = None) -> dic
                 content = json.load(response)
     except OSError as error:
         raise BywaysError(
-            f"no cluster answers at {target} ({error}). Start one with `byways up`, or name "
-            "another with --target or JAX_BACKEND_TARGET"
+            f"no cluster answers at {target} ({error}). To reach a workload, put `byways connect "
+            "NAME --` before this command. Otherwise start a cluster with `byways up`, or name one "
+            "with --target or JAX_BACKEND_TARGET"
         ) from None
     except (http.client.HTTPException, ValueError):
         content = None

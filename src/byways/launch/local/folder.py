@@ -211,6 +211,12 @@ def state_dir(settings: Workload) -> Path:
     return Path(settings.state_dir or Path.home() / DEFAULT_STATE_DIR)
 
 
+def serving_elsewhere(settings: Workload) -> list[str]:
+    """The other engines on which some workload's folder says that it serves clients."""
+    engines = {path.parent.parent.name for path in state_dir(settings).glob("*/*/READY")}
+    return sorted(engines - {settings.on})
+
+
 class FolderEngine(Engine):
     """An engine whose workloads each have a folder."""
 
@@ -226,6 +232,12 @@ class FolderEngine(Engine):
         for folder in self.folders(name):
             return folder
         raise self.unknown(name)
+
+    def unknown(self, name: str) -> BywaysError:
+        for path in sorted(state_dir(self.settings).glob(f"*/{name}/workload.json")):
+            here, there = self.settings.on, path.parent.parent.name
+            return BywaysError(f"workload {name} is on {there}, not on {here}: add --on {there}")
+        return super().unknown(name)
 
     def readable(self, name: str | None) -> list[Folder]:
         """One damaged folder must not hide the others."""

@@ -229,7 +229,7 @@ class Workload(ClusterSpec):
             raise BywaysError(
                 "give --command or --headless, not both"
                 if self.headless
-                else "give --command for a batch workload, or --headless to serve clients"
+                else "give a command, after -- or with --command; or add --headless for clients"
             )
         if self.cluster.shape.each and self.on in (SLURM, KUBERNETES):
             raise BywaysError(f"on {self.on}, the hosts of a slice must have equally many devices")

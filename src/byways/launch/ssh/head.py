@@ -103,8 +103,9 @@ class _Boxes(Service):
                     worker.trouble = ""
         troubled = [worker for worker in self._workers if worker.trouble or not ready]
         last = {w.box.host: w.trouble or self._head.folder.last_line(w.name) for w in troubled}
+        # A healthy worker says "serving on" and then "serving as", and neither is a reason.
         return "; ".join(
-            [f"{h}: {line}" for h, line in last.items() if line and "serving as" not in line][:3]
+            [f"{h}: {line}" for h, line in last.items() if line and "serving " not in line][:3]
         )
 
     def _start(self, worker: _Worker) -> None:

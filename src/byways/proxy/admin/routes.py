@@ -5,6 +5,7 @@ from typing import Any
 
 from byways.base.address import is_loopback
 from byways.base.errors import Code, Failure, refusal
+from byways.base.topology import plural
 from byways.observe import page
 from byways.observe.http import Request, Response
 from byways.protocol import instructions as ins
@@ -148,7 +149,8 @@ class Admin:
             case _:
                 raise refusal("chaos takes an action (kill or freeze), slice, host and seconds")
         if not 0 <= index < len(fleet.slices):
-            raise refusal(f"there is no slice {index}: choose from 0 to {len(fleet.slices) - 1}")
+            count = plural(len(fleet.slices), "slice")
+            raise refusal(f"there is no slice {index}: the cluster has {count}, numbered from 0")
         seats, lease = fleet.seats_in(index), fleet.slices[index].lease
         if lease is None or fleet.slices[index].state is not State.READY:
             raise refusal(f"slice {index} has no workers now", Code.FAILED_PRECONDITION)
