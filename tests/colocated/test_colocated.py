@@ -5,6 +5,7 @@ import re
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -191,6 +192,33 @@ def test_objects_keep_state_in_call_order_and_die_with_their_handle(numbers, tmp
     del first
     wait_until(lambda: len(list(tmp_path.iterdir())) == 4, "one object on each host to go")
     np.testing.assert_array_equal(second.peek(numbers), np.arange(16) + 10)
+
+
+def test_an_object_dies_while_another_threads_function_runs(numbers, tmp_path):
+    @colocated_python_class
+    class Mortal:
+        def echo(self, x):
+            return x
+
+        def __del__(self):
+            (tmp_path / f"died-{jax.process_index()}").touch()
+
+    @like_input
+    def wait(x):
+        while not (tmp_path / "go").exists():
+            time.sleep(0.01)
+        return x
+
+    mortal = Mortal()
+    mortal.echo(numbers).block_until_ready()
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(wait, numbers).result()
+    del mortal
+    try:
+        wait_until(lambda: len(list(tmp_path.iterdir())) == 4, "the object to go on each host", 20)
+    finally:
+        (tmp_path / "go").touch()
+    np.testing.assert_array_equal(waiting, np.arange(16))
 
 
 def test_a_waiting_call_holds_up_neither_programs_nor_other_threads(numbers, tmp_path):

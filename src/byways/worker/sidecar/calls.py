@@ -32,6 +32,15 @@ class _Function(NamedTuple):
     definition: DefineFunction
     code: Block
 
+    @property
+    def name(self) -> str:
+        return self.definition.name.removesuffix("_output_specs_and_push_result")
+
+    @property
+    def is_method(self) -> bool:
+        """JAX gives methods no name."""
+        return self.name == "unknown"
+
 
 @dataclass(slots=True, eq=False)
 class _Call:
@@ -56,6 +65,8 @@ class Sidecar:
         self._functions: dict[int, _Function] = {}
         self._calls: dict[int, _Call] = {}
         """By token, until they have both run and been concluded."""
+        self._unfinished: set[_Call] = set()
+        """Those that their streams are not done with, even if they have failed."""
         self._streams: dict[int | None, deque[Callable[[], None]]] = {}
         """Those with work, each of which has a thread."""
         self._child: Child | None = None
@@ -112,6 +123,7 @@ class Sidecar:
             call = self._calls[instruction.question] = _Call(
                 instruction, function, arguments, results
             )
+            self._unfinished.add(call)
             self._submit(instruction.stream, functools.partial(self._run, call))
 
     def _conclude(self, instruction: ConcludeCall) -> None:
@@ -119,7 +131,7 @@ class Sidecar:
             self._settle(call, instruction.error)
 
     def _drop(self, instruction: DropFunction) -> None:
-        """After every earlier call: one on any stream may be about to take over an object."""
+        """After its earlier calls, and those of methods, which may be about to take its object."""
         del self._functions[instruction.function]
 
         def drop() -> None:
@@ -135,7 +147,11 @@ class Sidecar:
                     drop()
 
         with self._lock:
-            busy = {stream for stream in self._streams if stream is not None}
+            busy = {
+                call.instruction.stream
+                for call in self._unfinished
+                if call.instruction.function == instruction.function or call.function.is_method
+            }
             for stream in busy:
                 self._submit(stream, functools.partial(passed, stream))
             if not busy:
@@ -172,14 +188,17 @@ class Sidecar:
 
     def _run(self, call: _Call) -> None:
         """Even a call that has failed on another host runs, so that objects stay in step."""
-        name = call.function.definition.name.removesuffix("_output_specs_and_push_result")
-        # JAX gives methods no name.
-        subject = "a colocated call" if name == "unknown" else f"the colocated function {name}"
+        name = call.function.name
+        subject = (
+            "a colocated call" if call.function.is_method else f"the colocated function {name}"
+        )
         context = f"{subject} failed on {self._host.name}"
         try:
             error = self._attempt(call, context)
         except Exception as problem:
             error = Failure.from_exception(problem, context)
+        with self._lock:
+            self._unfinished.remove(call)
         if call.lost.done():
             return
         if error is not None and not call.instruction.results:
