@@ -18,12 +18,12 @@ from collections import Counter
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-FILES = "array pjit pmap shard_map layout memories multi_device api export linalg python_callback"
-SAMPLED = """
+FILES = """
+    array pjit pmap shard_map layout memories multi_device api export linalg python_callback
     custom_partitioning debugging_primitives ffi aot jaxpr_effects mutable_array pickle
     transfer_guard string_array colocated_python
 """
-SAMPLES = {"linalg_test": 300} | {f"{name}_test": 30 for name in SAMPLED.split()}
+SAMPLES = {"linalg_test": 300}
 TARGET = 0.99
 BYWAYS = [sys.executable, "-m", "byways", "run", "--hosts=2", "--devices=4", "--"]
 COMMON = {"IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS": "true", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
@@ -107,7 +107,7 @@ def judge(options, name, kinds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tests", type=Path, help="the folder `tests` of JAX's sources")
-    everything = [f"{name}_test" for name in (FILES + SAMPLED).split()]
+    everything = [f"{name}_test" for name in FILES.split()]
     parser.add_argument("files", nargs="*", default=everything)
     parser.add_argument("--results", type=Path, default=Path("build/conformance"))
     parser.add_argument("--sample", type=int, help="at most this many tests from each file")
