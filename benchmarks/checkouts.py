@@ -29,6 +29,7 @@ SUITES = {
     "one_host": (1, 1, "workloads.py chain round_trip"),
     "two_hosts": (2, 1, "workloads.py decode:{calibration} op_by_op"),
     "training": (2, 1, "workloads.py train_step"),
+    "trees": (2, 2, "workloads.py trees"),
     "transfers": (1, 1, "workloads.py host_transfers"),
     "first_calls": (2, 2, "first_calls.py"),
 }

@@ -318,8 +318,9 @@ def main():
             print(f"{report.speed(row):>22}  {row.work}", file=sys.stderr)
         text = "\n\n".join([report.comparison(suites.rows)] * bool(suites.rows) + suites.tables)
         (options.output / "results.md").write_text(text + "\n")
-    rows = [*suites.rows, *(row for curve in suites.curves.values() for row in curve.values())]
-    (options.output / "samples.json").write_text(json.dumps(list(map(dataclasses.asdict, rows))))
+        rows = [*suites.rows, *(row for curve in suites.curves.values() for row in curve.values())]
+        samples = json.dumps(list(map(dataclasses.asdict, rows)))
+        (options.output / "samples.json").write_text(samples)
     print(text)
     if suites.rows and suites.curves:
         report.plot(suites.rows, suites.curves, options.output / "performance.png")

@@ -14,7 +14,7 @@ import numpy as np
 
 import train_transformer as model
 from byways.base import process
-from turns import SAMPLES, give_way
+from turns import SAMPLES, TURNS_VARIABLE, give_way
 
 MIB = 1 << 20
 DECODE_SECONDS = 0.002
@@ -36,6 +36,11 @@ def connect():
             cluster_detection_method="deactivate",
             coordinator_bind_address=address,
         )
+        if TURNS_VARIABLE in os.environ:
+            from jax.experimental import multihost_utils
+
+            # The first process coordinates the others, so it must not give way while they start.
+            multihost_utils.sync_global_devices("started")
 
 
 def place(value, sharding):
