@@ -22,13 +22,14 @@ WIRE = SimpleNamespace(instruct=lambda _: None)
 
 
 class Tenant:
-    """Stands for a `Proxy`, whose client puts arrays on its slices once it has them all."""
+    """A `Proxy` and its `Availability`. Its client uses its slices once it has them all."""
 
     failure = None
 
     def __init__(self, name, wanted, tpu):
         self.policy, self.wanted, self.tpu = Policy(wanted), wanted, tpu
         self.placed, self.used, self.client, self.yields = {}, set(), False, 0
+        self.availability, self.min_slices = self, wanted
         self.renewals = SimpleNamespace(pending={})
         self.fleet = SimpleNamespace(
             topology=SimpleNamespace(shapes=[SHAPE] * wanted),
