@@ -17,7 +17,7 @@ import byways
 from byways.client.environment import pointed_at
 from byways.ifrt.versions import own_jaxlib
 from byways.proxy.io.service import SERVICE
-from support import ROOT, error_of, fail_if, free_port, running, total, wait_until
+from support import ROOT, SENDS_THE_TOKEN, error_of, fail_if, free_port, running, total, wait_until
 from wire_client import WireClient, WireError
 
 NGINX = shutil.which("nginx") or shutil.which("/usr/sbin/nginx")
@@ -146,16 +146,7 @@ def test_a_token_keeps_out_those_whom_nginx_would_let_in(start_cluster, processe
     nginx = Nginx(processes, tmp_path, cluster.address)
     try:
         env = {"JAX_BACKEND_TARGET": f"grpc://127.0.0.1:{nginx.port}", "BYWAYS_PLUGIN": "1"}
-        script = """
-            from jax.extend import backend
-            options = backend.ifrt_proxy.ClientConnectionOptions()
-            options.initialization_data = {"byways_token": os.environ["BYWAYS_TOKEN"].encode()}
-            target = os.environ["JAX_BACKEND_TARGET"]
-            connect = lambda: backend.ifrt_proxy.get_client(target, options)
-            backend.register_backend_factory("proxy", connect)
-            print("got", jax.numpy.add(1, 2))
-        """
-        assert "got 3" in processes.client(cluster.env | env, script).finish()
+        assert "got 3" in processes.client(cluster.env | env, SENDS_THE_TOKEN).finish()
         client = WireClient(f"127.0.0.1:{nginx.port}")
         with pytest.raises((WireError, grpc.RpcError), match="sent none"), client:
             pass
