@@ -1,16 +1,19 @@
 """Against a real one-node Kubernetes, which has no JobSet or Kueue controller."""
 
+import contextlib
 import json
 import os
 import sys
+import textwrap
 from pathlib import Path
 
 import psutil
 import pytest
 
+from byways.launch.kubernetes.manifests import COMMAND_CONTAINER
 from launchers import scenarios
 from launchers.sites import TOOLS, Bed, eventually, need, python_folders, short_folder
-from support import BYWAYS, ROOT
+from support import BYWAYS, ROOT, running
 
 pytestmark = [pytest.mark.engines, pytest.mark.slow]
 
@@ -86,6 +89,39 @@ def test_clients_reach_a_headless_workload_though_the_port_forward_drops(site, p
     assert "the port-forward has dropped" in connects[0].output
     scenarios.cancel(site, "served")
     assert not site.find(KINDS, "served")
+
+
+def test_followed_output_is_whole_though_kubectl_is_cut_off(site, processes):
+    script = """
+        import itertools, os, time
+        for number in itertools.takewhile(lambda _: not os.path.exists("/tmp/end"), range(10**6)):
+            print("line", number, flush=True)
+            time.sleep(0.02)
+        print("wide" * 10_000, number, end="")
+    """
+    command = sys.executable, "-c", textwrap.dedent(script)
+    site.job("submit", "--name=cut", "--", *command)
+    follower = site.start(processes, "job", "logs", "cut", "--main-only", "--follow")
+
+    def cut():
+        children = psutil.Process(follower.pid).children()
+        (reader,) = [child for child in running(children) if reads_logs(child)]
+        reader.kill()
+
+    def reads_logs(child):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return "--follow" in child.cmdline() and "--timestamps" in child.cmdline()
+
+    follower.wait_for("line 10\n", 150)
+    cut()
+    follower.wait_for(f"line {follower.output.count('line') + 100}\n")
+    cut()
+    (head,) = site.find("pods", "cut", "byways/component=pathways-head")
+    inside = "exec", head["metadata"]["name"], f"--container={COMMAND_CONTAINER}", "--"
+    site.kubectl(*inside, "touch", "/tmp/end")
+    *lines, last = follower.finish().split("\n")
+    assert lines == [f"line {number}" for number in range(len(lines))]
+    assert last == f"{'wide' * 10_000} {len(lines) - 1}"
 
 
 def test_a_slice_returns_after_its_pod_was_deleted(site, processes):

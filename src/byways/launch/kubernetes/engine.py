@@ -16,7 +16,8 @@ from byways.launch.kubernetes.checks import check_cluster
 from byways.launch.kubernetes.image import check_image, prepare_image
 from byways.launch.kubernetes.kubectl import JOBSETS, Kubectl
 from byways.launch.kubernetes.manifests import WORKER, WORKLOAD_LABEL, Manifests, Object
-from byways.launch.kubernetes.streams import PodLogs, PortForward
+from byways.launch.kubernetes.pod_logs import PodLogs
+from byways.launch.kubernetes.port_forward import PortForward
 from byways.launch.resizing import resize_proxy
 from byways.launch.spec.workload import Workload
 

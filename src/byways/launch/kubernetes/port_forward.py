@@ -1,4 +1,4 @@
-"""The two things that kubectl keeps open: logs, and a port-forward."""
+"""The way to a workload's proxy, through `kubectl port-forward`."""
 
 import base64
 import contextlib
@@ -8,81 +8,22 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from byways.base.address import PROXY_PORT, Address
 from byways.base.errors import BywaysError
 from byways.base.logs import tell
-from byways.launch.engine import Logs, Tunnel
+from byways.launch.engine import Tunnel
 from byways.launch.kubernetes import manifests as m
 from byways.launch.kubernetes import status
 from byways.launch.kubernetes.kubectl import Kubectl
 
-MAX_FOLLOWED = 64
-_COMPONENTS = {
-    "pathways-rm": "rm",
-    "pathways-proxy": "proxy",
-    m.COMMAND_CONTAINER: "command",
-    m.REAPER: "head",
-}
-_DRAIN_SECONDS = 10.0
 _OPEN_SECONDS = 30.0
 
 
 def _end(child: subprocess.Popen[bytes]) -> None:
     child.kill()
     child.wait()
-
-
-class PodLogs(Logs):
-    """One `kubectl logs` for each run of each container, each into a file of its own."""
-
-    def __init__(
-        self, kubectl: Kubectl, name: str, wanted: Callable[[str], bool], follow: bool
-    ) -> None:
-        self._kubectl, self._name, self._wanted, self._follow = kubectl, name, wanted, follow
-        self._folder = tempfile.TemporaryDirectory(prefix="byways-logs-")
-        self._files: dict[Path, str] = {}
-        self._followers: list[subprocess.Popen[bytes]] = []
-
-    def files(self, last: bool) -> dict[Path, str]:
-        for pod in status.pods_of(self._kubectl.find("pods", f"{m.WORKLOAD_LABEL}={self._name}")):
-            for container in status.containers(pod):
-                component = _COMPONENTS.get(container["name"]) or status.pod_title(pod)
-                if self._wanted(component):
-                    self._read(pod["metadata"]["name"], container, component, last)
-        deadline = time.monotonic() + _DRAIN_SECONDS
-        for child in self._followers if last else ():
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(max(deadline - time.monotonic(), 0))
-        return self._files
-
-    def _read(self, pod: str, container: m.Object, component: str, last: bool) -> None:
-        previous = container.get("lastState", {}).get("terminated")
-        runs = [(previous.get("containerID"), ["--previous"])] if previous else []
-        if "waiting" not in container["state"]:
-            live = self._follow and not last and "running" in container["state"]
-            runs.append((container.get("containerID"), ["--follow"] * live))
-        for identity, flags in runs:
-            path = Path(self._folder.name, re.sub(r"\W", "", identity or "") or pod)
-            if path in self._files:
-                continue
-            self._followers = [child for child in self._followers if child.poll() is None]
-            if len(self._followers) >= MAX_FOLLOWED:
-                raise BywaysError(f"cannot follow over {MAX_FOLLOWED} logs: name a component")
-            command = self._kubectl.command("logs", pod, f"--container={container['name']}", *flags)
-            with path.open("wb") as file:
-                child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file)
-            self._files[path] = component
-            self._followers.append(child)
-            if flags != ["--follow"]:
-                child.wait()
-
-    def close(self) -> None:
-        for child in self._followers:
-            _end(child)
-        self._folder.cleanup()
 
 
 def _answers(connection: socket.socket) -> bool:
