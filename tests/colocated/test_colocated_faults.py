@@ -118,13 +118,16 @@ def test_a_slice_is_lost_during_a_call_and_replaced(fragile, devices, tmp_path):
         return x + 7
 
     function, counter = stall.specialize(out_specs_fn=lambda x: x), make_counter()
-    x, shared_before = zeros(devices), set(os.listdir("/dev/shm"))
+    x = zeros(devices)
     assert [counter.tick(x).tolist() for _ in range(2)] == [[1, 1], [2, 2]]
     kept = counter.tick(zeros(devices[:1]))
     stalled, queued = function(x), counter.tick(x)
     wait_until(lambda: len(list(tmp_path.glob("began-*"))) == 2, "both hosts to begin")
     doomed = descendants(fragile, "worker-1-0")
     assert "sleep" in [process.name() for process in doomed]
+    sharers = psutil.Process(fragile.pids["worker-1-0"]), *doomed
+    paths = [mapping.path for process in sharers for mapping in process.memory_maps()]
+    assert not any(path.startswith("/dev/shm/") for path in paths), "it would outlast a kill"
 
     os.kill(fragile.pids["worker-1-0"], signal.SIGKILL)
     for result in (stalled, queued):
@@ -134,7 +137,6 @@ def test_a_slice_is_lost_during_a_call_and_replaced(fragile, devices, tmp_path):
         function(x).block_until_ready()
     assert kept.tolist() == [3]
     wait_until(lambda: not running(doomed), "the dead worker's sidecar and its child to end")
-    assert set(os.listdir("/dev/shm")) <= shared_before
 
     (tmp_path / "calm").touch()
     wait_until(lambda: states(fragile) == ["ready", "ready"], "the replacement")

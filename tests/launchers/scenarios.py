@@ -25,7 +25,7 @@ def run_the_demo(site):
     report = site.report("demo")
     assert (report["status"], report["exit_code"]) == ("Succeeded", 0)
     assert report["completed"] >= report["created"]
-    eventually(lambda: not site.leftovers("demo"), "every machine to be released", 20)
+    site.wait_until_released("demo")
     logs = site.job("logs", "demo").stdout
     assert re.search(r"^\[rm\] .*2/2 Pathways Slices Now Ready", logs, re.M)
     assert re.search(r"^\[proxy\] .*IFRT proxy server started with status OK", logs, re.M)
@@ -44,7 +44,7 @@ def fail_with_awkward_text(site, restarts):
     assert (report["status"], report["exit_code"], report["restarts"]) == ("Failed", 7, restarts)
     assert "text" in site.job("list", "--status=FAILED").stdout
     assert "text" not in site.job("list", "--status=running").stdout
-    eventually(lambda: not site.leftovers("text"), "every machine to be released", 20)
+    site.wait_until_released("text")
 
 
 def serve_clients(site, processes, *flags, drop=lambda connect: None):
@@ -68,7 +68,7 @@ def serve_clients(site, processes, *flags, drop=lambda connect: None):
 
 def cancel(site, name):
     site.job("cancel", name)
-    eventually(lambda: not site.leftovers(name), "nothing to be left", 20)
+    site.wait_until_released(name)
     report = site.report(name)
     assert report is None or (report["status"], report["reason"]) == ("Failed", "cancelled")
 
@@ -85,12 +85,12 @@ def lose_a_slice_while_training(site, processes, hosts, fault, repair=lambda: No
         seen = "".join(re.findall(r"slices (\d)\n", follower.output))
         return re.search(".*".join(map(str, counts)), seen)
 
-    wait_until(lambda: trains_on(2), "training to begin", 150)
+    eventually(lambda: trains_on(2), "training to begin", 150)
     fault()
-    wait_until(lambda: trains_on(2, 1), "training to go on without the slice", 90)
+    eventually(lambda: trains_on(2, 1), "training to go on without the slice", 90)
     assert site.report("elastic")["status"] == "Running"
     repair()
-    wait_until(lambda: trains_on(2, 1, 2), "the slice to return", 150)
+    eventually(lambda: trains_on(2, 1, 2), "the slice to return", 150)
     cancel(site, "elastic")
     follower.wait(60)
 

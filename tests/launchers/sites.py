@@ -57,7 +57,7 @@ class Site:
             encoding="utf-8",
             timeout=240,
         )
-        assert done.returncode == status, done.stdout + done.stderr
+        assert status in (None, done.returncode), done.stdout + done.stderr
         return done
 
     def job(self, *arguments, status=0):
@@ -71,18 +71,28 @@ class Site:
         return next((report for report in reports if report["name"] == name), None)
 
     def leftovers(self, name):
-        """What still runs for a workload. Its roles write to its folder's logs."""
+        """What still runs for a workload. Other sites, beside this one, use the same names."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, OSError):
-                if f"/{name}/logs/" in os.readlink(f"/proc/{process.pid}/fd/2"):
+                log = Path(os.readlink(f"/proc/{process.pid}/fd/2"))
+                if log.is_relative_to(self.folder.resolve()) and log.match(f"{name}/logs/*"):
                     found.append(process)
         return found
 
+    def wait_until_released(self, name):
+        deadline = time.monotonic() + 20
+        while left := self.leftovers(name):
+            assert time.monotonic() < deadline, f"{name} has left {left} for 20 s"
+            time.sleep(0.5)
+
     def cancel_all(self):
+        """What it prints, pytest shows beside a failure."""
         for report in json.loads(
             self.job("list", "--status=pending,running,suspended", "--json").stdout
         ):
+            logs = self.job("logs", report["name"], status=None).stdout.splitlines()
+            print(report, *[line for line in logs if " loss " not in line][-60:], sep="\n")
             self.job("cancel", report["name"])
 
 
