@@ -120,13 +120,14 @@ def test_the_page_follows_a_loss_and_a_return(start_cluster, browser):
         late = jax.jit(jnp.negative)(jax.device_put(stuck, sharded(slice_devices(2)[::-1], "x")))
         browser.wait_for("work", "waiting for argument 0")
         assert "jit_loop" in browser.text("work") and not late.is_ready()
+        wait_until(lambda: "none yet" not in browser.text("plots"), "every kind of latency")
+        wait_until(lambda: browser.count("#plots rect.bar") >= 7, "their bars")
 
         os.kill(cluster.pids["rm"], signal.SIGSTOP)  # So that the slice stays lost for a look.
         os.kill(worker_pid(cluster, 1, 1), signal.SIGKILL)
         browser.wait_for("slice-1", "Lost because host 1")
         assert browser.text("health") == "2 of 3 slices ready"
         assert browser.count("#timeline rect.lost") == 2
-        assert "none yet" not in browser.text("plots") and browser.count("#plots rect.bar") >= 7
         if path := os.environ.get("BYWAYS_SCREENSHOT"):
             browser.find_element("tag name", "body").screenshot(path)
         os.kill(cluster.pids["rm"], signal.SIGCONT)
