@@ -123,6 +123,11 @@ def keep_freed_memory() -> None:
     mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
 
+def return_freed_memory() -> None:
+    """What a thread freed stays in its arena of malloc, even when the thread has ended."""
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(ctypes.c_size_t(0))
+
+
 def adopt_orphans() -> None:
     """Keep every descendant in our process tree, also those whose parents have exited."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

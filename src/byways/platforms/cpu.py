@@ -128,6 +128,7 @@ class CpuPlatform:
         _jax.collect_garbage()
         if self._untidy and not self._collecting.locked():
             self._reclaim()
+            process.return_freed_memory()  # The next gang's threads may get other arenas.
 
     def _reclaim(self) -> None:
         with self._collecting:
