@@ -1,5 +1,6 @@
 """Stopping programs that would never end, while every other array and client stays."""
 
+import contextlib
 import os
 import signal
 
@@ -109,6 +110,35 @@ def test_a_client_that_is_held_back_can_still_interrupt(start_cluster, processes
     wait_until(lambda: any(c["held_back"] for c in cluster.status()["clients"]), "a full queue")
     client.proceed()
     assert client.finish().endswith("CANCELLED\n" * 3 + "16.0\n")
+
+
+def sockets_of(pid):
+    names = set()
+    for number in set(os.listdir(f"/proc/{pid}/fd")) - {"0", "1", "2"}:
+        with contextlib.suppress(FileNotFoundError):
+            names.add(os.readlink(f"/proc/{pid}/fd/{number}"))
+    return {name for name in names if name.startswith(("socket:", "pipe:"))}
+
+
+def test_a_fresh_process_inherits_nothing_of_gloo(start_cluster):
+    cluster = start_cluster(hosts=2, worker_timeout=2)
+    pid = worker_pid(cluster, 0)
+    without_gloo = sockets_of(pid)
+    rows = sharded(jax.devices(), "x")
+    apart = jax.shard_map(spin, mesh=rows.mesh, in_specs=rows.spec, out_specs=rows.spec)
+    for count in (2, 4):
+        assert total(jax.devices())
+        y = jax.jit(apart)(jax.device_put(np.ones(8), rows))  # It keeps their gang from closing.
+        for host in (0, 1):
+            wait_until_busy(worker_pid(cluster, 0, host))
+        before = sockets_of(pid)
+        assert before - without_gloo
+        byways.interrupt()
+        assert "CANCELLED" in error_of(y)
+        wait_until(lambda count=count: len(renewals(cluster)) == count, "fresh processes")
+        kept = before & sockets_of(pid)
+        assert kept <= without_gloo
+        assert len(kept) == 2, "its own port, and the line by which it ends with its owner"
 
 
 @pytest.mark.parametrize("repair", [False, slow(True)])

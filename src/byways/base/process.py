@@ -27,6 +27,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _TIMER_SLACK_NS = 1_000_000
 _FIRST_ENVIRONMENT = dict(os.environ)
+_first_files: dict[int, tuple[int, int]] = {}
 
 
 def configure_logging(role: str, level: str) -> None:
@@ -44,12 +45,23 @@ def become_role(role: str, log_level: str) -> None:
     from byways.base import logs
 
     end_with_parent()
+    _first_files.clear()
+    _first_files.update(_open_files())
     configure_logging(role, log_level)
     logs.gather_strays(role)
     # Gloo opens a socket for each pair of devices, and the proxy two for each host.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _open_files() -> Iterator[tuple[int, tuple[int, int]]]:
+    """Each descriptor beyond the standard three, with what tells it from a reuse of its number."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # It has been closed since.
+            if descriptor > 2:
+                status = os.fstat(descriptor)
+                yield descriptor, (status.st_dev, status.st_ino)
 
 
 def end_with_parent(signum: int = signal.SIGKILL) -> None:
@@ -85,6 +97,11 @@ def start_again(flag: str, inherited: Mapping[str, int] = {}) -> None:
     command = [word for word in sys.orig_argv if word != flag]
     stale = re.compile("BYWAYS_.*_FD").fullmatch
     environment = {name: value for name, value in _FIRST_ENVIRONMENT.items() if not stale(name)}
+    # Gloo opens its sockets without close-on-exec. What our launcher gave us has to stay.
+    for descriptor, file in _open_files():
+        if _first_files.get(descriptor) != file:
+            with contextlib.suppress(OSError):
+                os.set_inheritable(descriptor, False)
     for variable, descriptor in inherited.items():
         os.set_inheritable(descriptor, True)
         environment[variable] = str(descriptor)
