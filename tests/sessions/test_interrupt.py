@@ -11,7 +11,17 @@ import psutil
 import pytest
 
 import byways
-from support import endless, error_of, sharded, slow, total, wait_until, wait_until_busy, worker_pid
+from support import (
+    endless,
+    error_of,
+    per_device,
+    sharded,
+    slow,
+    total,
+    wait_until,
+    wait_until_busy,
+    worker_pid,
+)
 
 spin = jax.jit(lambda x: jax.lax.while_loop(lambda x: x.sum() > 0, jnp.abs, x))
 SPIN = """
@@ -124,11 +134,10 @@ def test_a_fresh_process_inherits_nothing_of_gloo(start_cluster):
     cluster = start_cluster(hosts=2, worker_timeout=2)
     pid = worker_pid(cluster, 0)
     without_gloo = sockets_of(pid)
-    rows = sharded(jax.devices(), "x")
-    apart = jax.shard_map(spin, mesh=rows.mesh, in_specs=rows.spec, out_specs=rows.spec)
+    rows, apart = sharded(jax.devices(), "x"), per_device(spin, jax.devices())
     for count in (2, 4):
         assert total(jax.devices())
-        y = jax.jit(apart)(jax.device_put(np.ones(8), rows))  # It keeps their gang from closing.
+        y = apart(jax.device_put(np.ones(8), rows))  # It keeps their gang from closing.
         for host in (0, 1):
             wait_until_busy(worker_pid(cluster, 0, host))
         before = sockets_of(pid)
@@ -169,8 +178,7 @@ def test_a_program_that_outlasts_its_lost_peer_is_stopped(start_cluster):
     cluster = start_cluster(slices=2, elastic_slices=1, worker_timeout=2)
     rows, kept = sharded(jax.devices(), "x"), jnp.arange(8.0) * 2
     # Each host spins by itself, so closing Gloo's sockets does not reach it.
-    apart = jax.shard_map(spin, mesh=rows.mesh, in_specs=rows.spec, out_specs=rows.spec)
-    y = jax.jit(apart)(jax.device_put(np.ones(8), rows))
+    y = per_device(spin, jax.devices())(jax.device_put(np.ones(8), rows))
     wait_until_busy(pid := worker_pid(cluster, 0))
     os.kill(worker_pid(cluster, 1), signal.SIGKILL)
     assert "DATA_LOSS" in error_of(y)
