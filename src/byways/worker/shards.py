@@ -55,4 +55,4 @@ def reinterpret(
     if order is None:
         return shaped(memory, shape, itemsize)
     physical = shaped(memory, tuple(shape[axis] for axis in order), itemsize)
-    return physical.transpose(np.argsort(order))
+    return physical.transpose(np.argsort(order).tolist())

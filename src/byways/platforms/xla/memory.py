@@ -68,7 +68,7 @@ def _reinterpret(
     flat = laid_out.reshape(-1).view(np.dtype(dtype))
     if order is None:
         return flat.reshape(shape)
-    return flat.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+    return flat.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
 
 
 @jax.jit
