@@ -18,6 +18,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 BYWAYS = [sys.executable, "-m", "byways"]
 TOKEN = "a-token-of-more-than-sixteen-characters"
+# Below the ephemeral ports. They are even, since a Google-style head takes the next one too.
+_PORTS = iter(range(12000, 20000, 2))
 PRELUDE = """
 import os, sys, time
 import jax, numpy as np
@@ -51,8 +53,14 @@ def slow(value):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    """One that stays free: the kernel never assigns it, and no other test process takes it."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as claim:
+            claim.bind(f"\0byways-test-port-{port}")
+            socket.create_server(("", port)).close()
+            claim.detach()  # It lasts as long as this process.
+            return port
+    raise AssertionError("the tests have run out of ports")
 
 
 def running(processes):
