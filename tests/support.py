@@ -57,7 +57,8 @@ def free_port():
     for port in _PORTS:
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as claim:
             claim.bind(f"\0byways-test-port-{port}")
-            socket.create_server(("", port)).close()
+            for each in (port, port + 1):
+                socket.create_server(("", each)).close()
             claim.detach()  # It lasts as long as this process.
             return port
     raise AssertionError("the tests have run out of ports")

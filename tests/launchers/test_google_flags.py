@@ -1,6 +1,3 @@
-import contextlib
-import socket
-
 import pytest
 
 from byways.base.errors import BywaysError
@@ -57,16 +54,8 @@ def test_contradictions_are_errors(flags, expected):
         Translation(flags.split(), {})
 
 
-def _two_free_ports_in_a_row():
-    while True:
-        port = free_port()
-        with contextlib.suppress(OSError, OverflowError):
-            socket.create_server(("127.0.0.1", port + 1)).close()
-            return port
-
-
 def test_the_arguments_of_an_xpk_manifest_make_a_cluster(processes):
-    port, env = _two_free_ports_in_a_row(), {"BYWAYS_SECRET": "s" * 32}
+    port, env = free_port(), {"BYWAYS_SECRET": "s" * 32}
     member = [f"--resource_manager_address=127.0.0.1:{port}", "--server_port=0", "--v=1"]
     proxy = processes.byways("proxy", *member, env=env)
     worker = processes.byways(*member, env=env | {"MEGASCALE_SLICE_ID": "1"})
