@@ -35,8 +35,6 @@ class Array:
     was_ready: bool = False
     cancellable: bool = False
     """Whether an interrupt came while it, or an array that it was made from, was being computed."""
-    unrepeatable: bool = False
-    """Whether a replay cannot make it, or an array that it was made from."""
 
 
 def compile_request(devices, words):
@@ -138,6 +136,8 @@ class Client:
     def attach(self):
         pass
 
+    finish_work = attach
+
     def finish(self, failure=None):
         assert failure is None, failure
 
@@ -164,7 +164,7 @@ class Client:
             array.exposure |= source.exposure
             array.at_risk |= source.at_risk
             array.doomed |= source.doomed
-            array.broken, array.unrepeatable = source.broken, source.unrepeatable
+            array.broken = source.broken
             array.computed = source.computed and not source.was_ready
             array.cancellable = source.cancellable
         self.arrays[handle] = array
@@ -205,6 +205,7 @@ class Client:
         source = self.arrays[handle]
         collective, donate = kind or (self.rng.random() < 0.6 for _ in "ab")
         words = b"collective " * collective + b"donate " * donate + b"large" * source.value.ndim
+        words += b" impure" * (kind is None and self.rng.random() < 0.05)
         if (executable := self._compile(source.devices, words)) is None:
             return handle
         step = source.value * len(source.devices) if collective else 1
@@ -268,8 +269,11 @@ class Client:
             self.judge(array, response.response_metadata.status)
             if not response.response_metadata.status.code:
                 array.was_ready, array.cancellable = True, False
+                # Without repair, only the loss of its own slices could take it now.
+                mask = self.world.proxy.device_lists.of(array.devices).mask
+                array.exposure, array.at_risk = {(mask, asked_at)}, False
 
-        array = self.arrays[handle]
+        array, asked_at = self.arrays[handle], len(self.world.losses)
         self._call(answered, check_value_ready_request={"value_handles": [handle]})
 
     def fetch(self, handle):

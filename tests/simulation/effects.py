@@ -1,11 +1,13 @@
 """Models of what lies outside a worker: sidecar processes, and the storage of checkpoints."""
 
+from collections import Counter
 from concurrent.futures import Future
 
 import numpy as np
 
 from byways.base.errors import Code, refusal
 from byways.worker.buffers import shards
+from byways.worker.sidecar.child import CallFailure
 from byways.worker.storage.jobs import FinalError
 from simulation import threads
 from simulation.devices import MODULUS
@@ -14,17 +16,38 @@ CHUNKS, COMMITTED = {}, set()
 
 
 class Sidecar:
-    """Every function adds 1 to each element, and has an effect that must not be repeated."""
+    """A function adds 1 to each element. A method adds the count of its object's calls so far.
+
+    A function's code is a number of its own, and its object's uid or 0. No sidecar may make the
+    same call twice.
+    """
 
     spent = False
 
     def __init__(self, python, where, host, *_):
         self._host, self._worker = host, threads.current().worker
+        self.objects, self._counts = {}, Counter()
 
-    def call(self, query, stream, function, code, buffers):
+    def call(self, query, stream, function, code, buffers, notes):
         def run():
-            world.effect("colocated call", code.tobytes(), self._host)
-            results = ((buffer.view(np.int32) + 1) % MODULUS for buffer in buffers)
+            if "save" in notes or "load" in notes:
+                uid = notes.get("save") or notes["load"]
+            elif uid := int(code.tobytes().split()[1]):
+                self.objects[function] = uid
+            if reason := dict(notes["lost"]).get(uid):
+                return answer.set_result(CallFailure(Code.DATA_LOSS, f"object is lost: {reason}"))
+            if "save" in notes:
+                world.seen["object saved"] += 1
+                return answer.set_result([b"%d" % self._counts[uid]])
+            if "load" in notes:
+                world.seen["object loaded"] += 1
+                self._counts[uid] = int(buffers[0].tobytes())
+                return answer.set_result([])
+            self._counts[uid] += 1
+            if not uid:
+                world.effect("colocated call", code.tobytes(), self)
+            step = self._counts[uid] if uid else 1
+            results = ((buffer.view(np.int32) + step) % MODULUS for buffer in buffers)
             answer.set_result([result.tobytes() for result in results])
 
         world, answer = self._worker.world, Future()
@@ -34,7 +57,7 @@ class Sidecar:
     def end(self, *_):
         pass
 
-    drop = flush = end
+    drop = flush = release = end
 
 
 class Saving:

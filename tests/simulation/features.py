@@ -64,6 +64,8 @@ class FeatureClient(Client):
     def __init__(self, world):
         super().__init__(world)
         self.session.callbacks.link = Plugin(self)
+        self._methods = {}
+        """The one method of each colocated object, by its argument's devices and rank."""
         self._unheard = []
         """The replies that wait while the client is detached."""
 
@@ -76,7 +78,15 @@ class FeatureClient(Client):
             return self.rng.choice([self._interrupt, self._detach])()
         if self.rng.random() < 0.35:
             return self._advance(self.rng.choice([self._restore, self._look_up])())
-        use = self.rng.choice([self._call_back, self._call_colocated, self._save, self._publish])
+        use = self.rng.choice(
+            [
+                self._call_back,
+                self._call_colocated,
+                self._save,
+                self._publish,
+                *[self._call_method] * 3,
+            ]
+        )
         self._advance(self._lend(use, self.rng.choice(list(self.arrays)[-4:])))
 
     # Detaching: the relay's link is down, so nothing passes either way, and nothing is lost.
@@ -120,20 +130,27 @@ class FeatureClient(Client):
 
     def _run(self, loaded, arguments=(), results=()):
         """Runs a program once, and drops it. Returns the status that it ended with."""
+        status = self._start(loaded, arguments, results)
+        response = yield {"check_future_request": {"future_handle": status}}
+        self._drop(loaded)
+        return response.response_metadata.status
+
+    def _drop(self, loaded):
         executable = {"loaded_executable_handle": loaded.loaded_executable_handle}
+        self._call(loaded_executable_destruct_request=executable)
+
+    def _start(self, loaded, arguments, results):
         status = next(self.numbers)
         self._call(
             loaded_executable_execute_request={
-                **executable,
+                "loaded_executable_handle": loaded.loaded_executable_handle,
                 "args_handles": arguments,
                 "result_array_handle": results,
                 "execute_options": {"fill_status": True},
                 "result_status_handle": status,
             }
         )
-        response = yield {"check_future_request": {"future_handle": status}}
-        self._call(loaded_executable_destruct_request=executable)
-        return response.response_metadata.status
+        return status
 
     def _make(self, loaded, arguments, handle):
         """Runs a program that has one result. Returns whether it succeeded."""
@@ -158,20 +175,52 @@ class FeatureClient(Client):
             for device in range(len(source.devices)):
                 assert ("callback", program, device) in self.world.effects, "a callback was skipped"
 
-    def _call_colocated(self, handle, source):
+    def _define(self, name, source, uid):
         described = [spec("int32", source.value.shape, source.devices)]
         program = CustomCallProgram(
             type=colocated._CALL_TYPE,
-            name="add",
-            serialized_program_text=b"%d" % next(self.world.numbers),
+            name=name,
+            serialized_program_text=b"%d %d" % (next(self.world.numbers), uid),
             devices={"device_ids": source.devices},
             input_specs=described,
             output_specs=described,
         )
-        response = yield _load(colocated.PROGRAM_TYPE, program.SerializeToString())
+        return (yield _load(colocated.PROGRAM_TYPE, program.SerializeToString())).compile_response
+
+    def _call_colocated(self, handle, source):
+        loaded = yield from self._define("add", source, 0)
         result = self._new(source.devices, (source.value + 1) % MODULUS, source)
-        self.arrays[result].unrepeatable = True
-        yield from self._make(response.compile_response, [handle], result)
+        yield from self._make(loaded, [handle], result)
+
+    def _call_method(self, handle, source):
+        """Calls an object several times without waiting. One that has failed is replaced."""
+        key = source.devices, source.value.ndim
+        if (method := self._methods.pop(key, None)) is None:
+            method = (
+                (yield from self._define("unknown", source, next(self.world.numbers))),
+                0,
+                source,
+            )
+        loaded, count, last = method
+        for _ in range(self.rng.randint(1, 3)):
+            count += 1
+            result = self._new(source.devices, (source.value + count) % MODULUS, source)
+            array = self.arrays[result]
+            array.exposure |= last.exposure
+            array.at_risk |= last.at_risk
+            last, status = dataclasses.replace(array), self._start(loaded, [handle], [result])
+            self.world.lenient = True
+        response = yield {"check_future_request": {"future_handle": status}}
+        self.judge(array, status := response.response_metadata.status)
+        if status.code or key in self._methods:
+            self._drop(loaded)
+        else:
+            self._methods[key] = loaded, count, last
+            self.world.seen["method call"] += 1
+
+    def finish_work(self):
+        while self._methods:
+            self._drop(self._methods.popitem()[1][0])
 
     def _save(self, handle, array):
         name = str(next(self.world.numbers))
@@ -205,14 +254,13 @@ class FeatureClient(Client):
         request["loaded_executable_handle"] = offer.loaded_executable_handle
         self._call(loaded_executable_execute_request=request)
         leaves, sharding = [(int(offer.fingerprint_value), 0)], pb.OpSharding().SerializeToString()
-        world.offered[number] = dataclasses.replace(
-            array, computed=False, cancellable=False, unrepeatable=True
-        )
+        world.offered[number] = dataclasses.replace(array, computed=False, cancellable=False)
         response = yield _builtin(
             "publish", name=name, description=b"%d" % number, shardings=[sharding], leaves=leaves
         )
         status = yield from self._run(response.compile_response)
-        self.judge(dataclasses.replace(array, unrepeatable=True), status)
+        if not self._would_retry(status):
+            self.judge(array, status)
         if not status.code:
             world.seen["published"] += 1
             world.names.add(name)
@@ -225,9 +273,18 @@ class FeatureClient(Client):
                 return
             source = self.world.offered[int(response.compile_response.fingerprint_value)]
             result = self._new(source.devices, source.value, source)
-            self.world.seen["looked up"] += yield from self._make(
-                response.compile_response, [], result
-            )
+            array = self.arrays.pop(result)
+            status = yield from self._run(response.compile_response, [], [result])
+            if not self._would_retry(status):
+                self.judge(array, status)
+            self.arrays[result] = array
+            if status.code:
+                self.delete(result)
+            self.world.seen["looked up"] += not status.code
+
+    def _would_retry(self, status):
+        """`byways.publish` and `byways.lookup` try again if a loss came during the handover."""
+        return "changed hands" in status.message and self.world.faulted
 
 
 def _next(steps, response):

@@ -15,6 +15,7 @@ from simulation.schedule import check_nothing_is_left
 from simulation.world import TIMEOUT, World
 
 FILES = defaultdict(dict)
+LOST_FOR_GOOD = "object is lost: its slice was lost [PlacementDataLoss]"
 
 
 class Store:
@@ -49,18 +50,23 @@ class RepairingWorld(World):
         self.lenient = True  # A replay keeps no count with the work from before its loss.
 
     def check_loss(self, array, message):
-        if "--repair-timeout" in message:
+        super().check_loss(array, message)  # No worse than without repair.
+        if "--repair-timeout" in message or message.endswith(LOST_FOR_GOOD):
             assert not self.patient, "a repair did not wait"
             self.seen["given up"] += 1
         elif "is not tried again" in message:
             assert self.doubled >= 2, "a program was blamed without three tries"
             self.seen["blamed"] += 1
-        elif "colocated Python was making it" in message or "cannot be redone" in message:
-            assert array.unrepeatable, f"a client heard of a loss: {message}"
         else:
-            assert "its only copy was on" in message, f"a client heard of a loss: {message}"
+            both = "its only copy was on" in message or "would not give the same" in message
+            assert both, f"a client heard of a loss: {message}"
             assert self.doubled and len(self.topology.shapes) > 1, "one loss took both copies"
             self.seen["both copies"] += 1
+
+    def _tick(self):
+        before = self.proxy.fleet.lost_mask
+        super()._tick()
+        self.losses.append(self.proxy.fleet.lost_mask & ~before)  # The slices that are given up.
 
     def overhear(self, instruction):
         super().overhear(instruction)
@@ -74,8 +80,10 @@ class RepairingWorld(World):
 
     def _note_loss(self):
         repairers = [session.repairer for session in self.proxy.sessions.values()]
-        self.seen["loss during a cut"] += any(not each.snapshotter.idle for each in repairers)
-        self.seen["loss during a repair"] += any(each.progress for each in repairers)
+        self.seen["loss during a cut"] += any(
+            not each.protector.snapshotter.idle for each in repairers
+        )
+        self.seen["loss during a repair"] += any(each.repair for each in repairers)
 
     @property
     def whole(self):
@@ -175,7 +183,7 @@ def _run(world, rng, client_kind):
         world.strike()
     world.heal()
     assert not any(client.pending for client in clients), "a call has not ended"
-    assert not any(client.session.repairer.progress for client in clients), "a repair goes on"
+    assert not any(client.session.repairer.repair for client in clients), "a repair goes on"
     check_nothing_is_left(world, clients, world.pass_time, world.pass_time)
     world.proxy.outages.sweep(600)
     assert not any(FILES.values()), "the scratch location holds files"

@@ -70,6 +70,7 @@ def check_nothing_is_left(world, clients, *waits):
     ]
     if world.rng.random() < 0.7:
         for client in clients:
+            client.finish_work()
             for handle in list(client.arrays):
                 client.delete(handle)
         world.settle()
@@ -87,5 +88,7 @@ def check_nothing_is_left(world, clients, *waits):
     assert not (spill_buffer.in_memory or spill_buffer.on_disk or world.disk.files), (
         "the spill buffer holds bytes"
     )
+    outages = world.proxy.outages
+    assert not (outages and any(outages.budget.used.values())), "copies are still accounted for"
     assert not any(world.proxy.memory_accounting.used), "memory is still accounted for"
     world.seen["spilled"] += bool(world.disk.written)

@@ -8,8 +8,8 @@ import msgspec
 from byways.base.topology import Topology
 from byways.ifrt import ifrt_pb2 as pb
 from byways.manager.registry import Registry
+from byways.protocol import colocated, storage
 from byways.protocol import instructions as ins
-from byways.protocol import storage
 from byways.protocol.programs import Binary, Description, Signature, Slot
 from byways.proxy.core import leases as placement
 from byways.proxy.core.cluster import fanout
@@ -18,8 +18,10 @@ from byways.proxy.core.control.policy import Policy
 from byways.proxy.core.data import downloads, uploads
 from byways.proxy.core.dispatch import gangs, throttle
 from byways.proxy.core.ops import fused_loops
+from byways.proxy.core.ops.ops import ColocatedCall
 from byways.proxy.core.services.compiling import CompiledProgram
 from byways.proxy.core.session import session
+from byways.worker import active_lease
 from byways.worker import session as worker_session
 from byways.worker.services import callbacks
 from byways.worker.sidecar import calls
@@ -39,6 +41,7 @@ def install(monkeypatch):
     for module, values in {
         worker_session: {"ThreadPools": ThreadPools},
         callbacks: {"_Answers": threads.Queue},
+        active_lease: {"available_memory": lambda: 1 << 40},
         calls: {"futures": threads.Futures, "Child": effects.Sidecar},
         checkpoints: {"saving": effects.Saving, "arrays": effects.Arrays},
         # Sets of host slots would be ordered by address, so a seed would not repeat its schedule.
@@ -67,18 +70,28 @@ def install(monkeypatch):
 
 
 class Compiler(ModelCompiler):
-    """A module is some of the words `collective`, `callback`, `donate` and `large`."""
+    """A module is some of the words `collective`, `callback`, `donate`, `impure` and `large`."""
 
     def compile(self, client, source, callback):
         words = source.module
         slot = Slot("int32", (LARGE,) * (b"large" in words), None)
         donated = (0,) * (b"donate" in words)
-        kinds = b"collective" in words, words.count(b"callback")
+        kinds = b"collective" in words, words.count(b"callback"), b"impure" in words
         signature = Signature("model", (slot,), (slot,), donated, *kinds)
         description = Description(signature, pb.MetadataResponse().SerializeToString(), {}, b"")
         callback(
             CompiledProgram(description, msgspec.msgpack.encode(Binary(source, b"", "")), words)
         )
+
+
+def _not_made_by_the_history(repairer):
+    protector = repairer.protector
+    states = {op.arguments[0] for op in protector._log.history if _loads_an_object(op)}
+    return protector.snapshotter.covered() | states
+
+
+def _loads_an_object(op):
+    return type(op) is ColocatedCall and op.function.name == colocated.LOAD
 
 
 class World:
@@ -128,7 +141,9 @@ class World:
     def check_loss(self, array, message):
         losses = self.losses
         touched = any(mask & lost for mask, since in array.exposure for lost in losses[since:])
-        assert array.at_risk or touched, "an array was lost with slices that it never touched"
+        assert array.at_risk or touched, (
+            f"an array was lost with slices that it never touched: {message}"
+        )
 
     def post(self, link, receiver, action, *arguments):
         self.links[link].append((receiver, action, arguments))
@@ -344,7 +359,7 @@ class World:
         self.proxy.flush()
         self._pausing = self.proxy.acknowledge()
         for each in self.proxy.sessions.values():
-            each.log.check(each.repairer.snapshotter.safe() if each.repairer else ())
+            each.log.check(_not_made_by_the_history(each.repairer) if each.repairer else ())
         outbox, self.registry.outbox = self.registry.outbox, []
         for link, message in outbox:
             if peer := self.peers.get(link):

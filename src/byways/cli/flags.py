@@ -24,7 +24,8 @@ def add_flag(parser: argparse._ActionsContainer, name: str, it: Setting, **more:
     about = it.about if default in (None, False, "", ()) else f"{it.about} (default: {default})"
     options: dict[str, Any] = {"metavar": it.metavar or None, "choices": it.choices}
     if it.kind is Kind.SWITCH:
-        options = {"action": argparse.BooleanOptionalAction if it.default else "store_true"}
+        can_be_on = it.default is not False
+        options = {"action": argparse.BooleanOptionalAction if can_be_on else "store_true"}
     elif it.kind in (Kind.WORDS, Kind.ITEMS, Kind.PAIRS):
         options["action"] = "append"
     options |= {"help": about.replace("%", "%%"), "default": None, **more}

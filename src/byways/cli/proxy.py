@@ -74,9 +74,11 @@ def run(options: argparse.Namespace) -> int:
     token = shared.read_token(options)
     check_exposure(spec.listen, token, spec.allow_anyone, spec.require_tls)
     compiler, repair = compilation.settings(spec), None
-    if spec.repair:
+    if spec.repairs:
         times = spec.repair_timeout, spec.max_replay, spec.preemption_grace
-        repair = RepairPolicy(*times, compiler.scratch, erase)
+        budget = None if spec.repair_memory is None else parse_size(spec.repair_memory)
+        patient = spec.repair is not None
+        repair = RepairPolicy(*times, compiler.scratch, erase, budget, patient, spec.restarted)
     config = ProxyConfig(
         topology,
         Policy(

@@ -37,9 +37,13 @@ _LOAD_FAILED = (
 class Compiler:
     def __init__(self, settings: Settings) -> None:
         self._platform = load_builder(settings.platform)
-        from byways.platforms.xla import sources  # Imports jax, so must follow `load_builder`.
+        from byways.platforms.xla import (
+            purity,
+            sources,
+        )  # These import jax, so must follow `load_builder`.
 
         self._flags, self._key = sources.Flags(bool(settings.xla_flags)), sources.cache_key
+        self._tag_callbacks, self.mark_impurity = purity.tag_callbacks, purity.mark_impurity
         self._cache: ProgramCache | None = None
         self._settings = settings
         preload(settings.preload)
@@ -59,7 +63,7 @@ class Compiler:
         if source.compiled:
             # Workers load the client's own bytes, so the answer need not carry a second copy.
             return Binary(source, b"", ""), platform.compile(source)[1], Origin.CLIENT
-        source = self._flags.apply(source)
+        source = self._tag_callbacks(self._flags.apply(source))
         if cache is None and self._settings.platform == CPU:
             return *platform.compile(source), Origin.COMPILED
         key = self._key(source, " ".join([platform.target, *self._settings.preload]))
@@ -90,6 +94,7 @@ def _answer(compiler: Compiler, link: Link, job: int, payload: bytes) -> None:
         elif name := _NAME.search(source.module):
             context = f"compilation failed for {name[0].decode()}"
         binary, description, origin = compiler.compile(source)
+        description = compiler.mark_impurity(description)
         link.send(programs.Compiled(job, description, origin), payload=encode(binary))
     except Exception as error:
         link.send(programs.CompileFailed(job, explain(error, context, running=False)))

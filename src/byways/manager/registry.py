@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from byways.base.silence import Silence
+from byways.base.silence import Isolation, Silence
 from byways.base.topology import SliceShape, plural
 from byways.manager import allotment
 from byways.manager.allotment import Kind, Tenant
@@ -77,6 +77,7 @@ class Registry:
         self._ended: dict[int, str] = {}
         """For each physical slice, the id of its last ended lease, which workers must drop."""
         self._abandoned: dict[int, str] = {}
+        self._isolation = Isolation()
         self._ready = 0
         self._changed = False
 
@@ -133,7 +134,10 @@ class Registry:
 
     def tick(self, elapsed: float) -> None:
         """Advance the timeouts. `elapsed` must leave out time when this process was not running."""
-        for member in list(self._members.values()):
+        silences = [member.silence for member in self._members.values()]
+        patience = mem.CUT_OFF_TIMEOUTS * self._timeout
+        cut_off = self._isolation.excuses(silences, elapsed, self._timeout, patience)
+        for member in [] if cut_off else list(self._members.values()):
             if member.silence.tick(elapsed) > self._timeout:
                 self._fenced[member.info.slice, member.info.host] = member.info
                 self._remove(member, self._fence(member))
@@ -332,9 +336,13 @@ class Registry:
         # Where possible, virtual slice N gets physical slice N, as operators expect.
         pairs = [(index, index) for index in free if index < len(tenant.shapes)]
         others = ((virtual, index) for virtual in tenant.vacancies() for index in list(free))
-        for virtual, index in itertools.chain(pairs, others):
+        # A slice that clients wait for goes first, so that an added slice can stand in for it.
+        awaited = tenant.demand.awaited
+        own = [(index, index) for index in awaited if index in free]
+        urgent = [(virtual, index) for virtual in awaited for index in free]
+        for virtual, index in itertools.chain(own, urgent, pairs, others):
             physical = self._slices[index]
-            vacant = index in free and virtual not in tenant.leases
+            vacant = index in free and virtual not in tenant.leases and virtual < len(tenant.shapes)
             if vacant and physical.kind == tenant.kind_of(virtual):
                 free.remove(index)
                 self._returning.pop(index, None)

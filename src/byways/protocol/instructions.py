@@ -141,6 +141,8 @@ class Assemble(Scoped):
     shards: list[list[Held | Arriving]]
     residence: Residence | None = None
     """The accelerators to put the shards on. With None, the shards are made in host memory."""
+    unshared: bool = False
+    """Whether to copy a running program's result, so that the next run can donate it in place."""
 
 
 class Bitcast(Scoped):
@@ -176,6 +178,13 @@ class Free(Scoped):
 
 
 class Await(Scoped):
+    query: int
+    handles: list[int]
+
+
+class Inspect(Scoped):
+    """Answer with `Inspected` once each of these arrays is ready or has failed."""
+
     query: int
     handles: list[int]
 
@@ -272,7 +281,8 @@ class Attached(Message):
 
 
 class Pong(Message):
-    pass
+    spare: int | None = None
+    """Under repair: the bytes of host memory that the worker could still take."""
 
 
 class Resign(Message):
@@ -314,6 +324,11 @@ class Fetched(Message):
     data: bytes | None
 
 
+class Inspected(Message):
+    query: int
+    failures: dict[int, Failure]
+
+
 class Usage(Message):
     query: int
     bytes_in_use: int
@@ -333,6 +348,22 @@ class Undelivered(Scoped):
     host_slot: int
     transfer: int
     error: Failure
+
+
+class Checksums(Scoped):
+    """Under repair: checksums of what a restore or a colocated call has made on this host."""
+
+    op: int
+    values: dict[int, int]
+    """A restore has one for each array, by handle. A colocated call has one, under 0."""
+
+
+class Constructed(Scoped):
+    """A colocated function has turned out to be a method of the object `uid`."""
+
+    function: int
+    uid: int
+    host_slots: list[int]
 
 
 class Crashed(Scoped):
@@ -418,13 +449,14 @@ class Read(Scoped):
 Instruction = (
     Ping | Peers | Lost | Measure | Sabotage | CloseSession | Assemble | Bitcast | Send | Deliver
     | FailTransfer | Free | Await | Fetch | Form | Load | Unload | Launch | Retire | Verdict | Halt
-    | Resume | Entry | Reach | Dismiss
+    | Resume | Entry | Reach | Dismiss | Inspect
 )
 Report = (
     Attached | Pong | Done | Fetched | Usage | Undelivered | Crashed | Vote | Halted | Put | Get
-    | Reached | Timings | Resign | RuntimeStarted | Notice | Runaway | Restarting
+    | Reached | Timings | Resign | RuntimeStarted | Notice | Runaway | Restarting | Inspected
+    | Checksums | Constructed
 )
-Answer = Done | Fetched | Usage | Reached
+Answer = Done | Fetched | Usage | Reached | Inspected
 Bulk = (
     Chunk | Share | SharedChunk | Sync | Read | Call | Return | SeekBuild | ShareBuild | BuildAnswer
 )

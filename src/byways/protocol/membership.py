@@ -16,6 +16,8 @@ HEARTBEAT_SECONDS = 0.5
 WORKERS_VARIABLE = "BYWAYS_STARTING_WORKERS"
 """How many workers a launcher is starting beside a proxy, whose first clients wait for them."""
 DEFAULT_WORKER_TIMEOUT = 10.0
+CUT_OFF_TIMEOUTS = 30
+"""For how many worker timeouts a head and its workers wait while neither hears the other."""
 DEFAULT_CLIENT_TIMEOUT = 30.0
 DEFAULT_GRACE_PERIOD = 60.0
 DEFAULT_STARTUP_TIMEOUT = 600.0
@@ -103,6 +105,8 @@ class Demand(Message):
     """Whether the proxy has clients."""
     unused: list[str]
     """Leases that the proxy would give up: they hold nothing, and it is idle or short of slices."""
+    awaited: tuple[int, ...] = ()
+    """The virtual slices that a repair waits for."""
 
 
 class Watch(Message):

@@ -53,6 +53,10 @@ class Value(msgspec.Struct, frozen=True, array_like=True):
     offset: int
 
 
+DEVICE_TAG_SHAPE = (1,) * 11
+"""The shape of the last argument by which a program tells a worker which device is calling back."""
+
+
 class Call(Message):
     """A worker asks the client, through the proxy, to run a callback. None stands for a token."""
 
@@ -63,6 +67,8 @@ class Call(Message):
     arguments: list[Value | None]
     run: int = 0
     """The query number of the launch that makes the call."""
+    device: int | None = None
+    """The calling device's position in its program, if several call this callback for a result."""
 
 
 class Return(Message):

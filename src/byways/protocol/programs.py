@@ -33,6 +33,8 @@ class Signature(msgspec.Struct, frozen=True, array_like=True):
     """Whether the program's devices wait for one another."""
     callbacks: int = 0
     """How many host callbacks the program contains."""
+    impure: bool = False
+    """Whether a second run with the same arguments may give other results, or repeat an effect."""
 
 
 class Source(msgspec.Struct, frozen=True, array_like=True):

@@ -29,4 +29,11 @@ class ReadSnapshot(Scoped):
     key: str
 
 
-Instruction = WriteSnapshot | ReadSnapshot
+class KeepMemory(Scoped):
+    """Keep this much freed memory for the session's next snapshot, for at most `seconds`."""
+
+    size: int
+    seconds: float
+
+
+Instruction = WriteSnapshot | ReadSnapshot | KeepMemory

@@ -59,6 +59,10 @@ class Commit(Scoped):
 class Restore(Scoped):
     query: int
     arrays: list[Reading]
+    op: int = 0
+    """Under repair: the op's number, with which the worker reports `Checksums`."""
+    expected: dict[int, int] | None = None
+    """In a replay of a finished restore: the checksums that this host reported the first time."""
 
 
 class Abandon(Scoped):

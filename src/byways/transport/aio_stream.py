@@ -93,6 +93,8 @@ class DialedLink(StreamLink):
     def __init__(self, address: Address, secret: bytes, decode: Decoder, timeout: float) -> None:
         super().__init__(decode)
         self._address, self._timeout, self._dialer = address, timeout, Dialer(secret)
+        self.if_cut_off: float | None = None
+        """Seconds to go on dialing once the network has fallen silent, if not just a few."""
 
     async def open(self) -> None:
         await self._connect(self._timeout)
@@ -104,7 +106,9 @@ class DialedLink(StreamLink):
                 cause = await self._broke
                 if self.closed:
                     raise self._error or LinkError("the link is closed")
-                await self._connect(patience_after(cause, self._timeout))
+                silent = not (cause is None or isinstance(cause, ConnectionError))
+                longer = self.if_cut_off if silent else None
+                await self._connect(longer or patience_after(cause, self._timeout))
                 logger.info(
                     "resumed a link with %s whose connection broke (%s)",
                     self.peer,
@@ -114,7 +118,7 @@ class DialedLink(StreamLink):
             self.close()
 
     async def _connect(self, seconds: float) -> None:
-        backoff = self._dialer.backoff(seconds)
+        backoff = self._dialer.backoff(seconds, self._timeout)
         attempt = functools.partial(self._attempt, backoff.attempt_seconds)
         await retry(attempt, functools.partial(self._dialer.pause_after, backoff))
 

@@ -158,7 +158,7 @@ class DialedLink(StreamLink):
     def _connect(
         self, received: int, seconds: float, pause: Callable[[float], None]
     ) -> tuple[socket.socket, int]:
-        backoff = self._dialer.backoff(seconds)
+        backoff = self._dialer.backoff(seconds, self._timeout)
 
         def attempt() -> tuple[socket.socket, int]:
             sock = socket.create_connection(self._address, backoff.attempt_seconds)
@@ -177,10 +177,15 @@ class AcceptedLink(StreamLink):
         self._attempt, self._on_end = attempt, on_end
         self._offered: tuple[socket.socket, int] | None = None
         self._timeout: float | None = None
+        self._if_cut_off: float | None = None
 
-    def give_up_after(self, timeout: float) -> None:
-        """Limit the wait for a silent network, and for a new connection. Receiving thread only."""
+    def give_up_after(self, timeout: float, if_cut_off: float | None = None) -> None:
+        """Limit the wait for a silent network, and for a new connection. Receiving thread only.
+
+        If the network fell silent, the dialer may well live, and gets `if_cut_off` seconds.
+        """
         self._timeout = self.patience = timeout
+        self._if_cut_off = if_cut_off
         tune(self.socket, timeout)
 
     def offer(self, sock: socket.socket, hello: opening.Hello) -> None:
@@ -206,6 +211,8 @@ class AcceptedLink(StreamLink):
 
     def _reconnect(self, cause: OSError | None) -> None:
         seconds = None if self.patience is None else opening.patience_after(cause, self.patience)
+        if self._if_cut_off and not (cause is None or isinstance(cause, ConnectionError)):
+            seconds = self._if_cut_off
         silence = Silence()
         with self._changed:
             while self._offered is None:

@@ -67,8 +67,9 @@ class Dialer:
         self._opened = True
         return int(position)
 
-    def backoff(self, seconds: float) -> Backoff:
-        return Backoff(seconds, seconds / 2 if self._opened else seconds)
+    def backoff(self, seconds: float, timeout: float) -> Backoff:
+        """Pauses for `seconds` in all. An attempt takes no longer than the link's `timeout`."""
+        return Backoff(seconds, min(seconds, timeout) / 2 if self._opened else seconds)
 
     def pause_after(self, backoff: Backoff, error: OSError, elapsed: float) -> float:
         """Seconds to pause after a failed attempt. Raises if another attempt is pointless."""

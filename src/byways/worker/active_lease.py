@@ -26,6 +26,7 @@ from byways.worker.fanout.forwarder import lists_in
 from byways.worker.fanout.links import ForwarderLinks, acknowledge_if_due
 from byways.worker.host import Host
 from byways.worker.receiver import Receiver
+from byways.worker.reports.available import available_memory
 from byways.worker.reports.memory import bytes_in_use
 from byways.worker.reports.survey import survey
 from byways.worker.services.condition import watch_condition
@@ -265,9 +266,13 @@ class ActiveLease:
         return self._senders[host_slot]
 
     def _ping(self, _: ins.Ping) -> None:
-        self._report_with_timings(ins.Pong())
+        if self.grace:  # Only repair gives a grace period, and only repair needs the figure.
+            shards.pool.age(available := available_memory())
+            self._report_with_timings(ins.Pong(available + shards.pool.idle_bytes))
+        else:
+            shards.pool.age()
+            self._report_with_timings(ins.Pong())
         self._host.platform.collect()
-        shards.pool.age()
         for session in list(self._sessions.values()):
             session.inspect()
         if abandoned := self._host.abandoned:

@@ -317,7 +317,7 @@ class Worker:
         try:
             devices = [count for hosts, count in attach.devices for _ in range(hosts)]
             self._platform.enlist(attach.host, devices, self._ip)
-            link.give_up_after(attach.timeout)
+            link.give_up_after(attach.timeout, mem.CUT_OFF_TIMEOUTS * attach.timeout)
             self._beat()
             active_lease.dispatch()
         finally:

@@ -14,7 +14,14 @@ from byways.protocol import instructions as ins
 from byways.protocol.readings import Spent, Timed
 from byways.protocol.sessions import Adopt, Interrupt
 from byways.worker.buffers import shards
-from byways.worker.buffers.blocks import Block, Result, root_of, shared_root, when_all_done
+from byways.worker.buffers.blocks import (
+    Block,
+    Result,
+    root_of,
+    shared_root,
+    when_all_done,
+    when_all_settled,
+)
 from byways.worker.execution.lane import Lane
 from byways.worker.execution.programs import HostProgram, HostRun
 from byways.worker.host import Host
@@ -68,9 +75,10 @@ class Session:
             ins.Assemble: self._assemble,
             ins.Bitcast: self._bitcast,
             Adopt: self._adopt,
-            Interrupt: lambda m: self._end_lanes(m.error),
+            Interrupt: self._interrupt,
             ins.Send: self._sends.send,
             ins.Await: self._await,
+            ins.Inspect: self._inspect,
             ins.Fetch: self._fetch,
             ins.Form: self._form,
             ins.Load: self._load,
@@ -93,14 +101,18 @@ class Session:
         self.handlers |= self._checkpoints.handlers | self._traces.handlers
 
     def lose(self, host_slots: set[int], error: Failure) -> None:
+        self._sidecar.lose(host_slots, error)
         for gang, lane in list(self.lanes.items()):
             if not lane.host_slots.isdisjoint(host_slots):
                 if lane.formation and self._host.platform.disposable:
                     self._host.stranded.append((lane.formation, monotonic()))
                 self.lanes.pop(gang).kill(error)
                 self._programs.pop(gang, None)
-        self._sidecar.lose(host_slots, error)
         self.inbox.fail_from(host_slots, error)
+
+    def _interrupt(self, instruction: Interrupt) -> None:
+        self._sidecar.interrupt(instruction.error)
+        self._end_lanes(instruction.error)
 
     def _end_lanes(self, error: Failure) -> None:
         for lane in self.lanes.values():
@@ -127,6 +139,7 @@ class Session:
         self._host.callbacks.close_session(self._number, error)
         self._checkpoints.close(error)
         self._traces.close()
+        shards.pool.keep(self._number, 0, 0)
         self._thread_pools.close()
         for table in (self.blocks, self.handlers):
             table.clear()
@@ -246,6 +259,15 @@ class Session:
             when_all_ready(blocks, answer, self._thread_pools)
         else:
             when_all_done(blocks, answer, self._thread_pools.fail)
+
+    def _inspect(self, instruction: ins.Inspect) -> None:
+        blocks = {handle: self.blocks[handle] for handle in instruction.handles}
+
+        def answer() -> None:
+            failures = {handle: block.error for handle, block in blocks.items() if block.error}
+            self._host.report(ins.Inspected(instruction.query, failures))
+
+        when_all_settled(list(blocks.values()), answer, self._thread_pools.fail)
 
     def _fetch(self, instruction: ins.Fetch) -> None:
         source, report = self.blocks[instruction.handle], self._host.report

@@ -19,7 +19,7 @@ def check_cluster(kubectl: Kubectl, workload: Workload, jobset: bool) -> None:
         raise BywaysError("nothing was submitted:" + "".join(f"\n  {p}" for p in problems))
     for warning in _warnings(kubectl, workload):
         tell(f"warning: {warning}, so pods will wait unless an autoscaler adds one")
-    if workload.queue and (workload.elastic or workload.spare_slices or workload.repair):
+    if workload.queue and (workload.elastic or workload.spare_slices or workload.repairs):
         tell(
             "warning: since 0.19, Kueue evicts a whole workload, head and all, once a pod has been "
             "missing for 30 minutes. To wait longer for a slice, have its operator set "

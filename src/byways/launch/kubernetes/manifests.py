@@ -308,7 +308,7 @@ class Manifests:
             pod["spec"].setdefault("volumes", []).append(volume)
             mount = {"name": "shared-memory", "mountPath": "/dev/shm"}
             worker.setdefault("volumeMounts", []).append(mount)
-        if workload.repair:
+        if workload.repairs:
             needed = math.ceil(workload.preemption_grace) + _LEAVING_SECONDS
             pod["spec"]["terminationGracePeriodSeconds"] = max(workload.termination_grace, needed)
         if index is not None:

@@ -279,8 +279,8 @@ class FolderEngine(Engine):
     def suspend(self, name: str) -> None:
         folder = self.folder(name)
         workload = folder.record().workload
-        if not (workload.repair and workload.scratch):
-            cause = "only a workload that was submitted with --repair and --scratch can be"
+        if not (workload.repairs and workload.scratch):
+            cause = "only a workload with --scratch, and with repair, can be"
             raise suspension.not_suspended(name, cause)
         self._require_running(name)
         folder.write(SUSPEND, now())

@@ -125,7 +125,7 @@ class Head:
         time.sleep(_POLL_SECONDS)
         if self.stopped.is_set():
             return False
-        if ready and self.workload.repair and self._should_suspend() != self._suspended:
+        if ready and self._should_suspend() != self._suspended:
             self._resume(service) if self._suspended else self._suspend(service)
         if ready and (text := self.folder.read(RESIZE)):
             self._resize(service, text)

@@ -56,7 +56,7 @@ class Commands:
             f"--nodes={workload.shape.hosts}",
             "--ntasks-per-node=1",
             "--requeue",
-            *[f"--signal=TERM@{math.ceil(workload.preemption_grace)}"] * workload.repair,
+            *[f"--signal=TERM@{math.ceil(workload.preemption_grace)}"] * workload.repairs,
             f"--cpus-per-task={workload.worker_cpus}" if workload.worker_cpus else "--exclusive",
             *_given(mem=memory or "0" * whole),
             *[f"--gres={gpus}"] * (workload.platform == CUDA and unless_given("--gres", "--gpus")),

@@ -79,8 +79,20 @@ class ClusterSpec:
         roles=(PROXY,),
         aliases="pathways-elastic-slices",
     )
-    repair: bool = setting(
-        Kind.SWITCH, "", "rebuild what a lost slice held, unseen by programs", roles=(PROXY,)
+    repair: bool | None = setting(
+        Kind.SWITCH,
+        "",
+        "rebuild what a lost slice held, unseen by programs (default: with two slices or "
+        "--scratch, and no --elastic-slices)",
+        default=None,
+        roles=(PROXY,),
+    )
+    repair_memory: int | str | None = setting(
+        Kind.TEXT,
+        "SIZE",
+        "what safe copies may take on a host (default: half of its free memory)",
+        parse=parse_size,
+        roles=(PROXY,),
     )
     repair_timeout: float = setting(
         Kind.TIMEOUT,
@@ -95,7 +107,7 @@ class ClusterSpec:
     preemption_grace: float = setting(
         Kind.TIMEOUT,
         "SECONDS",
-        "how long a worker may hand its arrays over after SIGTERM, with --repair",
+        "how long a worker may hand its arrays over after SIGTERM, under repair",
         default=25.0,
         roles=(PROXY,),
     )
@@ -172,7 +184,7 @@ class ClusterSpec:
     scratch: Location | None = setting(
         Kind.TEXT,
         "LOCATION",
-        "keep compiled programs in this folder or bucket",
+        "keep compiled programs and safe copies in this folder or bucket",
         locate=read_scratch,
         roles=(PROXY,),
         aliases="pathways-gcs-location",
@@ -205,6 +217,13 @@ class ClusterSpec:
         Kind.SWITCH,
         "",
         "exit when more than --elastic-slices are missing",
+        roles=(PROXY,),
+        internal=True,
+    )
+    restarted: bool = setting(
+        Kind.SWITCH,
+        "",
+        "something starts lost slices again, so that a repair waits for them",
         roles=(PROXY,),
         internal=True,
     )
@@ -271,6 +290,13 @@ class ClusterSpec:
         """How many slices may be missing."""
         return self.slices - self.minimum if self.elastic_slices is None else self.elastic_slices
 
+    @property
+    def repairs(self) -> bool:
+        """Whether lost slices are repaired. By default they are, unless the program is elastic."""
+        if self.repair is not None:
+            return self.repair
+        return not self.elastic and (self.slices > 1 or self.scratch is not None)
+
     def arguments(self, role: str, manager: Address | str | None = None) -> list[str]:
         """The arguments of `byways` that start `role`. A worker also needs `--slice`, `--host`."""
         named = self.tpu is not None and (role == PROXY or self.platform == TPU)
@@ -283,8 +309,10 @@ class ClusterSpec:
             "elastic_slices": self.elastic,
         }
         # Otherwise a batch run would end before a spare could replace a lost slice.
-        if self.elastic_slices is None:
+        if self.elastic_slices is None and (self.repair or not self.repairs):
             derived["elastic_slices"] = max(self.elastic, self.spare_slices)
+        if self.repairs and self.max_slice_restarts:
+            derived["restarted"] = True
         first = f"--resource-manager={manager}"
         words = [role, f"--slices={self.physical_slices}" if role == MANAGER else first]
         for name, it in settings_of(self).items():

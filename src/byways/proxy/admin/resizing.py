@@ -35,7 +35,7 @@ def resize(proxy: Proxy, placement: Placement, order: Any) -> dict[str, Any]:
         raise refusal(f"accelerators cannot grow past the {len(known)} slices that they began with")
     if outages is not None and outages.suspended:
         raise refusal("it is suspended: resume it first", Code.FAILED_PRECONDITION)
-    if outages is not None and len(shapes) == 1 and outages.policy.scratch is None:
+    if outages and outages.policy.patient and len(shapes) == 1 and not outages.policy.scratch:
         raise refusal("--repair needs a second slice for its safe copies, or --scratch")
     physical = [each.lease and each.lease.physical for each in fleet.slices[: fleet.wanted]]
     placement.resize(shapes)

@@ -125,7 +125,7 @@ class Admin:
         # Require JSON, which another site's page cannot send without a CORS preflight.
         request.json()
         if (recovery_coordinator := self._proxy.recovery_coordinator) is None:
-            text = "only a cluster that was started with --repair can be suspended"
+            text = "only a cluster with repair and --scratch can be suspended"
             raise refusal(text, Code.FAILED_PRECONDITION)
         if request.path == "/suspend":
             recovery_coordinator.suspend()

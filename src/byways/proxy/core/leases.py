@@ -1,11 +1,12 @@
 """Decides which leases a proxy holds, and when it gives one up. Events go in, actions come out."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from byways.base.address import Address
-from byways.base.silence import Silence
+from byways.base.silence import Isolation, Silence
 from byways.base.topology import SliceShape
 from byways.protocol import instructions as ins
 from byways.protocol import membership as mem
@@ -103,8 +104,10 @@ class Leases:
     def __init__(self, proxy: Proxy, name: str) -> None:
         self._proxy, self._name = proxy, name
         self._holdings: dict[str, _Holding] = {}
+        self._seen: set[int] = set()
+        """The physical slices that this proxy has been granted, which a launcher may restart."""
         self._actions: list[Action] = []
-        self._attempts = 0
+        self._attempts, self._isolation = 0, Isolation()
         self._own: Address | None = None
         self._one_runtime = proxy.tpu is not None and not proxy.policy.elastic_slices
         """Whether programs may span TPU slices, which takes one runtime for all of them."""
@@ -128,6 +131,7 @@ class Leases:
     def resize(self, shapes: Sequence[SliceShape]) -> None:
         for holding in list(self._holdings.values()):
             if holding.lease.virtual >= len(shapes):
+                self._seen.discard(holding.lease.physical)
                 self._release(holding.lease)
         self._proxy.availability.resize(shapes)
         self._claim()
@@ -158,6 +162,7 @@ class Leases:
                 self.census = message
                 for worker in message.workers:
                     self._proxy.learn(worker.hardware)
+                self._give_up_hopeless()
             case mem.Revoke() if message.lease in self._holdings:
                 self._lose(self._holdings[message.lease], message.reason)
             case mem.Recall():
@@ -168,7 +173,23 @@ class Leases:
                 pass  # The grant crossed the claim that dropped this slice.
             case mem.Grant() if self._proxy.availability.failure is None:
                 self._holdings[message.lease.id] = _Holding(message.lease)
+                self._seen.add(message.lease.physical)
                 self._attach(message.lease)
+
+    def _give_up_hopeless(self) -> None:
+        """By default, clients wait for a lost slice only while a replacement can still come."""
+        proxy, census = self._proxy, self.census
+        if (outages := proxy.outages) is None or outages.policy.patient or outages.suspended:
+            return
+        held = {holding.lease.physical for holding in self._holdings.values()}
+        others = Counter(w.slice for w in census.workers if w.slice not in held)
+        shapes = {worker.slice: worker.shape for worker in census.workers}
+        for index, outage in outages.awaited.items():
+            shape = proxy.fleet.topology.shapes[index]
+            spare = any(shapes[n] == shape and count == shape.hosts for n, count in others.items())
+            restarted = outages.policy.restarts and self._seen - held - census.abandoned.keys()
+            if outage.timed and not (spare or restarted or self.attaching(index)):
+                proxy.availability.give_up(index, outage.reason)
 
     def _attach(self, granted: mem.Lease) -> None:
         if (tpu := self._proxy.tpu) is None:
@@ -222,6 +243,10 @@ class Leases:
     def tick(self, elapsed: float) -> None:
         """Ping the workers and time their silence, since the manager may be away or not notice."""
         away = {(s.slice, s.host_in_slice) for s in self._proxy.restarts.pending if s.away}
+        silences = [each for holding in self._holdings.values() for each in holding.silence]
+        patience = mem.CUT_OFF_TIMEOUTS * self.timeout
+        if self._isolation.excuses(silences, elapsed, self.timeout + LENIENCE, patience):
+            return self._declare()
         for holding in list(self._holdings.values()):
             if holding.lease.id not in self._holdings:  # Lost with an earlier slice of its runtime.
                 continue
@@ -252,7 +277,9 @@ class Leases:
         unused = [
             lease.id for lease in leases if not (running or proxy.availability.uses(lease.virtual))
         ]
-        return mem.Demand(needed, busy, unused)
+        return mem.Demand(
+            needed, busy, unused, tuple(proxy.outages.awaited if proxy.outages else ())
+        )
 
     def _declare(self) -> None:
         if (demand := self._demand()) != self._declared:

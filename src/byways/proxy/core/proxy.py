@@ -232,9 +232,11 @@ class Proxy:
         if self.outages is None:
             return
         self.outages.sweep(elapsed)
+        if self.recovery_coordinator is not None:
+            self.recovery_coordinator.tick(elapsed)
         if self.slots:
             self.availability.give_up_overdue(self.outages, elapsed)
-            self.wake()
+        self.wake()
 
     def flush(self) -> None:
         sessions = list(self.sessions.values())
@@ -272,6 +274,8 @@ class Proxy:
         elif isinstance(report, ins.Notice) and self.recovery_coordinator is not None:
             self.recovery_coordinator.hear_notice(host_slot)
             self.wake()
+        elif isinstance(report, ins.Pong):
+            host_slot.spare = report.spare
         elif isinstance(report, Timings):
             self.time_accounting.hear(host_slot, report, self._program)
         elif isinstance(report, ins.Scoped) and (session := self.sessions.get(report.session)):
@@ -280,6 +284,13 @@ class Proxy:
                 for each in self.sessions.values() if ran_short(report) else ():
                     each.scheduler.gangs.retire_on(host_slot)
                 self.wake()  # A run may have waited for a gang to retire.
+            elif isinstance(report, ins.Constructed):
+                session.guard(session.scheduler.calls.objects.hear, report)
+            elif isinstance(report, ins.Checksums):
+                host = self.fleet.topology.hosts_of_slice[host_slot.slice][host_slot.host_in_slice]
+                session.scheduler.storage.hear_checksums(host, report)
+                if session.repairer is not None:
+                    session.repairer.protector.sidecars.hear(host, report)
             elif isinstance(report, ins.Crashed):
                 self.close(session, report.error)
             elif receiver := self.fleet.by_number.get(report.host_slot):
@@ -299,7 +310,9 @@ class Proxy:
 
     def hear_call(self, host_slot: HostSlot, call: Call, data: Buffer) -> None:
         if session := self.sessions.get(call.session):
-            hearer = session.repairer.recordings if session.repairer else session.callbacks
+            hearer = (
+                session.repairer.protector.recordings if session.repairer else session.callbacks
+            )
             session.guard(hearer.call, host_slot, call, data)
 
     def wants_slices(self) -> bool:

@@ -331,7 +331,7 @@ class Placement:
             return ins.Resign(f"{text}, so it starts a new process")
         else:
             where = f"slice {host_slot.slice} host {host_slot.host_in_slice}"
-            logger.warning("%s on %s. Without --repair, only a kill can stop it", text, where)
+            logger.warning("%s on %s. Without repair, only a kill can stop it", text, where)
         return None
 
     def _restart(

@@ -8,7 +8,7 @@ from byways.base.errors import BywaysError, LinkError
 from byways.base.topology import Topology
 from byways.protocol import fanout
 from byways.protocol import instructions as ins
-from byways.protocol.membership import WorkerInfo
+from byways.protocol.membership import CUT_OFF_TIMEOUTS, WorkerInfo
 from byways.protocol.messages import Message, Payload
 from byways.proxy.core.cluster.fanout import default_fanout
 from byways.transport.aio_stream import DialedLink
@@ -42,6 +42,7 @@ class ForwarderWire:
         self.members = members
         self.control = DialedLink(members[0].address, secret, fanout.decode_from_forwarder, timeout)
         self.bulk = DialedLink(members[0].address, secret, fanout.decode_from_forwarder, timeout)
+        self.control.if_cut_off = self.bulk.if_cut_off = CUT_OFF_TIMEOUTS * timeout
         self.fallback_routes = FallbackRoutes(self.control.send)
 
     @property
@@ -65,6 +66,7 @@ class WorkerWire:
         self.worker = worker
         self.control = DialedLink(worker.address, secret, ins.decode_reports, timeout)
         self.bulk = DialedLink(worker.address, secret, ins.decode_bulk, timeout)
+        self.control.if_cut_off = self.bulk.if_cut_off = CUT_OFF_TIMEOUTS * timeout
         self.shared: SharedMemory | None = None
         self._unsettled = self._holds_view = False
 

@@ -1,5 +1,7 @@
 """Memory for shards. Freed memory is reused, since the kernel would have to zero new pages."""
 
+import contextlib
+import math
 import weakref
 from dataclasses import dataclass, field
 
@@ -23,6 +25,17 @@ class Pool:
 
     def __init__(self) -> None:
         self._young, self._old = _Generation(), _Generation()
+        self._kept: dict[int, tuple[int, float]] = {}
+        """By session: the bytes to keep for its next snapshot, and for how many more seconds."""
+        self._reserve = 0
+
+    @property
+    def idle_bytes(self) -> int:
+        return self._young.size + self._old.size
+
+    def keep(self, session: int, size: int, seconds: float) -> None:
+        self._kept[session] = size, seconds
+        self._reserve = sum(size for size, _ in self._kept.values())
 
     def allocate(self, size: int) -> Shard:
         if size < _SMALLEST:
@@ -33,9 +46,19 @@ class Pool:
         weakref.finalize(lent, self._take_back, memory).atexit = False
         return lent
 
-    def age(self) -> None:
-        """Free the memory that has been unused since the previous call."""
-        self._young, self._old = _Generation(), self._young
+    def age(self, available: float = math.inf) -> None:
+        """Free the memory that has been unused since the call a second ago, except the reserve.
+
+        The reserve goes too if it is more than the memory that is `available` to the host.
+        """
+        self._kept = {n: (size, left - 1) for n, (size, left) in self._kept.items() if left > 1}
+        self._reserve = sum(size for size, _ in self._kept.values())
+        room = self._reserve - self._young.size if self._reserve <= available else 0
+        self._young, self._old, stale = _Generation(), self._young, self._old
+        for size, memories in stale.by_size.copy().items():
+            while memories and (room := room - size) >= 0:
+                with contextlib.suppress(IndexError):  # Another thread took the last one.
+                    self._take_back(memories.pop())
 
     def _reuse(self, size: int) -> Shard:
         for generation in (self._young, self._old):
@@ -49,7 +72,7 @@ class Pool:
 
     def _take_back(self, memory: Shard) -> None:
         young = self._young
-        if young.size + self._old.size + memory.size <= MAX_IDLE_BYTES:
+        if young.size + self._old.size + memory.size <= max(MAX_IDLE_BYTES, self._reserve):
             young.size += memory.size
             young.by_size.setdefault(memory.size, []).append(memory)
 

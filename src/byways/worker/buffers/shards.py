@@ -1,6 +1,8 @@
 """Shards as plain memory: allocating, cutting and joining them, whatever their element type."""
 
 import math
+import zlib
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -45,6 +47,13 @@ def flat_bytes(shard: Shard, strides: Shape | None = None) -> Shard:
     memory = np.zeros(last + shard.itemsize, np.uint8)
     shaped(memory, shard.shape, shard.itemsize, strides)[...] = shard
     return memory
+
+
+def checksum(shards: Iterable[Shard]) -> int:
+    value = 0
+    for shard in shards:
+        value = zlib.crc32(flat_bytes(shard).data, value) if shard.size else value
+    return value
 
 
 def reinterpret(

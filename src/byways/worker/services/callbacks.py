@@ -9,7 +9,7 @@ import threading
 
 from byways.base.errors import Code, Failure, FailureError, refusal
 from byways.protocol import values
-from byways.protocol.plugin import Call, Return
+from byways.protocol.plugin import DEVICE_TAG_SHAPE, Call, Return
 from byways.protocol.values import HostArray
 from byways.transport.blocking import Link
 
@@ -54,6 +54,9 @@ class PendingCallbacks:
 
         `run` holds the query number of the program's latest launch.
         """
+        device, last = None, arguments[-1] if arguments else None
+        if last is not None and last.shape == DEVICE_TAG_SHAPE and last.dtype == "uint32":
+            device, arguments = int(last.item()), arguments[:-1]
         described, payload = values.pack(arguments, "arguments")
         number, answers = next(self._numbers), _Answers()
         with self._changed:
@@ -64,7 +67,9 @@ class PendingCallbacks:
                 raise refusal("the client has left", Code.CANCELLED)
             calls[number] = answers
         try:
-            link.send(Call(session, number, program, index, described, *run), payload=payload)
+            link.send(
+                Call(session, number, program, index, described, run[0], device), payload=payload
+            )
             del payload
             outcome = answers.get()
         finally:

@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from byways.base.errors import Failure
+from byways.base.errors import Code, Failure
 from byways.platforms import Shard
+from byways.protocol import colocated
 from byways.protocol.colocated import CallFunction, ConcludeCall, DefineFunction, DropFunction
-from byways.protocol.instructions import PROXY_HOST_SLOT, Done
+from byways.protocol.instructions import PROXY_HOST_SLOT, Checksums, Constructed, Done
 from byways.worker.buffers import shards
 from byways.worker.buffers.blocks import Block, when_all_done
 from byways.worker.host import Host
 from byways.worker.sidecar.child import Answer, CallFailure, Child
+from byways.worker.sidecar.repeats import SKIPPED, Attempt, Repeats
 from byways.worker.thread_pools import ThreadPools
 from byways.worker.transfer.inbox import Inbox
 from byways.worker.transfer.reading import host_copy
@@ -34,12 +36,15 @@ class _Function(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.definition.name.removesuffix("_output_specs_and_push_result")
+        return self.definition.name.removesuffix(colocated.PUSH)
 
     @property
     def is_method(self) -> bool:
-        """Whether the function is a method of a colocated object. JAX gives methods no name."""
-        return self.name == "unknown"
+        return colocated.is_method(self.name)
+
+    @property
+    def subject(self) -> str:
+        return "a colocated call" if self.is_method else f"the colocated function {self.name}"
 
 
 @dataclass(slots=True, eq=False)
@@ -49,9 +54,21 @@ class _Call:
     arguments: list[Block]
     results: list[Block]
     """The call's result blocks. The list is emptied when they are filled or failed."""
+    attempt: Attempt
+    after: Block | None
+    """Done once a replay's earlier calls have rebuilt the sidecar's state."""
+    over: Block = field(default_factory=lambda: Block(()))
+    """Done once the call has been made or has failed. It fails only if a loss skipped the call."""
+    at_risk: Failure | None = None
+    """The error of the last loss that came while the call was unfinished, under repair."""
     values: list[list[Shard]] = field(default_factory=list)
     ran: bool = False
     lost: futures.Future[Any] = field(default_factory=futures.Future)
+
+    @property
+    def expected(self) -> dict[int, int] | None:
+        """The checksums that the call gave the first time, if a replay is repeating it."""
+        return self.instruction.repeatable.expected if self.instruction.repeatable else None
 
 
 class Sidecar:
@@ -78,6 +95,13 @@ class Sidecar:
         """The jobs of each stream that has work. Each of these streams has a thread."""
         self._child: Child | None = None
         self._lock = threading.RLock()
+        self._repeats = Repeats()
+        self._rebuilding: _Call | None = None
+        """The last finished call that a replay repeats."""
+        self._skipping: dict[int, Failure] = {}
+        """By stream: the last loss for which a call was skipped."""
+        self._reported: set[int] = set()
+        """The functions whose objects the proxy has been told of."""
 
     def handlers(self) -> dict[type, Callable[[Any], None]]:
         return {
@@ -85,6 +109,8 @@ class Sidecar:
             CallFunction: self._call,
             ConcludeCall: self._conclude,
             DropFunction: self._drop,
+            colocated.LoseObjects: lambda m: self._repeats.lost_objects.update(m.reasons),
+            colocated.ForgetCalls: self._forget,
         }
 
     def under_way(self) -> list[tuple[int, str, list[Block], bool]]:
@@ -96,6 +122,8 @@ class Sidecar:
     def lose(self, host_slots: set[int] | None, error: Failure) -> None:
         """Fail the calls that these host slots take part in. None fails every call."""
         with self._lock:
+            for call in self._unfinished:
+                call.at_risk = error if call.instruction.repeatable else None
             doomed = [
                 self._calls.pop(query)
                 for query, call in list(self._calls.items())
@@ -107,9 +135,17 @@ class Sidecar:
             self._settle(call, error)
             self._host.report(Done(call.instruction.query, error))
 
+    def interrupt(self, error: Failure) -> None:
+        """An interrupt cancels a replay's runs, and so the calls that wait for their results."""
+        with self._lock:
+            for call in self._unfinished:
+                if call.expected is not None or call.after is not None:
+                    call.at_risk = error
+
     def close(self, error: Failure) -> None:
         self.lose(None, error)  # Now no call can start another process.
         self._functions.clear()
+        self._repeats.attempts.clear()
         if self._child is not None:
             self._child.end()
 
@@ -127,7 +163,12 @@ class Sidecar:
             if result.shapes:
                 self._blocks[handle] = results[-1]
         with self._lock:
-            call = self._calls[instruction.query] = _Call(instruction, function, arguments, results)
+            after = self._rebuilding.over if self._rebuilding else None
+            attempt = self._repeats.attempt_at(instruction)
+            call = _Call(instruction, function, arguments, results, attempt, after)
+            self._calls[instruction.query] = call
+            if call.expected is not None:
+                self._rebuilding = call
             self._unfinished.add(call)
             self._submit(instruction.stream, functools.partial(self._run, call))
 
@@ -135,9 +176,17 @@ class Sidecar:
         if call := self._calls.get(instruction.query):
             self._settle(call, instruction.error)
 
+    def _forget(self, instruction: colocated.ForgetCalls) -> None:
+        self._repeats.forget(instruction)
+        with self._lock:
+            if instruction.uids and (child := self._child):
+                child.release(instruction.uids)
+                self._submit(None, functools.partial(_flush, child))
+
     def _drop(self, instruction: DropFunction) -> None:
         """Drop a function after its earlier calls, and after method calls, which may need it."""
         del self._functions[instruction.function]
+        self._reported.discard(instruction.function)
 
         def drop() -> None:
             with self._lock:
@@ -193,55 +242,113 @@ class Sidecar:
 
     def _run(self, call: _Call) -> None:
         """Run a call, even one that failed on another host, so that all hosts' objects agree."""
-        name = call.function.name
-        subject = (
-            "a colocated call" if call.function.is_method else f"the colocated function {name}"
-        )
-        context = f"{subject} failed on {self._host.name}"
+        context = f"{call.function.subject} failed on {self._host.name}"
         try:
             error = self._attempt(call, context)
         except Exception as problem:
             error = Failure.from_exception(problem, context)
         with self._lock:
             self._unfinished.remove(call)
+            if self._rebuilding is call:
+                self._rebuilding = None
+        cut_short = call.lost.done() or (error is not None and error.code in SKIPPED)
+        if call.at_risk is not None and cut_short and call.attempt.answer is None:
+            self._skipping[call.instruction.stream] = call.at_risk
+            call.over.fail(call.at_risk)
+        else:
+            error = self._check(call, error)
+            call.over.fill([])
         if call.lost.done():
             return
         if error is not None and not call.instruction.results:
             logger.warning("%s", error.message)  # No result carries it to the client.
         with self._lock:
             call.ran = True
-        if error is not None or len(call.instruction.host_slots) == 1 or not call.results:
+        if error is not None or not call.instruction.needs_conclusion or not call.results:
             self._settle(call, error)
         self._host.report(Done(call.instruction.query, error))
 
-    def _attempt(self, call: _Call, context: str) -> Failure | None:
-        ready: futures.Future[Failure | None] = futures.Future()
-        when_all_done(
-            [call.function.code, *call.arguments], ready.set_result, self._thread_pools.fail
-        )
-        futures.wait([ready, call.lost], return_when=futures.FIRST_COMPLETED)
-        if call.lost.done():
-            return None
-        if error := ready.result():
+    def _check(self, call: _Call, error: Failure | None) -> Failure | None:
+        """Report a first call's checksum, or compare a repeated call's. Returns its error."""
+        instruction, answer = call.instruction, call.attempt.answer
+        if instruction.repeatable is None:
             return error
-        if (answer := self._send(call)) is None:
-            return None
+        value = None
+        if answer is not None and answer.done():
+            outcome = answer.result()
+            failed = isinstance(outcome, CallFailure)
+            value = colocated.RAISED if failed else _checksum(outcome)
+        elif answer is not None:  # A loss has ended the wait. The call's next attempt checks it.
+            return error
+        if (expected := call.expected) is None:
+            if value is not None:
+                self._host.report(
+                    Checksums(instruction.session, instruction.repeatable.op, {0: value})
+                )
+            return error
+        loads = call.function.name == colocated.LOAD
+        if (loads and error) or expected.get(self._host.number, value) != value:
+            happened = f"failed ({error.message})" if error else "returned other bytes"
+            return self._repeats.refute(instruction, call.function.subject, happened)
+        return error
+
+    def _wait_for(self, call: _Call, blocks: list[Block]) -> Failure | None:
+        ready: futures.Future[Failure | None] = futures.Future()
+        when_all_done(blocks, ready.set_result, self._thread_pools.fail)
+        futures.wait([ready, call.lost], return_when=futures.FIRST_COMPLETED)
+        return ready.result() if ready.done() else None
+
+    def _begin(self, call: _Call) -> Failure | None:
+        """Give a call to the sidecar once all that it needs is there, or return why it is not."""
+        instruction = call.instruction
+        # A call that a loss has skipped will be made again, and its object's later calls after it.
+        skipping = call.at_risk and self._skipping.get(instruction.stream) is call.at_risk
+        if skipping and call.function.is_method:
+            return call.at_risk
+        earlier = [call.after] if call.after else []
+        if error := self._wait_for(call, [call.function.code, *earlier, *call.arguments]):
+            return error
+        if error := self._repeats.ruined.get(instruction.function):
+            return error
+        call.attempt.answer = self._send(call)
+        return None
+
+    def _attempt(self, call: _Call, context: str) -> Failure | None:
+        error = self._begin(call) if call.attempt.answer is None else None
+        call.arguments = []
+        if (answer := call.attempt.answer) is None:
+            return error
         futures.wait([answer, call.lost], return_when=futures.FIRST_COMPLETED)
         if call.lost.done():
             # The function cannot be stopped, and may be waiting for the lost host. So later calls
             # wait for it only up to the worker timeout.
             futures.wait([answer], self._host.timeout)
+        self._report_object(call.instruction)
+        if call.lost.done():
             return None
+        if call.function.name == colocated.LOAD and call.attempt.saved:
+            return None  # This host still has the object.
+        call.attempt.saved = call.function.name == colocated.SAVE
         outcome = answer.result()
         if isinstance(outcome, CallFailure):
             reason = outcome.reason.encode(errors="backslashreplace").decode()
-            return Failure.of(outcome.code, f"{context}: {reason}")
+            text = f"{context}: {reason}"
+            lost = outcome.code is Code.DATA_LOSS
+            return Failure.data_loss(text) if lost else Failure.of(outcome.code, text)
         buffers = (np.frombuffer(buffer, np.uint8) for buffer in outcome)
         call.values = [
             [_shard(next(buffers), shape, result.itemsize) for shape in result.shapes]
             for result in call.function.definition.results
         ]
         return None
+
+    def _report_object(self, instruction: CallFunction) -> None:
+        function, child = instruction.function, self._child
+        if child and (uid := child.objects.get(function)) and function not in self._reported:
+            self._reported.add(function)
+            self._host.report(
+                Constructed(instruction.session, function, uid, instruction.host_slots)
+            )
 
     def _send(self, call: _Call) -> futures.Future[Answer] | None:
         instruction, (definition, code) = call.instruction, call.function
@@ -250,6 +357,8 @@ class Sidecar:
             if call.lost.done():
                 return None
             if self._child is None or self._child.spent:
+                for uid in self._child.objects.values() if self._child else ():
+                    self._repeats.lost_objects.setdefault(uid, "its sidecar process ended")
                 python, name = self._host.sidecar_python, self._host.name
                 place = definition.host, definition.devices, definition.first_id
                 self._child = Child(python, name, *place)
@@ -262,13 +371,25 @@ class Sidecar:
             for key, view in dict(zip(keys, views, strict=True)).items()
         }
         buffers = [flat[key] for key in keys]
+        notes: dict[str, Any] = {"lost": list(self._repeats.lost_objects.items())}
+        if instruction.repeatable and definition.name in (colocated.SAVE, colocated.LOAD):
+            notes["save" if definition.name == colocated.SAVE else "load"] = (
+                instruction.repeatable.uid
+            )
+        elif instruction.repeatable and instruction.repeatable.uid and call.expected is not None:
+            notes["rebuild"] = instruction.repeatable.uid
         return child.call(
             instruction.query,
             instruction.stream,
             instruction.function,
             code.host_view(0),
             buffers,
+            notes,
         )
+
+
+def _checksum(buffers: Any) -> int:
+    return shards.checksum(np.frombuffer(buffer, np.uint8) for buffer in buffers)
 
 
 def _shard(memory: Shard, shape: tuple[int, ...], itemsize: int) -> Shard:

@@ -59,11 +59,19 @@ class Child:
         self._death: CallFailure | None = None
         self.spent = False
         """True once a call has failed for the sidecar's death, so no object is lost silently."""
+        self.objects: dict[int, int] = {}
+        """The object of each function that has turned out to be a method."""
         self._threads = Threads(self._failed)
         self._threads.start("sidecar", lambda: self._died(self._supervise(theirs)))
 
     def call(
-        self, query: int, stream: int, function: int, code: Any, buffers: Sequence[Any]
+        self,
+        query: int,
+        stream: int,
+        function: int,
+        code: Any,
+        buffers: Sequence[Any],
+        notes: messages.Header,
     ) -> "Future[Answer]":
         answer: Future[Answer] = Future()
         with self._lock:
@@ -78,7 +86,7 @@ class Child:
                 if function not in self._defined:
                     messages.send(self._socket, {"define": function}, [code])
                     self._defined.add(function)
-            header = {"call": query, "function": function, "stream": stream}
+            header = {"call": query, "function": function, "stream": stream} | notes
             messages.send(self._socket, header, buffers)
         except ConnectionError:
             pass  # The sidecar is dead, and `_supervise` will report how it died.
@@ -92,6 +100,10 @@ class Child:
         if function in self._defined:
             self._defined.remove(function)
             self._unsent.append({"drop": function})
+
+    def release(self, uids: list[int]) -> None:
+        """Make the sidecar let go of objects that it has rebuilt, at the next `flush` or `call`."""
+        self._unsent.append({"release": uids})
 
     def flush(self) -> None:
         with self._sending:
@@ -155,14 +167,16 @@ class Child:
             Code.ABORTED,
             f"the sidecar process {how}; the worker's log may say why. Check that it has memory "
             f"enough, and that {self._python} is the client's Python version. The next call "
-            "starts a new one, where objects are constructed afresh",
+            "starts a new one, but its colocated objects are lost",
         )
 
     def _listen(self) -> str | None:
         """Handle one message and return None. After the last, return the fatal error, or ''."""
         match messages.receive(self._socket):
-            case {"answer": query, "error": error}, buffers:
-                self._answer(query, buffers if error is None else CallFailure(Code.UNKNOWN, error))
+            case {"answer": query, "error": error, "lost": lost, "objects": objects}, buffers:
+                self.objects.update(objects)
+                code = Code.DATA_LOSS if lost else Code.UNKNOWN
+                self._answer(query, buffers if error is None else CallFailure(code, error))
                 return None
             case {"fatal": reason}, _:
                 return str(reason)

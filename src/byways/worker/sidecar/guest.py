@@ -12,13 +12,13 @@ from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from byways.platforms.sidecar import bundle, colocated
+from byways.platforms.sidecar import bundle, colocated, objects
 from byways.platforms.sidecar.importer import Importer, StaleModuleError
 from byways.worker.sidecar import messages
 
 _IDLE_THREADS = 32
 _TIDY_SECONDS = 1.0
-_OUR_FILES = (__file__, colocated.__file__)
+_OUR_FILES = (__file__, colocated.__file__, objects.__file__)
 
 
 class _UnreadableError(Exception):
@@ -66,7 +66,7 @@ class Guest:
         """The threads of idle streams. A stream keeps its thread, for the user's thread-locals."""
         self._lock = threading.Lock()
         self._untidy = False
-        self._importer = Importer()
+        self._importer, self._objects = Importer(), objects.Objects()
 
     def serve(self) -> None:
         """Follow the worker's messages until it closes the socket."""
@@ -85,6 +85,7 @@ class Guest:
         match message:
             case {"host": host, "devices": devices, "first": first}, _:
                 colocated.become_host(host, devices, first)
+                self._objects.install()
                 sys.meta_path.insert(0, self._importer)
                 gc.freeze()  # Keeps the collections after a drop short.
             case {"define": number}, [code]:
@@ -92,34 +93,54 @@ class Guest:
             case {"drop": number}, _:
                 del self._functions[number]
                 colocated.collect()  # Here, so that objects are finalized before any later call.
-            case {"call": query, "function": number, "stream": stream}, buffers:
+            case {"release": uids}, _:
+                self._objects.release(uids)
+                colocated.collect()
+            case {"function": number, "stream": stream} as header, buffers:
                 with self._lock:
                     thread = self._idle.pop(stream, None) or ThreadPoolExecutor(1, "colocated")
                 thread.submit(
-                    self._call, query, stream, thread, [self._functions[number], buffers]
+                    self._call, header, thread, [self._functions[number], buffers]
                 ).add_done_callback(_exit_if_unanswered)
         return message is not None
 
-    def _call(self, query: int, stream: int, thread: ThreadPoolExecutor, job: list[Any]) -> None:
+    def _call(self, header: messages.Header, thread: ThreadPoolExecutor, job: list[Any]) -> None:
         """Run a call and answer it. `job` is emptied, so that the arguments are freed first."""
-        error, results = None, []
+        error, results, lost = None, [], False
         try:
-            results = job[0].load(self._importer).call(job[1])
-        except (_UnreadableError, StaleModuleError, colocated.ResultError) as problem:
+            with self._objects.calling(header["function"], dict(header["lost"])):
+                if "rebuild" in header:
+                    self._objects.hold(header["rebuild"])
+                if "save" in header:
+                    results = [self._objects.save(header["save"])]
+                elif "load" in header:
+                    self._objects.load(header["load"], bytes(job[1][0]))
+                else:
+                    results = job[0].load(self._importer).call(job[1])
+        except objects.LostError as problem:
+            error, lost = str(problem), True
+        except (
+            _UnreadableError,
+            StaleModuleError,
+            colocated.ResultError,
+            objects.UnsavableError,
+        ) as problem:
             error = str(problem)
         except BaseException as problem:  # Even SystemExit ends only this call.
             error = "it raised an exception.\n" + _traceback(problem)
             error += self._importer.advice(problem)
         job.clear()
         with self._lock:
-            self._idle[stream] = thread
+            self._idle[header["stream"]] = thread
             if len(self._idle) > _IDLE_THREADS:
                 self._idle.popitem(last=False)[1].shutdown(wait=False)
+        found = self._objects.found_by(header["function"])
+        answer = {"answer": header["call"], "error": error, "lost": lost, "objects": found}
         try:
-            messages.send(self._socket, {"answer": query, "error": error}, results)
+            messages.send(self._socket, answer, results)
         except (OSError, MemoryError) as problem:
             error = f"its results do not fit in shared memory: {problem}"
-            messages.send(self._socket, {"answer": query, "error": error})
+            messages.send(self._socket, answer | {"error": error})
         self._untidy = True
 
 

@@ -6,16 +6,18 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from byways.base.errors import Failure
+from byways.base.errors import Failure, refusal
 from byways.base.stores import failure_of
 from byways.ifrt.dtypes import BY_NAME
 from byways.ifrt.sharding import box_shape
+from byways.platforms import Shard
 from byways.protocol import storage
-from byways.protocol.instructions import Done
+from byways.protocol.instructions import Checksums, Done
 from byways.worker.buffers.blocks import Block, when_all_done
+from byways.worker.buffers.shards import checksum
 from byways.worker.host import Host
 from byways.worker.storage import arrays, saving
-from byways.worker.storage.jobs import Job, Transfer
+from byways.worker.storage.jobs import FinalError, Job, Transfer
 from byways.worker.thread_pools import ThreadPools
 from byways.worker.transfer.reading import host_copy
 
@@ -131,7 +133,29 @@ class Checkpoints:
                         transfer.add(stored, arrays.read_shard(array, stored, box, shard))
                 values.append([made[box] for box in reading.boxes])
             transfer.drain()
+            if instruction.op or instruction.expected is not None:
+                self._check(instruction, values)
             for block, shards in zip(results, values, strict=True):
                 block.fill(shards)
 
-        self._pool.submit(self._run, instruction.query, "restore", work, results)
+        def work_again(transfer: Transfer) -> None:
+            try:
+                work(transfer)
+            except Exception as error:
+                cause = failure_of(error, "reading it again failed").message
+                text = f"a restored array cannot be rebuilt from its checkpoint: {cause}"
+                raise FinalError(Failure.data_loss(text)) from None
+
+        chosen = work if instruction.expected is None else work_again
+        self._pool.submit(self._run, instruction.query, "restore", chosen, results)
+
+    def _check(self, instruction: storage.Restore, values: list[list[Shard]]) -> None:
+        """Report the checksums of a first restore, or compare those of a replay with them."""
+        with ThreadPoolExecutor(_OPENERS, "checksum") as threads:
+            found = list(zip(instruction.arrays, threads.map(checksum, values), strict=True))
+        if instruction.expected is None:
+            by_handle = {reading.handle: value for reading, value in found}
+            return self._host.report(Checksums(instruction.session, instruction.op, by_handle))
+        for reading, value in found:
+            if instruction.expected.get(reading.handle) != value:
+                raise refusal(f"{reading.stored.location}/{reading.stored.name} has changed since")

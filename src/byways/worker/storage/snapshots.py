@@ -11,7 +11,7 @@ from byways.base.errors import Failure
 from byways.base.stores import failure_of, open_store
 from byways.platforms import Shard
 from byways.protocol.instructions import Done
-from byways.protocol.snapshots import ReadSnapshot, WriteSnapshot
+from byways.protocol.snapshots import KeepMemory, ReadSnapshot, WriteSnapshot
 from byways.worker.buffers import shards
 from byways.worker.buffers.blocks import Block
 from byways.worker.host import Host
@@ -48,6 +48,7 @@ class SnapshotStore:
         self._pool = thread_pools.pool("snapshot", _THREADS)
         self.handlers: dict[type, Callable[[Any], None]] = {
             WriteSnapshot: self._write_files,
+            KeepMemory: lambda m: shards.pool.keep(m.session, m.size, m.seconds),
             ReadSnapshot: lambda instruction: self._pool.submit(self._read, instruction),
         }
 

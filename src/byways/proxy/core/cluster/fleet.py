@@ -53,6 +53,8 @@ class HostSlot:
     dirty: bool = False
     away: bool = False
     """True while the worker may be restarting."""
+    spare: int | None = None
+    """Under repair: the host memory that the worker last said it could still take."""
     queue: list[bytes] = field(default_factory=list)
     fanout_group: "FanoutGroup | None" = None
     """The host's fan-out group, if any. Instructions then queue there, and not in `queue`."""

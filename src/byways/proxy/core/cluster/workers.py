@@ -1,8 +1,11 @@
 """One client's interface to the workers: it finds host slots, posts instructions, asks queries."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from byways.base.errors import Failure
+from byways.protocol import instructions as ins
 from byways.proxy.core.cluster.device_lists import DeviceList
 from byways.proxy.core.cluster.fleet import Fleet, HostSlot, HostSlots
 from byways.proxy.core.cluster.outbox import Outbox
@@ -45,6 +48,31 @@ class Workers:
         last: Callable[[], None] | None = None,
     ) -> int:
         return self._queries.ask(host_slots, self.session, subject, listener, last)
+
+    def inspect(
+        self, arrays: Iterable[tuple[int, DeviceList]], then: Callable[[dict[int, Failure]], None]
+    ) -> None:
+        """Call `then` once every array is ready or has failed, with the failures by handle."""
+        handles: dict[HostSlot, list[int]] = defaultdict(list)
+        for handle, device_list in arrays:
+            for host_slot in self.host_slots_of(device_list):
+                handles[host_slot].append(handle)
+        failures: dict[int, Failure] = {}
+
+        def answered(host_slot: HostSlot, answer: ins.Inspected | Failure) -> None:
+            asked = handles.pop(host_slot)
+            if isinstance(answer, Failure):
+                failures.update(dict.fromkeys(asked, answer))
+            else:
+                failures.update(answer.failures)
+            if not handles:
+                then(failures)
+
+        for host_slot, own in handles.items():
+            query = self.ask([host_slot], host_slot, answered)
+            self.post([host_slot], ins.Inspect(self.session, query, own))
+        if not handles:
+            then(failures)
 
     def open_queries(self) -> list[Query]:
         """This client's queries that workers have yet to answer, oldest first."""

@@ -84,7 +84,7 @@ class Availability:
     def give_up_overdue(self, outages: Outages, elapsed: float) -> None:
         for index, outage in outages.overdue(elapsed).items():
             waited = f"--repair-timeout ({outages.policy.timeout:g} s)"
-            self._give_up(index, f"{outage.reason}, and nothing replaced it within {waited}")
+            self.give_up(index, f"{outage.reason}, and nothing replaced it within {waited}")
 
     def uses(self, index: int) -> bool:
         """Whether any client may still need this slice."""
@@ -150,7 +150,7 @@ class Availability:
     def lose(self, index: int, reason: str) -> None:
         logger.warning("Transition slice %d: placed -> unplaced, lost because %s", index, reason)
         if self._recovery_coordinator is None:
-            return self._give_up(index, reason)
+            return self.give_up(index, reason)
         error = self._loss(index, f"it was lost because {reason}, with work that cannot be redone")
         preempted = self._fleet.slices[index].leaving is not None
         self._drop_workers(index, error)
@@ -159,7 +159,8 @@ class Availability:
         self._owner.update_shares()
         self._fail_queries(error)
 
-    def _give_up(self, index: int, reason: str) -> None:
+    def give_up(self, index: int, reason: str) -> None:
+        """Let clients hear of a slice's loss."""
         started = self._recovery_coordinator is not None or not self._fleet.count(State.WAITING)
         self.fail_slice(
             index, self._loss(index, f"it was lost because {reason}. Its arrays are gone")
@@ -171,10 +172,15 @@ class Availability:
             f"{plural(missing, 'slice')} of {self._fleet.wanted} missing, and "
             f"--elastic-slices is {allowed}"
         )
+        remedy = (
+            "To survive losses, use --repair, or raise it and make the program elastic"
+            if self._outages is None
+            else "To survive losses, give it --spare-slices, or more --max-slice-restarts"
+        )
         if self._policy.batch:
             self.failure = self.failure or (
                 f"the run cannot go on: slice {index} was lost because {reason}. That leaves "
-                f"{text}. To survive losses, use --repair, or raise it and make the program elastic"
+                f"{text}. {remedy}"
             )
         else:
             logger.warning("%s: waiting for them to return", text)

@@ -7,10 +7,14 @@ from byways.base.errors import Code, refusal
 from byways.protocol import instructions as ins
 from byways.proxy.core.cluster.fleet import Fleet, HostSlot, Outage
 from byways.proxy.core.cluster.outbox import Outbox
+from byways.proxy.core.ops.ops import Adopt
 from byways.proxy.core.recovery.outages import Outages, Suspension
 from byways.proxy.core.session.session import Session
 
 logger = logging.getLogger(__name__)
+
+PATIENCE_SECONDS = 15.0
+"""How long a preemption or a suspension waits for unfinished work, which is then replayed."""
 
 
 class RecoveryCoordinator:
@@ -18,7 +22,15 @@ class RecoveryCoordinator:
         self, outages: Outages, fleet: Fleet, outbox: Outbox, sessions: dict[int, Session]
     ) -> None:
         self._outages, self._fleet, self._outbox = outages, fleet, outbox
-        self._sessions = sessions
+        self._sessions, self._paused_for = sessions, 0.0
+        outages.can_adopt = self._can_adopt
+
+    def _can_adopt(self, op: Adopt) -> bool:
+        giver = self._sessions.get(op.owner)
+        return giver is None or giver.log.absent.isdisjoint(op.sources)
+
+    def tick(self, elapsed: float) -> None:
+        self._paused_for = self._paused_for + elapsed if self._outages.paused else 0.0
 
     def lose(self, index: int, reason: str, preempted: bool) -> None:
         """Start repairs for a slice. Call this after `Fleet.lose`, and before queries fail."""
@@ -38,6 +50,9 @@ class RecoveryCoordinator:
     def place(self) -> None:
         self._outages.placements += 1
         self._update_and_copy()
+        for session in self._sessions.values():
+            if session.repairer is not None:
+                session.repairer.reconsider()
 
     def hear_notice(self, host_slot: HostSlot) -> None:
         slice_ = self._fleet.slices[host_slot.slice]
@@ -71,14 +86,16 @@ class RecoveryCoordinator:
     def advance(self) -> None:
         """While ops are paused: once all arrays are saved, dismiss workers or finish suspending."""
         outages, troubles = self._outages, list[str]()
-        busy = []
+        busy, patient = [], self._paused_for < PATIENCE_SECONDS
 
         def hand_over(session: Session) -> None:
             assert session.repairer is not None
-            if not session.repairer.hand_over():
+            protector = session.repairer.protector
+            # A detached client's work may wait for its uploads or callbacks for an hour.
+            if not protector.hand_over(patient and session.detached is None):
                 busy.append(session)
-            elif trouble := session.repairer.snapshotter.trouble:
-                troubles.append(trouble)
+            elif trouble := protector.snapshotter.trouble:
+                troubles.append(f"arrays of client {session.name} are not saved: {trouble}")
 
         self._for_each(hand_over)
         if busy:
@@ -100,7 +117,7 @@ class RecoveryCoordinator:
     def _add_missing_copies(self) -> None:
         for session in list(self._sessions.values()):
             if session.repairer is not None:
-                session.guard(session.repairer.snapshotter.add_missing_copies)
+                session.guard(session.repairer.protector.snapshotter.add_missing_copies)
 
     def _for_each(self, step: Callable[[Session], object]) -> None:
         for session in list(self._sessions.values()):

@@ -168,7 +168,7 @@ class Downloads:
     def has_staged(self, op: Fetch) -> bool:
         """Whether an earlier attempt at this op has got as far as staging its buffer."""
         staged = self._buffers.get(op.buffer)
-        return type(staged) is Staged and staged.op is op
+        return type(staged) is Staged and staged.op.number == op.number
 
     def is_reading(self, host_slot: HostSlot) -> bool:
         return any(

@@ -19,7 +19,6 @@ from byways.proxy.core.data.spill_buffer import Segment, SpillBuffer
 
 _CHUNK_BYTES = 1 << 20
 _MAX_GATHERED = 32 << 20
-_BEGUN_AGAIN = Failure.data_loss("an upload was begun again, for a repair")
 
 
 class Store(Protocol):
@@ -119,12 +118,14 @@ class Uploads:
             self._advance(upload)
         return transfer
 
+    def is_being_sent(self, handle: int) -> bool:
+        upload = self._uploads.get(handle)
+        return bool(upload and any(not host_slot.lost for host_slot in upload.host_slots or ()))
+
     def keep(self, handle: int) -> None:
         """Keep a buffer's bytes for a replay. If it was sent before, prepare to send it again."""
         upload = self._upload(handle)
         if upload.kept is not None and upload.host_slots is not None:
-            failed = ins.FailTransfer(self._session, upload.transfer, _BEGUN_AGAIN)
-            self._workers.post(upload.host_slots, failed)
             self._finish(upload)
             upload.segments.extendleft(reversed(upload.kept))
             upload.host_slots, upload.sent = None, 0
@@ -319,6 +320,7 @@ class Uploads:
         upload.host_slots = []
         self._unblock(upload)
         if upload.kept is not None:
+            self._wake()  # A replay may wait to send the buffer again.
             # Segments that stayed wanted would keep other uploads from being read back.
             return self._spill_buffer.unload(self._client_buffer, upload.segments)
         if upload.handle is not None and self._uploads.get(upload.handle) is upload:

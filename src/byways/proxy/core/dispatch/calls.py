@@ -4,6 +4,7 @@ A call fails on all of its hosts or on none: a client reads a replicated result 
 would otherwise miss another's exception. So each host answers, and then hears the conclusion.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from byways.base.errors import Failure
@@ -11,6 +12,7 @@ from byways.protocol import colocated
 from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.workers import Workers
 from byways.proxy.core.data.uploads import Uploads
+from byways.proxy.core.dispatch.objects import Objects
 from byways.proxy.core.dispatch.throttle import Throttle
 from byways.proxy.core.ops.channel import Channel
 from byways.proxy.core.ops.log import Log
@@ -22,6 +24,7 @@ class _Issued:
     op: ColocatedCall
     host_slots: list[HostSlot]
     query: int = 0
+    needs_conclusion: bool = False
 
 
 class Calls:
@@ -32,6 +35,10 @@ class Calls:
         self._channel, self._uploads = channel, uploads
         self.defined: dict[int, list[HostSlot]] = {}
         """For each function, the host slots on which it is defined."""
+        self.objects = Objects(workers)
+        self.terms: Callable[[ColocatedCall], colocated.Repeatable | None] = lambda _: None
+        """Says how a call can be repeated. Repair sets this and `on_end`."""
+        self.on_end: Callable[[ColocatedCall, Failure | None], None] = lambda *_: None
 
     def call(self, op: ColocatedCall) -> None:
         workers, function = self._workers, op.function
@@ -49,18 +56,24 @@ class Calls:
             [host_slot.number for host_slot in issued.host_slots],
             op.arguments,
             op.results,
+            self.terms(op),
         )
+        issued.needs_conclusion = instruction.needs_conclusion
         workers.post(issued.host_slots, instruction)
 
     def drop(self, op: DropFunction) -> None:
         instruction = colocated.DropFunction(self._workers.session, op.function)
         self._workers.post(self.defined.pop(op.function, ()), instruction)
+        self.objects.drop(op.function)
 
     def _conclude(self, issued: _Issued, outcome: object) -> None:
-        if len(issued.host_slots) > 1:
-            error = outcome if isinstance(outcome, Failure) else None
+        error = outcome if isinstance(outcome, Failure) else None
+        if issued.needs_conclusion:
             conclusion = colocated.ConcludeCall(self._workers.session, issued.query, error)
             self._workers.post(issued.host_slots, conclusion)
+        if self._log.breaks(issued.op, outcome):
+            return
+        self.on_end(issued.op, error)
         self._log.finish(issued.op)
         self._channel.settle(issued.op.waiter, outcome)
 
@@ -70,7 +83,9 @@ class Calls:
         pairs = zip(function.device_list.hosts, host_slots, strict=True)
         new = {host: host_slot for host, host_slot in pairs if host_slot not in known}
         transfer = self._uploads.send(function.code, list(new.values()))
+        self.objects.define(function)
         for host, host_slot in new.items():
+            self.objects.tell_losses(host, host_slot)
             results = [
                 colocated.Result(
                     array.dtype.itemsize,

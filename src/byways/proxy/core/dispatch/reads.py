@@ -34,6 +34,8 @@ class Reads:
             workers.post([host_slot], ins.Await(workers.session, query, handles))
 
     def _ready(self, op: Await, answer: ins.Done | Failure | None) -> None:
+        if self._log.breaks(op, answer):
+            return
         self._log.finish(op)
         failure = answer.met_by(op.program) if isinstance(answer, Failure) else None
         self._channel.settle(op.waiter, failure)
@@ -45,6 +47,8 @@ class Reads:
             self._ask_for(op, self._fetched)
         elif self._downloads.is_stranded(op.buffer):
             self._ask_for(op, self._fetched_again)
+        else:
+            self._log.finish(op)
 
     def cancel_fetch(self, op: Fetch, error: Failure) -> None:
         if self._downloads.has_staged(op):
@@ -59,6 +63,8 @@ class Reads:
         workers.post([host_slot], fetch)
 
     def _fetched(self, op: Fetch, answer: ins.Fetched | Failure) -> None:
+        if self._log.breaks(op, answer):
+            return self._unstage(op) if op.staged else None
         outcome: bytes | Staged | Failure
         if isinstance(answer, Failure):
             outcome = answer.met_by(op.program)
@@ -75,9 +81,8 @@ class Reads:
 
     def _fetched_again(self, op: Fetch, answer: ins.Fetched | Failure) -> None:
         host_slot = self._workers.host_slot(op.device_list.host_of[0])
-        if not self._downloads.restage(
-            op.buffer, answer if isinstance(answer, Failure) else host_slot
-        ):
+        outcome = answer if isinstance(answer, Failure) else host_slot
+        if self._log.breaks(op, answer) or not self._downloads.restage(op.buffer, outcome):
             self._unstage(op)
 
     def _unstage(self, op: Fetch) -> None:

@@ -98,6 +98,8 @@ class Runs:
     def end(self, op: Run, outcome: object) -> None:
         if type(outcome) is ins.Done and op.program.number in self._loaded:
             self.seconds[op.program.number] = outcome.seconds
+        if self._log.breaks(op, outcome):
+            return
         self._log.finish(op)
         self._release_callbacks(op.program, op.number)
         self._channel.settle(op.waiter, outcome)

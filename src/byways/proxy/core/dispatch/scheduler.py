@@ -31,18 +31,19 @@ class Scheduler:
         downloads: Downloads,
         callbacks: Callbacks,
     ) -> None:
-        self._channel, self._uploads = channel, uploads
+        self._log, self._channel, self._uploads = log, channel, uploads
         self.gangs = Gangs(workers, throttle)
         self.runs = Runs(workers, log, throttle, channel, uploads, self.gangs, callbacks)
-        self._calls = Calls(workers, log, throttle, channel, uploads)
+        self.calls = Calls(workers, log, throttle, channel, uploads)
         self.storage = Storage(workers, log, channel)
         self._reads = reads = Reads(workers, log, channel, downloads)
         transfers = Transfers(workers, throttle, uploads)
         self._upload, self._send_to_devices = transfers.upload, transfers.send_to_devices
         self._issuers: dict[type, Callable[[Any], None]] = {
             ops.Unload: self.runs.unload,
-            ops.ColocatedCall: self._calls.call,
-            ops.DropFunction: self._calls.drop,
+            ops.ColocatedCall: self.calls.call,
+            ops.SaveObject: self.calls.call,
+            ops.DropFunction: self.calls.drop,
             ops.Constant: transfers.constant,
             ops.Pack: transfers.pack,
             ops.Unpack: transfers.unpack,
@@ -53,6 +54,7 @@ class Scheduler:
             ops.Free: transfers.free,
             ops.Await: reads.wait,
             ops.Fetch: reads.fetch,
+            ops.Save: self.storage.save,
             ops.Restore: self._restore,
             ops.ToggleTrace: self.storage.toggle_trace,
             ops.DropTrace: self.storage.drop_trace,
@@ -61,7 +63,7 @@ class Scheduler:
     @property
     def has_state(self) -> bool:
         """Whether workers keep colocated functions or traces, which cannot be made again."""
-        return bool(self._calls.defined or self.storage.tracing)
+        return bool(self.calls.defined or self.storage.tracing)
 
     def issue(self, op: ops.Op) -> bool:
         """Give an op to the workers. Returns False, having made no result, if it must be held."""
@@ -69,8 +71,6 @@ class Scheduler:
             return self.runs.run(op)
         if type(op) is ops.Upload:
             return self._upload(op)
-        if type(op) is ops.Save:
-            return self.storage.save(op)
         self._issuers[type(op)](op)
         return True
 
@@ -80,7 +80,8 @@ class Scheduler:
             self._send_to_devices(handle, array)
 
     def cancel(self, op: ops.Op, error: Failure) -> None:
-        """Fail an op that will never be issued."""
+        """Fail an op that will never be issued, or issued again."""
+        self._log.finish(op)
         match op:
             case ops.Run():
                 self.runs.end(op, error)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from byways.base.errors import Code, Failure
+from byways.protocol import instructions as ins
 from byways.protocol import storage
 from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.workers import Workers
@@ -28,22 +29,18 @@ class Storage:
     def __init__(self, workers: Workers, log: Log, channel: Channel) -> None:
         self._workers, self._log, self._channel = workers, log, channel
         self.tracing: dict[int, list[HostSlot]] = {}
-        self._rounds: dict[int, _Round] = {}
-        """By op number: the latest round of each op that workers are carrying out."""
+        self.checksums: dict[int, dict[int, dict[int, int]]] | None = None
+        """Under repair, by op number, host and handle: the checksums of what restores have read."""
+        self.restored: set[int] = set()
+        """The ops in `checksums` that have succeeded. A replay of one must read the same bytes."""
         self._committing: set[int] = set()
         """By op number: the saves that began to write metadata, which a replay may overwrite."""
 
-    def save(self, op: Save) -> bool:
-        """Issue a save: the hosts write their chunks, and then one host writes the metadata.
-
-        In a replay, this returns False until the first attempt has ended on every host.
-        """
-        if op.number in self._rounds:
-            return False
+    def save(self, op: Save) -> None:
+        """Issue a save: the hosts write their chunks, and then one host writes the metadata."""
         own, host_slot = op.number in self._committing, self._workers.host_slot
         shares = {host_slot(host): (share, own) for host, share in op.shares.items()}
         self._begin(op, storage.Save, shares, self._commit)
-        return True
 
     def cancel_save(self, op: Save, error: Failure) -> None:
         self._committing.discard(op.number)
@@ -64,8 +61,24 @@ class Storage:
         self._begin(op, storage.Commit, dict.fromkeys(alive[:1], (op.arrays,)), self._settle)
 
     def restore(self, op: Restore) -> None:
-        shares = {self._workers.host_slot(host): (share,) for host, share in op.shares.items()}
+        number, expected = 0, {}
+        if self.checksums is not None and op.number in self.restored:
+            expected = {host: self.checksums[op.number].get(host, {}) for host in op.shares}
+        elif self.checksums is not None:
+            self.checksums.setdefault(number := op.number, {})
+        shares = {
+            self._workers.host_slot(host): (share, number, expected.get(host))
+            for host, share in op.shares.items()
+        }
         self._begin(op, storage.Restore, shares, self._settle)
+
+    def hear_checksums(self, host: int, report: ins.Checksums) -> None:
+        if self.checksums is not None and report.op in self.checksums:
+            self.checksums[report.op].setdefault(host, {}).update(report.values)
+
+    def keep_only(self, ops: set[int]) -> None:
+        self.checksums = {n: each for n, each in (self.checksums or {}).items() if n in ops}
+        self.restored &= ops
 
     def toggle_trace(self, op: ToggleTrace) -> None:
         trace, fleet = op.trace, self._workers.fleet
@@ -121,7 +134,6 @@ class Storage:
         workers, round_ = self._workers, _Round(op, list(fields), then)
         if kind is not storage.Commit:  # A commit is the second round of its save.
             self._log.begin(op)
-        self._rounds[op.number] = round_
         for host_slot, rest in fields.items():
             query = round_.queries[host_slot] = workers.ask(
                 [host_slot], (round_, host_slot), self._answered
@@ -142,12 +154,10 @@ class Storage:
 
     def _settle(self, round_: _Round) -> None:
         op, failure = round_.op, round_.failure
-        if self._rounds.get(op.number) is not round_:
+        if self._log.breaks(op, failure):
             return
-        del self._rounds[op.number]
-        lost = failure is not None and failure.code == Code.DATA_LOSS
-        if self._log.awaits_replay(op) and (lost or isinstance(op, Restore)):
-            return
+        if failure is None and op.number in (self.checksums or ()):
+            self.restored.add(op.number)
         self._committing.discard(op.number)
         self._log.finish(op)
         self._channel.settle(op.waiter, failure)

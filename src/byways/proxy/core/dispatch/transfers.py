@@ -1,12 +1,8 @@
 """Issues the ops that make arrays from uploads or from other arrays, and that free them."""
 
-from collections.abc import Callable
-
-from byways.base.errors import Failure
 from byways.ifrt.sharding import DEFAULT_MEMORY, Box, box_shape
 from byways.protocol import instructions as ins
 from byways.protocol import packs, sessions
-from byways.protocol.messages import Message
 from byways.protocol.snapshots import ReadSnapshot
 from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.workers import Workers
@@ -71,18 +67,8 @@ class Transfers:
         for host, indices in device_list.hosts.items():
             self._assemble(op.handle, op.array, host, [[pieces[at]] for at in indices])
 
-    def make_error(self, op: Make, error: Failure) -> None:
-        """Make the op's array with `error` as its value."""
-        session = self._workers.session
-        self._receive(op, lambda transfer, _: ins.FailTransfer(session, transfer, error))
-
     def read_snapshot(self, op: Make, folder: str, keys: list[str]) -> None:
         """Make the op's array from files in `folder`. `keys` names the file of each shard."""
-        session = self._workers.session
-        self._receive(op, lambda transfer, at: ReadSnapshot(session, transfer, folder, keys[at]))
-
-    def _receive(self, op: Make, bring: Callable[[int, int], Message]) -> None:
-        """Make each shard from a transfer, which the message `bring(transfer, index)` fills."""
         workers, shapes = self._workers, op.array.shard_shapes
         for host, indices in op.array.device_list.hosts.items():
             transfers = {at: next(workers.numbers) for at in indices}
@@ -92,7 +78,8 @@ class Transfers:
             ]
             self._assemble(op.handle, op.array, host, pieces)
             for at, transfer in transfers.items():
-                workers.post([workers.host_slot(host)], bring(transfer, at))
+                read = ReadSnapshot(workers.session, transfer, folder, keys[at])
+                workers.post([workers.host_slot(host)], read)
 
     def constant(self, op: Constant) -> None:
         self._fill(op, [op.data], {})
@@ -138,7 +125,7 @@ class Transfers:
             pieces: Pieces = [[ins.Held(handle, position)] for position in range(len(indices))]
             self._assemble(handle, array, host, pieces)
 
-    def move(self, op: Move) -> None:
+    def move(self, op: Move, unshared: bool = False) -> None:
         workers, target, sent = self._workers, op.array, 0
         for host, indices in target.device_list.hosts.items():
             transfers: dict[tuple[int, int, Box | None], int] = {}
@@ -162,7 +149,7 @@ class Transfers:
                         sent = max(sent, 1 + (target.shard_bytes(index) >> 20))
                     shape = box_shape(box) if box else array.shard_shapes[at]
                     pieces[-1].append(ins.Arriving(transfer, sender.number, shape, None, into))
-            self._assemble(op.handle, target, host, pieces)
+            self._assemble(op.handle, target, host, pieces, unshared)
         if sent:
             self._weigh(op, sent)
 
@@ -207,14 +194,18 @@ class Transfers:
             and all(map(array.shard_bytes, range(len(array.shard_shapes))))
         )
 
-    def _assemble(self, handle: int, array: Array, host: int, pieces: Pieces) -> None:
+    def _assemble(
+        self, handle: int, array: Array, host: int, pieces: Pieces, unshared: bool = False
+    ) -> None:
         workers, indices, post = (
             self._workers,
             array.device_list.hosts[host],
             self._workers.post_later,
         )
         shapes = [array.shard_shapes[index] for index in indices]
-        assemble = ins.Assemble(workers.session, handle, array.dtype.itemsize, shapes, pieces)
+        assemble = ins.Assemble(
+            workers.session, handle, array.dtype.itemsize, shapes, pieces, None, unshared
+        )
         if self._is_resident(array):
             devices = [
                 self._topology.devices[array.device_list.devices[at]].local for at in indices

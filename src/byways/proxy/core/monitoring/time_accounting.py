@@ -41,7 +41,7 @@ class TimeAccounting:
 
     def tick(self, elapsed: float, fleet: Fleet, sessions: Collection[Session]) -> None:
         """Add the time that workers cannot see: repair, absent slices and compilation."""
-        repairing = any(each.repairer and each.repairer.progress for each in sessions)
+        repairing = any(each.repairer and each.repairer.repair for each in sessions)
         waits = [wait for each in sessions for wait in each.compiling.take_waits().items()]
         for index, slice_ in enumerate(fleet.slices[: fleet.wanted]):
             if repairing or slice_.state is not State.READY:

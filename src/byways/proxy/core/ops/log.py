@@ -1,13 +1,14 @@
 """One client's ops, numbered in program order. The log alone knows the state of each.
 
     append ──▶ HELD ──issue──▶ PENDING ──finish──▶ FINISHED ──trim──▶ dropped
-                ▲                 │                    │
-                └─────────────────┴─── materialize ────┘
+                                │   ▲                 │
+                          a loss▼   │                 │
+                              BROKEN┴── materialize ──┘
 
 An op is *held* until the scheduler can issue it, which is usually at once. It is *pending* while
 the proxy waits to hear how it ends. Most ops are awaited by nobody, and skip that state. Under
-`--repair`, issued ops stay in the *history* until a snapshot covers them. Otherwise a finished op
-is dropped at once.
+repair, issued ops stay in the *history* until a snapshot covers them, and a pending op that a loss
+makes fail is *broken* until a replay issues it again. Otherwise a finished op is dropped at once.
 
 Aliases and the runs of a tight loop are deferred a little before they are numbered, since later ops
 may spare the workers most of them. Any other op releases the deferred ones, so aliases and runs are
@@ -16,15 +17,18 @@ never deferred at the same time.
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable
 
 from msgspec.structs import force_setattr
 
+from byways.base.errors import Code, Failure
 from byways.proxy.core.ops.aliases import Aliases
 from byways.proxy.core.ops.arrays import Array
 from byways.proxy.core.ops.fused_loops import FusedLoops
 from byways.proxy.core.ops.ops import Alias, Await, Fetch, Free, Make, Op, Run
-from byways.proxy.core.ops.replay import dependencies, plan_replay
+from byways.proxy.core.ops.replay import Links, Plan, Sources, dependencies, plan_replay
+
+_REPAIRABLE = (Code.DATA_LOSS, Code.CANCELLED)
 
 
 class Log:
@@ -33,15 +37,22 @@ class Log:
     live: Callable[[], Iterable[tuple[int, Array]]]
     """Lists the arrays that the client can still name. The session sets this."""
 
-    def __init__(self, keeps_history: bool) -> None:
-        self._keeps_history = keeps_history
+    def __init__(self, keeps_history: bool, wake: Callable[[], None]) -> None:
+        self._keeps_history, self._wake = keeps_history, wake
         self._numbers = itertools.count(1)
         self.held: OrderedDict[int, Op] = OrderedDict()
         """The held ops by number, in the order in which they are to be issued."""
         self.pending: dict[int, Op] = {}
         """The pending ops by number, in the order in which they were issued."""
         self.history: list[Op] = []
-        """The pending and finished ops that a replay may need, in the order of their issue."""
+        """The issued ops that a replay may need, in the order of their first issue."""
+        self.at_risk: set[int] = set()
+        """The pending ops that a recent loss may yet break."""
+        self.broken: set[int] = set()
+        self.absent: set[int] = set()
+        """The needed arrays that a loss took off the workers, or may have."""
+        self._succeeded: set[int] = set()
+        """The ops of the history that workers have reported as successful."""
         self._unwritten: set[int] = set()
         """The arrays that the held ops will make."""
         self._aliases, self._fused_loops = Aliases(self._enter), FusedLoops(self._enter)
@@ -96,15 +107,32 @@ class Log:
     def begin(self, op: Op) -> None:
         """Mark an op as pending. The scheduler calls `finish` when the op has ended."""
         self.pending[op.number] = op
+        if self.broken:
+            self.broken.discard(op.number)
+
+    def breaks(self, op: Op, outcome: object) -> bool:
+        """Note how workers answered a pending op. If this is True, a replay will issue it again."""
+        if not self._keeps_history:
+            return False
+        at_risk = op.number in self.at_risk
+        if at_risk:
+            self.at_risk.remove(op.number)
+            self._wake()
+        if not isinstance(outcome, Failure):
+            self._succeeded.add(op.number)
+        elif at_risk and outcome.code in _REPAIRABLE:
+            self.mark_broken(op)
+            return True
+        return False
+
+    def mark_broken(self, op: Op) -> None:
+        del self.pending[op.number]
+        self.broken.add(op.number)
 
     def finish(self, op: Op) -> None:
-        """Mark an op as finished. If it was held for a replay, it is not issued again."""
-        if self.pending.pop(op.number, None) is None:
-            self.held.pop(op.number, None)
-
-    def awaits_replay(self, op: Op) -> bool:
-        """Whether an op that was issued has since been held again, by `materialize`."""
-        return op.number in self.held and op.number not in self.pending
+        if self.pending.pop(op.number, None) is None or self.at_risk:
+            self.broken.discard(op.number)
+            self.at_risk.discard(op.number)
 
     @property
     def backlogged(self) -> bool:
@@ -146,8 +174,8 @@ class Log:
         self._take_held()
         self._aliases.waiting.clear()
         self._fused_loops.take()
-        self.pending.clear()
-        self.history.clear()
+        for table in (self.pending, self.history, self.at_risk, self.broken):
+            table.clear()
 
     # Snapshots and replays. Call these between requests, when the client's table is up to date.
 
@@ -163,32 +191,53 @@ class Log:
         needed.difference_update(handle for op in unissued for handle in op.writes())
         return needed
 
-    def uncovered_arrays(self) -> dict[int, Array]:
-        """The needed arrays that the history made. A snapshot of them would cover the history."""
-        needed = self.needed_arrays()
-        return {h: array for op in self.history for h, array in op.made() if h in needed}
+    def describe(self, handles: set[int]) -> dict[int, Array]:
+        """The descriptions of those of `handles` that the client has, or that the history made."""
+        found = {handle: array for handle, array in self.live() if handle in handles}
+        rest = handles - found.keys()
+        for op in reversed(self.history):
+            if not rest:
+                break
+            if not rest.isdisjoint(op.writes()):
+                found.update(pair for pair in op.made() if pair[0] in rest)
+                rest.difference_update(op.writes())
+        return found
 
-    def trim(self, safe: Container[int]) -> set[int]:
-        """Drop the ops that the `safe` arrays cover. Returns all arrays that a replay would use."""
-        self.history, used = dependencies(self.history, self.needed_arrays(), self.pending, safe)
+    def record(self, op: Op) -> None:
+        """Add an op to the history that only a replay will ever issue."""
+        if not op.number:
+            force_setattr(op, "number", next(self._numbers))
+        self.history.append(op)
+
+    def known_to_have_run(self, arrays: Iterable[int] = (), since: int = 0) -> set[int]:
+        """The ops that succeeded, and those that led to them or to the ready `arrays`."""
+        ready, succeeded = set(arrays), self._succeeded
+        for op in reversed(self.history[since:]):
+            if op.number in succeeded or not ready.isdisjoint(op.writes()):
+                succeeded.add(op.number)
+                ready.update(op.reads())
+        return succeeded
+
+    def trim(self, covered: Container[int], keep: Iterable[int], links: Links) -> set[int]:
+        """Drop the ops that lead only to `covered` arrays. Returns the arrays a replay uses."""
+        ops = (*self.pending, *self.broken, *keep)
+        kept, used = dependencies(self.history, self.needed_arrays(), ops, covered, links)
+        numbers = {op.number for op in kept}
+        if kept:
+            first = next(at for at, op in enumerate(self.history) if op is kept[0])
+            self.known_to_have_run(since=first)
+        self.history, self._succeeded = kept, self._succeeded & numbers
         return used
 
-    def abandon(self, op: Op) -> None:
-        """Keep an op out of every replay. The caller must put the op's results in the snapshot."""
-        self.history.remove(op)
+    def materialize(self, ops: set[int], sources: Sources) -> Plan:
+        """Plan how to make the absent arrays again, and to redo `ops` and the broken ops.
 
-    def materialize(
-        self, arrays: Collection[int], safe: Mapping[int, Array], then: Op | None
-    ) -> None:
-        """Make `arrays` again on the workers, and finish the pending ops, from `safe` arrays.
-
-        The whole history is held again, with the loads that it needs, ahead of all other held ops.
-        The op `then` goes right after the replay's last op.
+        The plan reads the other arrays where they are, and changes none of them.
         """
-        plan, self.history = plan_replay(self.history, arrays, safe), []
-        for op in (*plan, *([then] if then else []), *self._take_held()):
-            self.pending.pop(op.number, None)
-            self._hold(op)
+        needed = self.needed_arrays()
+        self.absent &= needed
+        present = needed - self.absent
+        return plan_replay(self.history, self.absent, ops | self.broken, present, sources)
 
     def check(self, safe: Container[int]) -> None:
         """Assert the log's invariants. The simulation calls this after every step."""
@@ -201,7 +250,9 @@ class Log:
         if not self._keeps_history:
             return
         replayable = {number for number, op in self.pending.items() if op.replayable}
-        assert replayable <= issued, "a pending op could not be replayed"
+        assert replayable | self.broken <= issued, "an unfinished op could not be replayed"
+        assert self.at_risk <= self.pending.keys(), "a repair waits for an op that has finished"
+        assert self.broken.isdisjoint(self.pending), "an op is both broken and pending"
         made: set[int] = set()
         for op in self.history:
             assert all(h in made or h in safe for h in op.reads()), f"{op} has lost an input"

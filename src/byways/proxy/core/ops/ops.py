@@ -4,10 +4,11 @@ An op is a value. It names no worker, link or gang and holds no callback, so the
 hold it, or issue it to whichever workers are behind its hosts at the time.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import ClassVar
+from collections.abc import Container, Iterable, Sequence
+from typing import ClassVar, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from byways.ifrt.layout import Shape
 from byways.ifrt.replies import ReplyTo
@@ -18,6 +19,12 @@ from byways.proxy.core.ops.arrays import Array, Part
 
 Waiter = ReplyTo | int | None
 """Who is told how an op ended: a request, the handle of a client's future, or nobody."""
+DISCARDED = 0
+"""The handle of a result that a replay does not want."""
+
+
+def _only(results: list[int], wanted: Container[int]) -> list[int]:
+    return [handle if handle in wanted else DISCARDED for handle in results]
 
 
 class _Numbered(msgspec.Struct, frozen=True, gc=False, kw_only=True):
@@ -46,6 +53,10 @@ class Op(_Numbered, frozen=True):
     def made(self) -> Iterable[tuple[int, Array]]:
         """The handle and description of each array that the op writes."""
         return ()
+
+    def only(self, wanted: Container[int]) -> Self:
+        """The same op for a replay, which must leave its other results as they are."""
+        return self
 
 
 # Programs.
@@ -81,6 +92,9 @@ class Run(Op, frozen=True):
     def made(self) -> Iterable[tuple[int, Array]]:
         return zip(self.results, self.program.results, strict=True)
 
+    def only(self, wanted: Container[int]) -> Self:
+        return replace(self, results=_only(self.results, wanted))
+
     def frees(self) -> list[int]:
         return [self.arguments[i] for i in self.program.signature.donated if i not in self.kept]
 
@@ -101,7 +115,6 @@ class Function(msgspec.Struct, frozen=True, gc=False):
 
 
 class ColocatedCall(Op, frozen=True):
-    replayable = False
     function: Function
     stream: int
     arguments: list[int]
@@ -118,6 +131,9 @@ class ColocatedCall(Op, frozen=True):
 
     def made(self) -> Iterable[tuple[int, Array]]:
         return zip(self.results, self.function.results, strict=True)
+
+    def only(self, wanted: Container[int]) -> Self:
+        return replace(self, results=_only(self.results, wanted))
 
 
 class DropFunction(Op, frozen=True):
@@ -212,7 +228,7 @@ class Unpack(Op, frozen=True):
     pack: int
     device_list: DeviceList
     results: list[int]
-    """The handle of each leaf, or 0 for a leaf that is not to be made."""
+    """The handle of each leaf, or `DISCARDED` for a leaf that is not to be made."""
     leaves: list[Array]
 
     def device_lists(self) -> Sequence[DeviceList]:
@@ -227,11 +243,13 @@ class Unpack(Op, frozen=True):
     def made(self) -> Iterable[tuple[int, Array]]:
         return (pair for pair in zip(self.results, self.leaves, strict=True) if pair[0])
 
+    def only(self, wanted: Container[int]) -> Self:
+        return replace(self, results=_only(self.results, wanted))
+
 
 class Adopt(Op, frozen=True):
-    """Make aliases of another session's arrays. There is no replay: the sources may be gone."""
+    """Make aliases of another session's arrays. A replay fails it: the sources may be gone."""
 
-    replayable = False
     handles: list[int]
     arrays: list[Array]
     owner: int
@@ -322,6 +340,15 @@ class Restore(Op, frozen=True):
     def made(self) -> Iterable[tuple[int, Array]]:
         return self.targets.items()
 
+    def only(self, wanted: Container[int]) -> Self:
+        shares = {
+            host: readings
+            for host, share in self.shares.items()
+            if (readings := [reading for reading in share if reading.handle in wanted])
+        }
+        targets = {handle: array for handle, array in self.targets.items() if handle in wanted}
+        return replace(self, targets=targets, shares=shares)
+
 
 class Trace(msgspec.Struct, frozen=True, gc=False):
     number: int
@@ -348,5 +375,11 @@ class DropTrace(Op, frozen=True):
 
 class Load(Make, frozen=True):
     """Make an array again, from its snapshot."""
+
+    replayable = False
+
+
+class SaveObject(ColocatedCall, frozen=True):
+    """Make an array of a colocated object's state on each host, for a snapshot."""
 
     replayable = False

@@ -1,29 +1,64 @@
 """Which of a log's past ops a replay needs, and the plan that issues them again."""
 
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
+from byways.base.errors import Failure
 from byways.proxy.core.cluster.device_lists import DeviceList
 from byways.proxy.core.ops.arrays import Array
-from byways.proxy.core.ops.ops import Free, Load, Op, Run, Unload
+from byways.proxy.core.ops.ops import DISCARDED, ColocatedCall, Free, Load, Op, Run, Unload
+
+Links = Mapping[int, Iterable[int]]
+"""By op number: the earlier ops that the op depends on through a sidecar's state."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sources:
+    """What a replay can begin from, and what it must not do."""
+
+    loadable: Mapping[int, Array]
+    """The arrays that a snapshot has whole."""
+    failure_of: Callable[[int], Failure]
+    """The error of an array that neither a snapshot nor the history has."""
+    obstacle: Callable[[Op], Failure | None]
+    """Why an op must not be issued again, if so."""
+    links: Links
+
+
+@dataclass(slots=True)
+class Plan:
+    steps: list[Op] = field(default_factory=list)
+    temporaries: set[int] = field(default_factory=set)
+    """The arrays that the steps make only for later steps."""
+    failed_arrays: dict[int, Failure] = field(default_factory=dict)
+    failed_ops: list[tuple[Op, Failure]] = field(default_factory=list)
 
 
 def dependencies(
-    history: Sequence[Op], arrays: Iterable[int], pending: Container[int], safe: Container[int]
+    history: Sequence[Op],
+    arrays: Iterable[int],
+    ops: Iterable[int],
+    given: Container[int],
+    links: Links,
 ) -> tuple[list[Op], set[int]]:
-    """Returns the ops that lead to `arrays` and to the `pending` ops, and every array they use.
+    """Returns the ops that lead to `arrays` and to the numbered `ops`, and every array they use.
 
-    The search stops at `safe` arrays, which a replay loads from their snapshot.
+    The search stops at the `given` arrays.
     """
-    used = set(arrays)
-    missing = {handle for handle in used if handle not in safe}
-    needed = []
+    used, numbers = set(arrays), set(ops)
+    missing = {handle for handle in used if handle not in given}
+    needed: list[Op] = []
     for op in reversed(history):
-        if type(op) is Unload or op.number in pending or missing.intersection(op.writes()):
+        if type(op) is Unload:
             needed.append(op)
+        elif op.number in numbers or (missing and not missing.isdisjoint(op.writes())):
+            needed.append(op)
+            numbers.update(links.get(op.number, ()))
+            missing.difference_update(op.writes())
             inputs = set(op.reads()) - used
             used |= inputs
-            missing.update(handle for handle in inputs if handle not in safe)
+            missing.update(handle for handle in inputs if handle not in given)
     programs = {op.program.number for op in needed if type(op) is Run}
     return [
         op for op in reversed(needed) if type(op) is not Unload or op.program.number in programs
@@ -31,33 +66,62 @@ def dependencies(
 
 
 def plan_replay(
-    history: Sequence[Op], arrays: Collection[int], safe: Mapping[int, Array]
-) -> list[Op]:
-    """Returns the ops that lead from empty workers to `arrays`.
+    history: Sequence[Op], arrays: set[int], ops: set[int], present: set[int], sources: Sources
+) -> Plan:
+    """Plan how to make `arrays` again, and redo the numbered `ops`, from the `present` arrays."""
+    plan, given = Plan(), present | sources.loadable.keys()
+    chosen, _ = dependencies(history, arrays, ops, given, sources.links)
+    made: dict[int, Failure | None] = dict.fromkeys(given)
 
-    Each array is loaded just before its first use and freed after its last, so that a replay takes
-    no more of a device's memory than the first attempt did.
+    def failure_of(handle: int) -> Failure | None:
+        return made[handle] if handle in made else sources.failure_of(handle)
+
+    possible = []
+    for op in chosen:
+        failure = sources.obstacle(op) or next(filter(None, map(failure_of, op.reads())), None)
+        made.update((handle, failure) for handle in op.writes() if handle not in given)
+        if failure is None:
+            possible.append(op)
+        else:
+            plan.failed_ops.append((op, failure))
+    plan.failed_arrays = {h: failure for h in sorted(arrays) if (failure := failure_of(h))}
+    arrays = arrays - plan.failed_arrays.keys()
+    chosen, used = dependencies(possible, arrays, ops, given, sources.links)
+    wanted = used - given
+    plan.steps = _with_loads([op.only(wanted) for op in chosen], arrays, present, sources.loadable)
+    plan.temporaries = used - present - arrays
+    return plan
+
+
+def _with_loads(
+    ops: Sequence[Op], arrays: Collection[int], present: set[int], loadable: Mapping[int, Array]
+) -> list[Op]:
+    """Load each array just before its first use, and free it after its last.
+
+    So a replay takes no more of a device's memory than the first attempt did.
     """
-    last_use = {h: at for at, op in enumerate(history) for h in (*op.reads(), *op.writes())}
-    present: dict[int, Array] = {}
-    plan: list[Op] = []
+    last_use = {handle: at for at, op in enumerate(ops) for handle in op.reads()}
+    made: dict[int, Array] = {}
+    steps: list[Op] = []
 
     def load(handles: Iterable[int]) -> None:
         for handle in handles:
-            if handle not in present:
-                present[handle] = safe[handle]
-                plan.append(Load(None, handle, safe[handle]))
+            if handle not in made and handle not in present:
+                made[handle] = loadable[handle]
+                steps.append(Load(None, handle, loadable[handle]))
 
-    for at, op in enumerate(history):
+    for at, op in enumerate(ops):
         load(op.reads())
-        plan.append(op)
-        present.update(op.made())
+        steps.append(op)
+        made.update(op.made())
         for handle in op.frees():
-            present.pop(handle, None)
+            made.pop(handle, None)
         spent: dict[DeviceList, list[int]] = defaultdict(list)
-        for handle in (*op.reads(), *op.writes()):
-            if last_use[handle] == at and handle in present and handle not in arrays:
-                spent[present.pop(handle).device_list].append(handle)
-        plan += [Free(None, device_list, handles) for device_list, handles in spent.items()]
+        if isinstance(op, Run | ColocatedCall) and DISCARDED in op.results:
+            spent[op.device_lists()[0]].append(DISCARDED)
+        for handle in op.reads():
+            if last_use[handle] == at and handle in made and handle not in arrays:
+                spent[made.pop(handle).device_list].append(handle)
+        steps += [Free(None, device_list, handles) for device_list, handles in spent.items()]
     load(sorted(arrays))
-    return plan
+    return steps

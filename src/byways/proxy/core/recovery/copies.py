@@ -3,6 +3,8 @@
 A *piece* is what one shard holds. Replicas hold the same piece, so they are copies of each other.
 """
 
+import functools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -12,7 +14,7 @@ from byways.ifrt.sharding import Sharding
 from byways.proxy.core.cluster.device_lists import DeviceLists
 from byways.proxy.core.ops.arrays import Array, Part
 
-_HOST_MEMORY = "unpinned_host"
+HOST_MEMORY = "unpinned_host"
 
 
 @dataclass(slots=True, eq=False)
@@ -25,24 +27,35 @@ class Copy:
     intact: int = 0
     """A bit for each slice on which the copy is known to be complete."""
 
+    def sizes(self) -> Counter[int]:
+        """The bytes that the copy takes on each host."""
+        sizes: Counter[int] = Counter()
+        for at, host in enumerate(self.array.device_list.host_of):
+            sizes[host] += self.array.shard_bytes(at)
+        return sizes
 
-@dataclass(slots=True, eq=False)
+
+@dataclass(eq=False)
 class ArraySnapshot:
     handle: int
     array: Array
-    repeatable: bool
-    """Whether the op that made the array can be replayed."""
+    urgent: bool
+    """Whether a replay of the array's op is unsafe, so that the array is copied at once."""
     copies: list[Copy] = field(default_factory=list)
     in_scratch: bool = False
     """Whether the snapshot is in the scratch location, instead of in `copies`."""
     files: int = 0
     """The number in the snapshot's file names. Each attempt has its own: old writers may go on."""
     failure: Failure | None = None
-    """The array's own error, or why its snapshot is lost."""
+    """The array's own error."""
     safe: bool = False
     """Whether the array is as safe as it can be made, so that the log can drop its ops."""
 
-    @property
+    def key(self, piece: int) -> str:
+        """The name of a piece's file in the scratch location."""
+        return f"{self.files}.{piece}"
+
+    @functools.cached_property
     def pieces(self) -> Sequence[int]:
         """For each shard, its piece: the index of the first shard with the same contents."""
         tiling, count = self.array.sharding.tiling, len(self.array.device_list.devices)
@@ -112,6 +125,6 @@ def describe_copy(
     """Describe a new copy in host memory. `pieces` maps each device to the piece that it holds."""
     array, devices = snapshot.array, tuple(pieces)
     shapes = tuple(array.shard_shapes[piece] for piece in pieces.values())
-    sharding = Sharding(devices, _HOST_MEMORY, None, shapes)
+    sharding = Sharding(devices, HOST_MEMORY, None, shapes)
     described = Array(array.dtype, array.shape, sharding, device_lists.of(devices), shapes, None)
     return Copy(handle, described, list(pieces.values()))

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from byways.proxy.core.cluster.fleet import Fleet, HostSlot, Outage, State
+from byways.proxy.core.ops.ops import Adopt
+from byways.proxy.core.recovery.budget import Budget
 
 _SWEEP_AFTER_SECONDS = (1.0, 30.0, 600.0)
 
@@ -19,6 +21,12 @@ class RepairPolicy:
     scratch: str | None = None
     erase: Callable[[str, list[str] | None], None] = lambda *_: None
     """Removes files from a scratch folder, or with None the whole folder, in the background."""
+    memory: int | None = None
+    """The most that safe copies may take on a host."""
+    patient: bool = True
+    """Whether clients wait for a lost slice even if no replacement is known to be coming."""
+    restarts: bool = False
+    """Whether a launcher starts lost slices again."""
 
 
 class Suspension(enum.StrEnum):
@@ -32,6 +40,9 @@ class Outages:
         self._fleet, self.policy = fleet, policy
         self.on_repair: Callable[[int, int], None] = lambda *_: None
         """Called with the lost slice and the count of replayed calls when a client is repaired."""
+        self.can_adopt: Callable[[Adopt], bool] = lambda _: True
+        """Whether the arrays that an op takes from another session are on their workers."""
+        self.budget = Budget(fleet, policy.memory)
         self.suspension = Suspension.NONE
         self.refusal: str | None = None
         """Why the last suspension failed."""
@@ -68,6 +79,7 @@ class Outages:
         staying = [n for n, each in slices if each.state is State.READY and each.leaving is None]
         self.target_slices = [] if self.suspended else staying
         self.paused = self.suspended or bool(self.leaving)
+        self.budget.update()
 
     def discard(self, folder: str) -> None:
         """Erase a departed client's folder, now and again later, since workers may still write."""

@@ -12,6 +12,8 @@ MAX_ENTRIES = 250_000
 """A snapshot is due after this many ops and results."""
 MAX_BYTES = 1 << 30
 """A snapshot is due after this many bytes of uploads and callbacks' results."""
+OVERFLOW_ENTRIES, OVERFLOW_BYTES = 2 * MAX_ENTRIES, 4 * MAX_BYTES
+"""If snapshots fall so far behind, the history is given up, and its arrays are unprotected."""
 _AHEAD_SECONDS = 2.0
 _SHARE_OF_THE_LIMIT = 0.8  # The rest is for the time that a snapshot takes.
 
@@ -30,10 +32,21 @@ class Pace:
         self._longest = max_replay * _SHARE_OF_THE_LIMIT
         self._work: dict[DeviceList, float] = defaultdict(float)
         self.restart(0)
+        self.trimmed(0, 0)
+
+    def trimmed(self, entries: int, size: int) -> None:
+        """Note what the history still holds after a trim."""
+        self._entries_left = max(OVERFLOW_ENTRIES - entries, OVERFLOW_ENTRIES // 8)
+        self._bytes_left = max(OVERFLOW_BYTES - size, OVERFLOW_BYTES // 8)
+        self.too_long = entries > OVERFLOW_ENTRIES * 7 // 8 or size > OVERFLOW_BYTES * 7 // 8
+
+    @property
+    def overflowing(self) -> bool:
+        return self._entries_left < 0 or self._bytes_left < 0
 
     def restart(self, copied: int) -> None:
         """Start the next interval. The snapshot just begun copies at most `copied` bytes a host."""
-        self._interval = min(max(MIN_SECONDS, copied / BYTES_PER_SECOND), self._longest)
+        self.interval = min(max(MIN_SECONDS, copied / BYTES_PER_SECOND), self._longest)
         self._work.clear()
         self._age, self._entries, self._bytes = 0.0, 0, 0
         self.due = False
@@ -44,15 +57,19 @@ class Pace:
 
     def count(self, entries: int, size: int = 0) -> None:
         self._entries += entries
-        self._bytes += size
-        self.due |= self._entries > MAX_ENTRIES or self._bytes > MAX_BYTES
+        self._entries_left -= entries
+        if size:
+            self._bytes += size
+            self._bytes_left -= size
+        if self._entries > MAX_ENTRIES or self._bytes > MAX_BYTES:
+            self.due = True
 
     def work(self, device_list: DeviceList, seconds: float) -> None:
         self._work[device_list] = total = self._work[device_list] + seconds
-        self.due |= total >= self._interval
+        self.due |= total >= self.interval
 
     def tick(self, elapsed: float) -> None:
         """Count real time too: transfers take time, and an idle client's old copies should go."""
         if self._entries:
             self._age += elapsed
-            self.due |= self._age >= self._interval
+            self.due |= self._age >= self.interval

@@ -14,6 +14,8 @@ from byways.proxy.core.services.callbacks import Callbacks, send_answer
 
 _OVER = Failure.of(Code.CANCELLED, "the run that made this host callback is over")
 _BYTES_FOR_AN_ENTRY = 512
+_Caller = tuple[int, int, int | None]
+"""A host, a callback's index, and the calling device if that is known."""
 
 
 @dataclass(slots=True, eq=False)
@@ -25,10 +27,10 @@ class _Entry:
 
 @dataclass(slots=True)
 class _Recording:
-    entries: dict[tuple[int, int], list[_Entry]] = field(default_factory=dict)
-    """The run's recorded calls by host and callback, in the order in which they were made."""
-    unused: dict[tuple[int, int, int], list[_Entry]] = field(default_factory=dict)
-    """By attempt, host and callback: the entries that the attempt has yet to reach, last first."""
+    entries: dict[_Caller, list[_Entry]] = field(default_factory=dict)
+    """The run's recorded calls by caller, in the order in which they were made."""
+    unused: dict[tuple[int, _Caller], list[_Entry]] = field(default_factory=dict)
+    """By attempt and caller: the entries that the attempt has yet to reach, last first."""
     ended: bool = False
     size: int = 0
 
@@ -47,25 +49,26 @@ class Recordings:
             return send_answer(host_slot, Return(call.call, [], _OVER))
         recording = self._by_run.setdefault(run.number, _Recording())
         host = self._workers.fleet.topology.hosts_of_slice[host_slot.slice][host_slot.host_in_slice]
-        # A host's devices call in any order, and only their arguments tell them apart.
-        several = len(run.program.device_list.hosts[host]) > 1
+        # A host's devices call in any order. Those that get a result say which they are.
+        several = len(run.program.device_list.hosts[host]) > 1 and call.device is None
+        caller = host, call.index, call.device
         digest = hashlib.blake2b(payload, digest_size=16).digest() if several else b""
-        entries, attempt = recording.entries.setdefault((host, call.index), []), call.run
-        if (unused := recording.unused.get((attempt, host, call.index))) is None:
-            unused = recording.unused[attempt, host, call.index] = entries[::-1]
+        entries, attempt = recording.entries.setdefault(caller, []), call.run
+        if (unused := recording.unused.get((attempt, caller))) is None:
+            unused = recording.unused[attempt, caller] = entries[::-1]
         if entry := self._take(unused, digest, recording.ended):
             entry.waiting.append((host_slot, call.call))
             return self._answer(entry)
         entries.append(entry := _Entry(digest, [(host_slot, call.call)]))
-        for (other, *where), rest in recording.unused.items():  # An earlier attempt may still run.
-            if other != attempt and where == [host, call.index]:
+        for (other, where), rest in recording.unused.items():  # An earlier attempt may still run.
+            if other != attempt and where == caller:
                 rest.insert(0, entry)
         self._asked[host_slot, call.call] = recording, entry
         self._callbacks.call(host_slot, call, payload)
 
-    def note_ended(self, pending: Container[int]) -> None:
+    def note_ended(self, unfinished: Container[int]) -> None:
         for number, recording in self._by_run.items():
-            recording.ended |= number not in pending
+            recording.ended |= number not in unfinished
 
     def keep_only(self, runs: Container[int]) -> None:
         self._by_run = {number: each for number, each in self._by_run.items() if number in runs}

@@ -1,48 +1,68 @@
-"""One client under `--repair`: when to take snapshots, and what to do when a slice is lost.
+"""One client under repair: it rebuilds what a loss took, and touches nothing else.
 
-The log issues ops through the repairer, which counts their work. Now and then a snapshot copies the
-arrays that are still needed, and the log drops the ops that those arrays cover. After a loss, the
-log materializes every needed array, under the same handles. Work from before the loss ends on its
-own, and its answers are ignored.
+1. The arrays on the lost slice are *absent*. So are those on other slices that were being made from
+   them, until their workers say that they are ready. Ops that read an absent array are held.
+2. Once every op that the loss may break has ended, the log plans how to make the absent arrays
+   again. What cannot be made fails at once. The rest waits for the slices that it needs.
+3. The plan is issued, under the same handles, ahead of all held ops.
+
+Another loss, or an interrupt, drops the plan and begins again at the first step.
 """
 
-import itertools
 import logging
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 from byways.base.errors import Failure
 from byways.protocol import instructions as ins
-from byways.proxy.core.cluster.device_lists import DeviceList
+from byways.protocol.colocated import is_method
+from byways.proxy.core.cluster.fleet import State
 from byways.proxy.core.cluster.workers import Workers
 from byways.proxy.core.data.downloads import Downloads
 from byways.proxy.core.data.uploads import Uploads
 from byways.proxy.core.dispatch import throttle
 from byways.proxy.core.dispatch.scheduler import Scheduler
 from byways.proxy.core.ops import ops
+from byways.proxy.core.ops.arrays import Array
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import Op, Run
+from byways.proxy.core.ops.replay import Plan, Sources
 from byways.proxy.core.recovery.outages import Outages
-from byways.proxy.core.recovery.pace import Pace, weight_of
-from byways.proxy.core.recovery.recordings import Recordings
-from byways.proxy.core.recovery.snapshotter import Snapshotter
+from byways.proxy.core.recovery.pace import weight_of
+from byways.proxy.core.recovery.protector import Protector
+from byways.proxy.core.recovery.stand_ins import StandIns
 
 logger = logging.getLogger(__name__)
 
 MAX_TRIES = 3
 _HARMLESS = (ops.Await, ops.Fetch, ops.Free)
+_CHANGING_HANDS = Failure.data_loss("an array was lost just as it changed hands")
 
 
-class _Replayed(Op, frozen=True):
-    """A marker that follows a replay's last op in the log."""
-
-    replayable = False
-
-
-@dataclass(slots=True)
-class Progress:
-    slice: int
-    calls: int
+@dataclass(slots=True, eq=False)
+class Repair:
+    slice: int | None
+    """The slice that was lost last, or None if a new sidecar is only being checked."""
+    lost: int = 0
+    """A bit for each slice that was lost during this repair."""
+    calls: int = 0
     """The number of program calls that the repair replays."""
+    attempt: int = 0
+    unconfirmed: set[int] = field(default_factory=set)
+    """The absent arrays that may yet turn out to be ready."""
+    inspecting: bool = False
+    plan_due: bool = True
+    awaited_ops: set[int] = field(default_factory=set)
+    """The pending ops that must end before the next plan."""
+    steps: deque[Op] = field(default_factory=deque)
+    temporaries: set[int] = field(default_factory=set)
+    remade: set[int] = field(default_factory=set)
+    """The arrays that this repair has made again."""
+    redone: set[int] = field(default_factory=set)
+    """The ops that this repair has issued again."""
+    issued: bool = False
+    """Whether the whole plan has been issued."""
 
 
 class Repairer:
@@ -54,209 +74,341 @@ class Repairer:
         load: throttle.Throttle,
         uploads: Uploads,
         downloads: Downloads,
-        recordings: Recordings,
-        snapshotter: Snapshotter,
+        protector: Protector,
+        stand_ins: StandIns,
         outages: Outages,
+        fail_arrays: Callable[[set[int], Failure], None],
+        wake: Callable[[], None],
     ) -> None:
-        self._workers, self._scheduler, self._throttle = workers, scheduler, load
-        self._uploads, self._downloads, self.recordings = uploads, downloads, recordings
-        self.snapshotter, self._outages, self._pace = (
-            snapshotter,
-            outages,
-            Pace(outages.policy.max_replay),
-        )
-        self._devices = len(workers.fleet.topology.devices)
-        self._log = log
-        self.progress: Progress | None = None
-        """The progress of the repair that is under way, or None."""
-        self._recorded = 0
+        self._workers, self._log, self._scheduler, self._throttle = workers, log, scheduler, load
+        self._uploads, self._downloads, self._outages = uploads, downloads, outages
+        self.protector, self._stand_ins = protector, stand_ins
+        self._fail_arrays, self._wake = fail_arrays, wake
+        self._snapshotter, self._sidecars = protector.snapshotter, protector.sidecars
+        self._pace, self._devices = protector.pace, len(workers.fleet.topology.devices)
+        self.repair: Repair | None = None
+        self._interrupted: tuple[int, Failure] | None = None
+        """The number of the last op before the last interrupt, and the interrupt's error."""
         self._tries: dict[int, int] = {}
         """By op number: how often a slice was lost while a replay had got to that run."""
+        self._given_up: dict[int, Failure] = {}
         self._placements = 0
 
-    # While all is well.
+    # Issuing.
 
     def issue(self, op: Op) -> bool:
-        kind = type(op)
         if self._outages.paused and not isinstance(op, _HARMLESS):
             return False
-        if isinstance(op, Run):
-            issued = self._run(op)
-        elif isinstance(op, ops.Load):
-            self.snapshotter.load(op)
-            issued = True
-        elif kind is _Replayed:
-            self._await_recovery()
-            return True
-        elif isinstance(op, ops.Upload):
+        protector = self.protector
+        if protector.uncommitted and type(op) is not ops.Await and protector.reads_uncommitted(op):
+            return False
+        if type(op) is ops.Adopt and not self._outages.can_adopt(op):
+            return False
+        if type(op) is ops.ColocatedCall and (check := self._sidecars.check_before(op)):
+            if self.repair is None:
+                self._sidecars.redo.add(check)
+                self._begin(Repair(None))
+            return False
+        if (repair := self.repair) is not None and not repair.issued:
+            if repair.steps and not isinstance(op, ops.Await | ops.Fetch):
+                return False
+            if isinstance(op, ops.ColocatedCall | ops.DropFunction):
+                return False
+            if not self._log.absent.isdisjoint(op.reads()):
+                return not repair.steps and self._stand_ins.issue(op)
+        return self._issue(op, watched=False)
+
+    def _issue(self, op: Op, watched: bool) -> bool:
+        if type(op) is Run:
+            return self._run(op, watched)
+        if type(op) is ops.Upload:
             issued = self._upload(op)
+        elif type(op) is ops.Load:
+            self._snapshotter.load(op, op.handle, range(len(op.array.shard_shapes)))
+            issued = True
         else:
             issued = self._scheduler.issue(op)
         if issued:
-            self._note(op)
+            self.protector.note(op)
         return issued
 
-    def _note(self, op: Op) -> None:
-        self._pace.count(1 + len(op.writes()))
-        if type(op) is ops.ColocatedCall or type(op) is ops.Adopt:
-            self.snapshotter.pin(dict(op.made()), repeatable=False)
-        elif type(op) is ops.Restore:  # Its checkpoint may be deleted soon.
-            self.snapshotter.pin(dict(op.made()))
-
-    def _run(self, op: Run) -> bool:
-        runs, load, device_list = self._scheduler.runs, self._throttle, op.program.device_list
-        if self.progress is not None and load.exceeds(load.load, throttle.LIMIT):
+    def _run(self, op: Run, watched: bool) -> bool:
+        runs, load, program = self._scheduler.runs, self._throttle, op.program
+        if watched and load.exceeds(load.load, throttle.LIMIT):
             return False
-        seconds = runs.seconds.get(op.program.number)
+        seconds, device_list = runs.seconds.get(program.number), program.device_list
         total = seconds and seconds * (op.fused_loop.length if op.fused_loop else 1)
-        load.new_array_weight += (
-            weight := weight_of(total, len(device_list.devices) / self._devices)
-        )
-        if not runs.run(op, watched=seconds is None or self.progress is not None):
+        weight = weight_of(total, len(device_list.devices) / self._devices)
+        load.new_array_weight += weight
+        if not runs.run(op, watched or seconds is None):
             load.new_array_weight -= weight
             return False
         self._pace.work(device_list, total or 0.0)
+        if program.signature.impure:
+            self.protector.note(op)
+        else:
+            self._pace.count(1 + len(op.results))
         return True
 
     def _upload(self, op: ops.Upload) -> bool:
+        uploads = self._uploads
+        # In a replay, the first attempt may still be on its way to the hosts that survive.
+        if self.repair and any(uploads.is_being_sent(buffer.handle) for buffer in op.buffers):
+            return False
+        size = 0
         for buffer in op.buffers:
-            self._uploads.keep(buffer.handle)
+            uploads.keep(buffer.handle)
+            size += buffer.size or 0
         if issued := self._scheduler.issue(op):
-            self._pace.count(0, sum(buffer.size or 0 for buffer in op.buffers))
+            self._pace.count(0, size)
         return issued
 
-    def tick(self, elapsed: float) -> None:
-        self._pace.tick(elapsed)
-        self._pace.count(0, max(0, self.recordings.size - self._recorded))
-        self._recorded = self.recordings.size
-        self.snapshot_if_due()
-        if self.snapshotter.changed or (self._pace.idle and self._log.history):
-            self._trim()
-
-    def snapshot_if_due(self) -> None:
-        if self._pace.due and not self.snapshotter.copying:
-            if self.snapshotter.lacks_copies:
-                self.snapshotter.add_missing_copies()
-            self.snapshot()
-
-    def snapshot(self) -> None:
-        self._pace.restart(self.snapshotter.pin(self._log.uncovered_arrays()))
-        # Even with nothing new to copy, old copies may now be spare.
-        self.snapshotter.changed = True
-
-    @property
-    def _all_pinned(self) -> bool:
-        return self._log.needed_arrays() <= self.snapshotter.by_handle.keys()
-
-    def hand_over(self) -> bool:
-        """Make every needed array safe. Call this until it is True: a loss then costs no replay."""
-        if self.snapshotter.idle and not self._all_pinned:
-            self.snapshot()
-        return self.snapshotter.idle
-
-    def _trim(self) -> None:
-        log, self.snapshotter.changed = self._log, False
-        self._pace.count(not self._all_pinned)  # A snapshot that was given up must be retaken.
-        used = log.trim(self.snapshotter.safe())
-        left = [*log.history, *log.held.values()]
-        self.snapshotter.release(used | {op.handle for op in left if type(op) is ops.Load})
-        running = [
-            each.subject for each in self._workers.open_queries() if type(each.subject) is Run
-        ]
-        self.recordings.keep_only({op.number for op in (*left, *running)})
-        uploads = (op for op in left if type(op) is ops.Upload)
-        self._uploads.keep_only({buffer.handle for op in uploads for buffer in op.buffers})
-
-    # After a loss.
+    # Finding what a loss took.
 
     def lose(self, index: int, by_fault: bool) -> None:
-        """Start a replay if this client needs one, before the lost workers' queries fail.
+        """Begin to repair a lost slice. Call this before the lost workers' queries fail.
 
         `by_fault` is False for a preemption or a suspension, for which no run is to blame.
         """
-        log = self._log
-        needed = log.needed_arrays()
-        stale = needed.union(h for op in log.history for h in (*op.reads(), *op.writes()))
-        self.snapshotter.lose(index)
-        self._trim()
-        device_lists = [device_list for op in log.history for device_list in op.device_lists()]
-        device_lists += [array.device_list for array in self.snapshotter.safe().values()]
-        if self.progress is None and not any(
-            device_list.mask >> index & 1 for device_list in device_lists
+        if by_fault:
+            self._blame(index)
+        self._sidecars.lose(index)
+        self.protector.lose(index)
+        self._downloads.forget_lost_reads()
+        repair = self.repair or Repair(index)
+        repair.slice, repair.lost = index, repair.lost | 1 << index
+        self._survey(repair, 1 << index)
+
+    def give_up(self, index: int) -> None:
+        """Note that a slice is lost for good."""
+        self.protector.lose(index)
+        if (repair := self.repair) is not None:
+            repair.slice = None if repair.slice == index else repair.slice
+            repair.lost |= 1 << index
+            self._survey(repair, 1 << index)
+
+    def interrupt(self, error: Failure) -> None:
+        """Keep the runs that an interrupt may have cancelled out of every replay."""
+        self._interrupted = max((op.number for op in self._log.history), default=0), error
+        if (repair := self.repair) is not None:
+            if repair.redone or repair.remade:
+                self.protector.lose(None)
+                self._survey(repair, 0)
+            repair.plan_due = True
+
+    def reconsider(self) -> None:
+        """Plan again, since a slice has been placed."""
+        if self.repair is not None and not self.repair.issued:
+            self.repair.plan_due = True
+
+    def _begin(self, repair: Repair) -> None:
+        self.repair, self.protector.repairing = repair, True
+        self._wake()
+
+    def _survey(self, repair: Repair, lost: int) -> None:
+        """Mark what the slices in the mask `lost` may have taken, and ask workers about it."""
+        log, workers = self._log, self._workers
+        self._drop_plan(repair)
+        doubtful, at_risk = self._trace(repair)
+        arrays = self._needed_arrays()
+        asked = {q.subject.number for q in workers.open_queries() if type(q.subject) is ops.Fetch}
+        for number in at_risk:
+            op = log.pending[number]
+            # A staged fetch has no query. It is safe unless its own worker is lost.
+            staged = type(op) is ops.Fetch and number not in asked
+            if not staged:
+                log.at_risk.add(number)
+            elif type(op) is ops.Fetch and self._downloads.is_stranded(op.buffer):
+                log.mark_broken(op)
+        gone = {h for h, array in arrays.items() if array.device_list.mask & lost}
+        gone |= log.absent - repair.unconfirmed
+        suspects = ((doubtful | repair.unconfirmed) & arrays.keys()) - gone
+        log.absent |= gone | suspects
+        if self.repair is None and not (
+            log.absent or log.at_risk or log.broken or self._sidecars.redo
         ):
             return
-        self.recordings.note_ended(log.pending)
-        if by_fault and (run := self._run_to_give_up(index)):
-            self._give_up_run(run, index)
-        self._discard_attempts(stale)
-        resumed = any(type(op) is _Replayed for op in log.held.values())
-        log.materialize(needed, self.snapshotter.safe(), None if resumed else _Replayed(None))
-        replay = itertools.takewhile(lambda op: type(op) is not _Replayed, log.held.values())
-        runs = (op for op in replay if type(op) is Run)
-        self.progress = Progress(
-            index, sum(o.fused_loop.length if o.fused_loop else 1 for o in runs)
-        )
-        self._pace.restart(0)
+        repair.unconfirmed = suspects
+        repair.attempt = attempt = repair.attempt + 1
+        repair.inspecting = repair.plan_due = True
+        self._begin(repair)
 
-    def _discard_attempts(self, stale: set[int]) -> None:
-        """Ignore the answers to the ops that workers are carrying out, and free `stale` arrays."""
-        workers = self._workers
-        for query in workers.open_queries():
-            if isinstance(query.subject, Op):
-                query.listener = None
-            if type(query.subject) is ops.Fetch and query.subject.staged:
-                stale.add(query.subject.staged)  # The replay may end before it fetches again.
-        self._downloads.forget_lost_reads()
-        workers.post_later(workers.fleet.in_use(), ins.Free(workers.session, sorted(stale)))
+        def inspected(failures: dict[int, Failure]) -> None:
+            if repair.attempt == attempt:
+                ready, repair.unconfirmed = suspects - failures.keys(), set()
+                log.absent -= ready
+                log.known_to_have_run(ready)
+                repair.inspecting = False
+                self._wake()
 
-    def _run_to_give_up(self, index: int) -> Run | None:
-        """Returns the run to give up, if slice `index` was lost `MAX_TRIES` times while it ran.
+        workers.inspect([(h, arrays[h].device_list) for h in sorted(suspects)], inspected)
+
+    def _needed_arrays(self) -> dict[int, Array]:
+        needed, snapshotter = self._log.needed_arrays(), self._snapshotter
+        arrays = {h: each.array for h, each in snapshotter.by_handle.items() if h in needed}
+        arrays |= {h: array for h, (array, _) in snapshotter.unprotected.items() if h in needed}
+        return arrays | self._log.describe(needed - arrays.keys())
+
+    def _trace(self, repair: Repair) -> tuple[set[int], list[int]]:
+        """Returns the arrays and the pending ops that may fail with one of the repair's losses."""
+        log, at_risk = self._log, []
+        arrays, streams = log.absent | repair.remade, set[int]()
+        for op in log.history:
+            # A worker skips the method calls behind a skipped call, to keep their order.
+            behind = type(op) is ops.ColocatedCall and (
+                repair.redone or (op.stream in streams and is_method(op.function.name))
+            )
+            if (
+                op.number in repair.redone
+                or type(op) is ops.Adopt
+                or any(device_list.mask & repair.lost for device_list in op.device_lists())
+                or not arrays.isdisjoint(op.reads())
+                or behind
+            ):
+                arrays.update(op.writes())
+                if (pending := log.pending.get(op.number)) is not None:
+                    at_risk += [op.number] * pending.replayable
+                    if type(op) is ops.ColocatedCall:
+                        streams.add(op.stream)
+        return arrays, at_risk
+
+    def _drop_plan(self, repair: Repair) -> None:
+        for op in repair.steps:  # The plan's last steps unload what its earlier steps loaded.
+            if isinstance(op, ops.Unload | ops.DropFunction):
+                self._scheduler.issue(op)
+        self._free(repair.temporaries)
+        repair.steps.clear()
+        repair.temporaries, repair.issued, self.protector.replaying = set(), False, False
+
+    def _free(self, handles: Iterable[int]) -> None:
+        if stale := sorted(handles):
+            workers = self._workers
+            workers.post_later(workers.fleet.in_use(), ins.Free(workers.session, stale))
+
+    def _blame(self, index: int) -> None:
+        """Give a run up if slice `index` was lost `MAX_TRIES` times while it ran.
 
         Every run of a replay is pending until it ends, so the first on that slice was running.
         """
         placements, self._placements = self._placements, self._outages.placements
-        if self.progress is None or placements == self._placements:
-            return None
+        if self.repair is None or placements == self._placements:
+            return
         for run in self._log.pending.values():
             if type(run) is Run and run.program.device_list.mask >> index & 1:
                 tries = self._tries[run.number] = self._tries.get(run.number, 1) + 1
-                return run if tries >= MAX_TRIES else None
-        return None
+                if tries >= MAX_TRIES:
+                    error = self._given_up[run.number] = Failure.data_loss(
+                        f"{run.program.signature.name} is not tried again: slice {index} was lost "
+                        f"each of the {MAX_TRIES} times that it ran. It may take more memory than "
+                        "a host has, or crash XLA: read the workers' logs"
+                    )
+                    logger.error(error.message)
+                return
 
-    def _give_up_run(self, run: Run, index: int) -> None:
-        error = Failure.data_loss(
-            f"{run.program.signature.name} is not tried again: slice {index} was lost each of the "
-            f"{MAX_TRIES} times that it ran. It may take more memory than a host has, or crash "
-            "XLA: read the workers' logs"
+    # Rebuilding it.
+
+    def advance(self) -> None:
+        """Move the repair on as far as it can go. Call this between requests."""
+        repair, log = self.repair, self._log
+        assert repair is not None
+        if repair.inspecting or log.at_risk:
+            return
+        if repair.awaited_ops and repair.awaited_ops.isdisjoint(log.pending):
+            repair.awaited_ops, repair.plan_due = set(), True
+        if repair.plan_due and not (repair.steps or repair.issued):
+            self._plan(repair)
+        while repair.steps and not self._outages.paused:
+            if not self._issue(op := repair.steps[0], watched=True):
+                return
+            repair.steps.popleft()
+            repair.redone.add(op.number)
+            repair.remade.update(op.writes())
+            self._sidecars.redo.discard(op.number)
+        if self.protector.replaying and not repair.steps:
+            self._await_results(repair)
+        elif repair.issued and repair.redone.isdisjoint(log.pending):
+            self._finish(repair)
+
+    def _plan(self, repair: Repair) -> None:
+        log, fleet, snapshotter = self._log, self._workers.fleet, self._snapshotter
+        repair.plan_due = False
+        for results in self.protector.uncommitted.values():
+            if not log.absent.isdisjoint(results):  # The results of one run must stay together.
+                snapshotter.drop(results)
+        loadable = {h: s.array for h, s in snapshotter.by_handle.items() if snapshotter.can_load(h)}
+        have_run = log.known_to_have_run() if self._interrupted else set()
+        sources = Sources(
+            loadable,
+            snapshotter.failure_of,
+            lambda op: self._obstacle(op, have_run),
+            self._sidecars.links(),
         )
-        logger.error(error.message)
-        self._scheduler.cancel(run, error)
-        self._log.abandon(run)
-        for handle, array in run.made():
-            self.snapshotter.record_failure(handle, array, error)
+        plan = log.materialize(self._sidecars.redo, sources)
+        if self._fail(plan):
+            return self._plan(repair)
+        repair.awaited_ops = {op.number for op in plan.steps} & log.pending.keys()
+        masks = {each.mask for op in plan.steps for each in op.device_lists()}
+        slices = enumerate(fleet.slices)
+        awaited = sum(1 << index for index, each in slices if each.state is State.WAITING)
+        if repair.awaited_ops or any(mask & awaited for mask in masks):
+            return
+        self.protector.recordings.note_ended(log.broken)
+        self._free(log.absent)
+        self._stand_ins.deferred.clear()
+        repair.steps = deque(self._sidecars.prepare(plan.steps))
+        repair.temporaries, self.protector.replaying = plan.temporaries, True
+        runs = (op for op in plan.steps if type(op) is Run)
+        repair.calls += sum(op.fused_loop.length if op.fused_loop else 1 for op in runs)
 
-    def _await_recovery(self) -> None:
-        """End the repair once every needed array is ready again, or has failed."""
-        workers, progress = self._workers, self.progress
-        handles: dict[DeviceList, list[int]] = {}
-        needed = self._log.needed_arrays()
-        for handle, array in (self.snapshotter.safe() | self._log.uncovered_arrays()).items():
-            if handle in needed:
-                handles.setdefault(array.device_list, []).append(handle)
-        left = len(handles)
-
-        def answered() -> None:
-            nonlocal left
-            left -= 1
-            if left <= 0 and progress is not None and self.progress is progress:
-                self.progress = None
-                self._tries.clear()
-                self._outages.on_repair(progress.slice, progress.calls)
-
-        for device_list, each in handles.items():
-            query = workers.ask(
-                host_slots := workers.host_slots_of(device_list), None, None, answered
+    def _obstacle(self, op: Op, have_run: set[int]) -> Failure | None:
+        for device_list in op.device_lists():
+            if loss := self._workers.fleet.loss_at(device_list):
+                return loss.met_by(op.program.signature.name if type(op) is Run else None)
+        if type(op) is ops.ColocatedCall:
+            return self._sidecars.obstacle(op)
+        if type(op) is not Run:
+            return _CHANGING_HANDS if type(op) is ops.Adopt else None
+        if self._interrupted and op.number <= self._interrupted[0] and op.number not in have_run:
+            return self._interrupted[1]
+        signature = op.program.signature
+        if signature.impure and op.number not in self.protector.uncommitted:
+            return Failure.data_loss(
+                f"an array cannot be rebuilt: {signature.name} would not give the same results "
+                "again, and they had no safe copy. Restore a checkpoint"
             )
-            workers.post(host_slots, ins.Await(workers.session, query, each))
-        if not handles:
-            answered()
+        return self._given_up.get(op.number)
+
+    def _fail(self, plan: Plan) -> bool:
+        """Fail what the plan cannot make. Returns whether that has changed what is needed."""
+        log, by_failure = self._log, dict[Failure, set[int]]()
+        for op, failure in plan.failed_ops:
+            self._sidecars.fail(op, failure)
+            if op.number in log.broken:
+                self._scheduler.cancel(op, failure)
+        for handle, failure in plan.failed_arrays.items():
+            by_failure.setdefault(failure, set()).add(handle)
+        for failure, handles in by_failure.items():
+            self._fail_arrays(handles, failure)
+        return bool(by_failure)
+
+    def _await_results(self, repair: Repair) -> None:
+        log, attempt = self._log, repair.attempt
+        arrays = self._needed_arrays()
+        remade = [(h, arrays[h].device_list) for h in sorted(log.absent & arrays.keys())]
+        log.absent.clear()
+        repair.temporaries, repair.issued, self.protector.replaying = set(), True, False
+        repair.inspecting = True
+
+        def ready(_: object) -> None:
+            repair.inspecting &= repair.attempt != attempt
+            self._wake()
+
+        self._workers.inspect(remade, ready)
+
+    def _finish(self, repair: Repair) -> None:
+        self.repair, self.protector.repairing = None, False
+        self._tries.clear()
+        self._pace.count(1)
+        if repair.slice is not None:
+            self._outages.on_repair(repair.slice, repair.calls)
+        self._wake()

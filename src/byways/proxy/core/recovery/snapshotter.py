@@ -2,24 +2,25 @@
 
 An array is first *pinned*: its own hosts keep it under a second handle, which outlives a donation.
 Once the array is ready, its pieces go to a second slice, or to the scratch location. Arrays on the
-same devices are copied together, in one *round*.
+same devices are copied together, in one *round*. An array that has neither a copy nor an op in the
+history is *unprotected*.
 """
 
+import functools
 import logging
 import secrets
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from byways.base.errors import Failure
-from byways.protocol import instructions as ins
 from byways.protocol import snapshots
 from byways.proxy.core.cluster.device_lists import DeviceList, DeviceLists
 from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.workers import Workers
 from byways.proxy.core.dispatch.transfers import Transfers
 from byways.proxy.core.ops.arrays import Array, Part
-from byways.proxy.core.ops.ops import Free, Load, Move
+from byways.proxy.core.ops.ops import Free, Make, Move
 from byways.proxy.core.recovery.copies import ArraySnapshot, Copy, Holders, describe_copy
 from byways.proxy.core.recovery.outages import Outages
 
@@ -27,19 +28,16 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True, eq=False)
-class _CopyRound:
+class _Round:
     """Copies of arrays on the same devices, which are made and awaited together."""
 
-    members: list[ArraySnapshot]
     pinning: bool
-    copies: list[tuple[ArraySnapshot, Copy]] = field(default_factory=list)
-    to_scratch: bool = False
-    queries: int = 0
-    failure: Failure | None = None
-
-
-def _key(snapshot: ArraySnapshot, piece: int) -> str:
-    return f"{snapshot.files}.{piece}"
+    members: dict[ArraySnapshot, list[Copy]] = field(default_factory=dict)
+    """Each array's new copies. An array with none is written to the scratch location."""
+    lost: int = 0
+    """A bit for each slice that was lost since the round began."""
+    disturbed: bool = False
+    """Whether a repair has begun since, so that a failure says nothing about the array."""
 
 
 def _by_device_list(members: Iterable[ArraySnapshot]) -> Iterable[list[ArraySnapshot]]:
@@ -61,139 +59,182 @@ class Snapshotter:
     ) -> None:
         self._workers, self._device_lists, self._transfers = workers, device_lists, transfers
         self._handles, self._outages, self._wake = handles, outages, wake
-        self._folder = f"{outages.policy.scratch}/{snapshots.FOLDER}/{secrets.token_hex(8)}"
+        self._budget = outages.budget
+        self.folder = f"{outages.policy.scratch}/{snapshots.FOLDER}/{secrets.token_hex(8)}"
         self._has_files = False
         self.by_handle: dict[int, ArraySnapshot] = {}
         """The snapshot of each pinned array, whether or not it is safe yet."""
-        self._rounds: dict[_CopyRound, None] = {}
-        self.trouble: str | None = None
-        """Why the last copies could not be made."""
+        self.unprotected: dict[int, tuple[Array, str]] = {}
+        """Each unprotected array, with the reason."""
+        self._lacking: dict[ArraySnapshot, str] = {}
+        """The snapshots whose last copies could not be made, with the reason."""
+        self._rounds: dict[_Round, None] = {}
         self.changed = False
-        """Whether snapshots changed, so that the log may be trimmed. The repairer resets this."""
-        self.lacks_copies = False
-        """Whether some arrays may have fewer copies than they should."""
+        """Whether snapshots changed, so that the log may be trimmed. The protector resets this."""
 
     @property
     def idle(self) -> bool:
         return not self._rounds
 
+    def copying(self, urgent_too: bool = True) -> bool:
+        copied = (each for round_ in self._rounds if not round_.pinning for each in round_.members)
+        return any(urgent_too or not snapshot.urgent for snapshot in copied)
+
     @property
-    def copying(self) -> bool:
-        return any(not round_.pinning for round_ in self._rounds)
+    def trouble(self) -> str | None:
+        """Why some array has fewer copies than it should, or None."""
+        reasons = (*self._lacking.values(), *(reason for _, reason in self.unprotected.values()))
+        return reasons[0] if reasons else None
 
-    def safe(self) -> dict[int, Array]:
-        """The arrays that a replay would load."""
-        return {
-            h: snapshot.array
-            for h, snapshot in self.by_handle.items()
-            if snapshot.safe or not snapshot.repeatable
-        }
+    def covered(self) -> set[int]:
+        """The arrays whose ops the log can drop."""
+        return {h for h, snapshot in self.by_handle.items() if snapshot.safe} | set(
+            self.unprotected
+        )
 
-    def has_settled(self, handles: Iterable[int]) -> bool:
-        found = filter(None, map(self.by_handle.get, handles))
-        return all(each.safe or each.failure for each in found)
+    def has_settled(self, handle: int) -> bool:
+        snapshot = self.by_handle.get(handle)
+        return handle in self.unprotected or (snapshot is not None and snapshot.safe)
 
-    def pin(self, arrays: Mapping[int, Array], repeatable: bool = True) -> int:
-        """Pin the arrays that have no snapshot yet. Returns the most bytes that one host gets."""
-        new = [
-            ArraySnapshot(h, array, repeatable)
-            for h, array in arrays.items()
-            if h not in self.by_handle
-        ]
-        load: dict[int, int] = defaultdict(int)
+    def can_load(self, handle: int) -> bool:
+        snapshot = self.by_handle.get(handle)
+        return snapshot is not None and bool(snapshot.in_scratch or snapshot.copies)
+
+    def failure_of(self, handle: int) -> Failure:
+        """The error of an array that is lost, and can be neither loaded nor made again."""
+        if (snapshot := self.by_handle.get(handle)) and snapshot.failure:
+            return snapshot.failure
+        array, reason = self.unprotected[handle]
+        name = f"a {array.dtype.name}{list(array.shape)} array"
+        return Failure.data_loss(f"{name} cannot be rebuilt: {reason}. Restore a checkpoint")
+
+    def pin(
+        self, arrays: Mapping[int, Array], urgent: bool = False, donors: Container[int] = ()
+    ) -> Counter[int]:
+        """Pin the arrays that have no snapshot yet. Returns the bytes that each host gets.
+
+        A run is likely to donate the `donors`.
+        """
+        pinned: Counter[int] = Counter()
+        new = (ArraySnapshot(h, a, urgent) for h, a in arrays.items() if h not in self.by_handle)
         for members in _by_device_list(new):
-            round_ = _CopyRound(members, pinning=True)
+            round_ = _Round(pinning=True)
             for snapshot in members:
-                array, self.by_handle[snapshot.handle] = snapshot.array, snapshot
-                parts = [
-                    Part(snapshot.handle, array, at) for at in range(len(array.device_list.devices))
-                ]
-                pieces = dict(zip(array.device_list.devices, snapshot.pieces, strict=True))
-                self._copy(round_, snapshot, pieces, parts)
-                for at, host in enumerate(array.device_list.host_of):
-                    load[host] += array.shard_bytes(at)
-            self._follow(round_)
-        return max(load.values(), default=0)
+                array, places = snapshot.array, snapshot.array.device_list
+                # A host keeps one of its replicas.
+                shards = {
+                    key: at
+                    for at, key in enumerate(zip(places.host_of, snapshot.pieces, strict=True))
+                }
+                pieces = {places.devices[at]: piece for (_, piece), at in shards.items()}
+                copy = self._describe(snapshot, pieces)
+                if problem := self._lack_of_room([copy]):
+                    self.give_up({snapshot.handle: array}, problem)
+                    continue
+                parts = [Part(snapshot.handle, array, at) for at in shards.values()]
+                self._make(copy, parts, snapshot.handle in donors)
+                self.by_handle[snapshot.handle], round_.members[snapshot] = snapshot, [copy]
+                pinned.update(copy.sizes())
+            self._begin(round_)
+        return pinned
+
+    def give_up(self, arrays: Mapping[int, Array], reason: str) -> None:
+        """Let the log drop these arrays' ops, although the arrays have no safe copy."""
+        if arrays and self.trouble is None:
+            logger.warning("arrays have no safe copy: %s", reason)
+        self.unprotected.update({handle: (array, reason) for handle, array in arrays.items()})
+        self._changed()
 
     def add_missing_copies(self) -> None:
         """Make the copies that are missing, after slices came or went, or after copying failed."""
         busy = self._busy()
-        self.trouble, self.lacks_copies = None, False
-        for members in _by_device_list(
-            snapshot for snapshot in self.by_handle.values() if snapshot not in busy
-        ):
-            self._spread(members, news=False)
+        for members in _by_device_list(s for s in self.by_handle.values() if s not in busy):
+            self._spread(members)
+
+    def make_room(self, hosts: set[int]) -> None:
+        """Move the copies off hosts that are short of memory, or else give those copies up."""
+        busy = self._busy()
+        crowding = [
+            snapshot
+            for snapshot in self.by_handle.values()
+            if snapshot not in busy
+            and any(not hosts.isdisjoint(c.array.device_list.hosts) for c in snapshot.copies)
+        ]
+        if self._outages.policy.scratch is None or self._lacking:
+            self._discard(crowding, f"{self._name(min(hosts))} is short of memory")
+        else:
+            for members in _by_device_list(crowding):
+                self._begin(_Round(False, {snapshot: [] for snapshot in members}))
 
     def release(self, needed: Container[int]) -> None:
         busy = self._busy()
-        self._drop([s for h, s in self.by_handle.items() if h not in needed and s not in busy])
+        self.drop([h for h, s in self.by_handle.items() if h not in needed and s not in busy])
+        self.unprotected = {h: each for h, each in self.unprotected.items() if h in needed}
 
-    def load(self, op: Load) -> None:
-        snapshot, devices = self.by_handle[op.handle], op.array.device_list.devices
-        if snapshot.failure is not None:
-            self._transfers.make_error(op, snapshot.failure)
-        elif snapshot.in_scratch:
-            self._transfers.read_snapshot(
-                op, self._folder, [_key(snapshot, n) for n in snapshot.pieces]
-            )
+    def load(self, op: Make, handle: int, shards: Iterable[int]) -> None:
+        """Make the op's array from these shards of the snapshot of `handle`."""
+        snapshot, devices = self.by_handle[handle], op.array.device_list.devices
+        pieces = [snapshot.pieces[at] for at in shards]
+        if snapshot.in_scratch:
+            self._transfers.read_snapshot(op, self.folder, list(map(snapshot.key, pieces)))
         else:
             nearest = self._holders(snapshot).nearest
-            parts = [[nearest(*each)] for each in zip(snapshot.pieces, devices, strict=True)]
+            parts = [[nearest(*each)] for each in zip(pieces, devices, strict=True)]
             self._transfers.move(Move(None, op.handle, op.array, parts))
 
-    def record_failure(self, handle: int, array: Array, error: Failure) -> None:
-        self.by_handle.setdefault(
-            handle, ArraySnapshot(handle, array, True, failure=error, safe=True)
-        )
-
-    def lose(self, index: int) -> None:
-        """Forget the copies on a lost slice, and give up all rounds, which may have needed it."""
-        rounds, self._rounds, self.lacks_copies = self._rounds, {}, True
-        self.changed = True
-        for round_ in rounds:
-            self._erase(round_.members if round_.to_scratch else [])
-            for snapshot, copy in round_.copies:
-                # Such an array cannot be made again, and its pin gets its value or else the loss.
-                if round_.pinning and not snapshot.repeatable:
-                    copy.intact = copy.array.device_list.mask
-                    snapshot.copies.append(copy)
-                else:
-                    self._free([copy])
-        self._drop([each for each in self.by_handle.values() if each.repeatable and not each.safe])
+    def lose(self, index: int | None) -> None:
+        """Forget the copies on a lost slice. With None, an interrupt has cut a replay short."""
+        lost, self.changed = 0 if index is None else 1 << index, True
+        for round_ in self._rounds:
+            round_.lost, round_.disturbed = round_.lost | lost, True
+        gone = []
         for snapshot in self.by_handle.values():
-            for copy in snapshot.copies:
-                copy.intact &= ~(1 << index)
-            snapshot.copies = [copy for copy in snapshot.copies if copy.intact]
-            if not (snapshot.in_scratch or snapshot.failure or self._holders(snapshot).whole):
-                self._fail(snapshot, self._gone(snapshot, index))
+            if any(copy.intact & lost for copy in snapshot.copies):
+                for copy in snapshot.copies:
+                    copy.intact &= ~lost
+                self._free([copy for copy in snapshot.copies if not copy.intact])
+                snapshot.copies = [copy for copy in snapshot.copies if copy.intact]
+                if not self._holders(snapshot).whole:
+                    gone.append(snapshot)
+        self._discard(gone, f"its only copy was on slice {index}")
+
+    def drop(self, handles: Iterable[int]) -> None:
+        members = [each for handle in handles if (each := self.by_handle.pop(handle, None))]
+        self._free([copy for snapshot in members for copy in snapshot.copies])
+        self._erase([snapshot for snapshot in members if snapshot.in_scratch])
+        for snapshot in members:
+            self._lacking.pop(snapshot, None)
 
     def bytes_kept(self) -> tuple[int, int]:
         """Returns the bytes of snapshots in the workers' memory, and in the scratch location."""
-        copies = (copy.array for each in self.by_handle.values() for copy in each.copies)
+        copies = (copy for each in self.by_handle.values() for copy in each.copies)
         in_scratch = (each for each in self.by_handle.values() if each.in_scratch)
         return (
-            sum(array.shard_bytes(at) for array in copies for at in range(len(array.shard_shapes))),
+            sum(copy.sizes().total() for copy in copies),
             sum(each.array.shard_bytes(piece) for each in in_scratch for piece in set(each.pieces)),
         )
 
     def close(self) -> None:
+        made = [each.copies for each in self.by_handle.values()]
+        made += [copies for round_ in self._rounds for copies in round_.members.values()]
+        for copy in (copy for copies in made for copy in copies):
+            self._budget.used.subtract(copy.sizes())
         self._rounds.clear()
         self.by_handle.clear()
         if self._has_files:
-            self._outages.discard(self._folder)
+            self._outages.discard(self.folder)
 
     def _changed(self) -> None:
         self.changed = True
         self._wake()
 
-    def _gone(self, snapshot: ArraySnapshot, index: int) -> Failure:
-        cause = f"its only copy was on slice {index}"
-        if self.trouble is not None:
-            cause += f", since no other could be made ({self.trouble})"
-        elif not (snapshot.safe or snapshot.repeatable):
-            cause = f"colocated Python was making it on slice {index}, or it was changing hands"
-        array = f"a {snapshot.array.dtype.name}{list(snapshot.array.shape)} array"
-        return Failure.data_loss(f"{array} cannot be rebuilt: {cause}. Restore a checkpoint")
+    def _discard(self, members: list[ArraySnapshot], reason: str) -> None:
+        for snapshot in members:
+            if snapshot.safe:
+                why = self._lacking.get(snapshot)
+                text = reason if why is None else f"{reason}, since no other could be made ({why})"
+                self.unprotected[snapshot.handle] = snapshot.array, text
+        self.drop([snapshot.handle for snapshot in members])
 
     def _busy(self) -> set[ArraySnapshot]:
         return {snapshot for round_ in self._rounds for snapshot in round_.members}
@@ -201,117 +242,156 @@ class Snapshotter:
     def _holders(self, snapshot: ArraySnapshot) -> Holders:
         return Holders(snapshot, self._device_lists.topology)
 
-    def _copy(
-        self, round_: _CopyRound, snapshot: ArraySnapshot, pieces: dict[int, int], parts: list[Part]
-    ) -> None:
-        copy = describe_copy(snapshot, next(self._handles), pieces, self._device_lists)
-        self._transfers.move(Move(None, copy.handle, copy.array, [[part] for part in parts]))
-        round_.copies.append((snapshot, copy))
+    def _name(self, host: int) -> str:
+        host_slot = self._workers.fleet.host_slots[host]
+        return f"slice {host_slot.slice} host {host_slot.host_in_slice}"
 
-    def _spread(self, members: list[ArraySnapshot], news: bool = True) -> None:
+    def _describe(self, snapshot: ArraySnapshot, pieces: dict[int, int]) -> Copy:
+        return describe_copy(snapshot, next(self._handles), pieces, self._device_lists)
+
+    def _lack_of_room(self, copies: list[Copy]) -> str | None:
+        host = self._budget.short_host(sum((copy.sizes() for copy in copies), Counter()))
+        if host is None:
+            return None
+        return f"copies do not fit on {self._name(host)}: see --repair-memory and --scratch"
+
+    def _make(self, copy: Copy, parts: list[Part], unshared: bool = False) -> None:
+        self._budget.used.update(copy.sizes())
+        move = Move(None, copy.handle, copy.array, [[part] for part in parts])
+        self._transfers.move(move, unshared)
+
+    def _spread(self, members: list[ArraySnapshot]) -> None:
         """Copy these arrays to the slices or files that they lack, or else mark them safe."""
-        round_, target_slices = _CopyRound([], pinning=False), self._outages.target_slices
-        round_.to_scratch = self._outages.needs_scratch
+        outages, to_slices, to_scratch = self._outages, _Round(False), _Round(False)
+        needs_scratch = outages.needs_scratch
         for snapshot in members:
-            if not (snapshot.in_scratch or snapshot.failure):
-                holders = self._holders(snapshot)
-                shortfall = [] if round_.to_scratch else holders.shortfall(target_slices)
-                for pieces in shortfall:
-                    parts = [holders.nearest(piece, device) for device, piece in pieces.items()]
-                    self._copy(round_, snapshot, pieces, parts)
-                if shortfall or round_.to_scratch:
-                    round_.members.append(snapshot)
-                    continue
+            if snapshot.in_scratch or snapshot.failure:
+                continue
+            holders = self._holders(snapshot)
+            shortfall = [] if needs_scratch else holders.shortfall(outages.target_slices)
+            copies = [self._describe(snapshot, pieces) for pieces in shortfall]
+            problem = self._lack_of_room(copies)
+            if needs_scratch or (problem and outages.policy.scratch):
+                to_scratch.members[snapshot] = []
+            elif problem or not copies:
+                self._settle(snapshot, problem)
+            else:
+                to_slices.members[snapshot] = copies
+                for copy, pieces in zip(copies, shortfall, strict=True):
+                    self._make(copy, [holders.nearest(p, device) for device, p in pieces.items()])
+        self._begin(to_slices)
+        self._begin(to_scratch)
+
+    def _settle(self, snapshot: ArraySnapshot, problem: str | None) -> None:
+        """Mark a snapshot as safe as it can be made. Otherwise the history would only grow."""
+        if problem is None:
+            self._lacking.pop(snapshot, None)
+        else:
+            if self.trouble is None:
+                logger.warning("arrays have no safe copy: %s", problem)
+            self._lacking[snapshot] = problem
+        # In a suspension, the older snapshot must stay until this one is really written.
+        if not snapshot.safe and not (problem and self._outages.suspended):
             snapshot.safe = True
-        if round_.members:
-            self._follow(round_)
-        elif news:
+            self.unprotected.pop(snapshot.handle, None)
             self._changed()
 
-    def _follow(self, round_: _CopyRound) -> None:
-        workers = self._workers
-        handles: dict[HostSlot, list[int]] = defaultdict(list)
-        for _, copy in round_.copies:
-            for host_slot in workers.host_slots_of(copy.array.device_list):
-                handles[host_slot].append(copy.handle)
+    def _begin(self, round_: _Round) -> None:
+        if not round_.members:
+            return
+        self._rounds[round_] = None
+        copies = [copy for copies in round_.members.values() for copy in copies]
+        if not copies:
+            return self._write(round_)
+        arrays = [(copy.handle, copy.array.device_list) for copy in copies]
+        if round_.pinning:  # The originals tell an array's own error from a failure to pin it.
+            arrays += [(each.handle, each.array.device_list) for each in round_.members]
+        self._workers.inspect(arrays, functools.partial(self._end, round_))
+
+    def _write(self, round_: _Round) -> None:
+        workers, self._has_files = self._workers, True
         files: dict[HostSlot, list[snapshots.Piece]] = defaultdict(list)
-        for snapshot in round_.members if round_.to_scratch else ():
+        for snapshot in round_.members:
             snapshot.files = next(self._handles)
             for piece, (handle, array, at, *_) in self._holders(snapshot).one_of_each():
-                in_scratch = snapshots.Piece(
-                    handle, array.device_list.position_of[at], _key(snapshot, piece)
-                )
-                files[workers.host_slot(array.device_list.host_of[at])].append(in_scratch)
-        self._has_files |= round_.to_scratch
-        self._rounds[round_] = None
-        round_.queries = len(handles) + len(files)
-        for host_slot, own in handles.items():
-            query = workers.ask([host_slot], round_, self._answered)
-            workers.post([host_slot], ins.Await(workers.session, query, own))
+                places = array.device_list
+                file = snapshots.Piece(handle, places.position_of[at], snapshot.key(piece))
+                files[workers.host_slot(places.host_of[at])].append(file)
+        failures: dict[int, Failure] = {}
+
+        def answered(host_slot: HostSlot, answer: object) -> None:
+            del files[host_slot]
+            if isinstance(answer, Failure):
+                failures.update({snapshot.handle: answer for snapshot in round_.members})
+            if not files:
+                self._end(round_, failures)
+
         for host_slot, pieces in files.items():
-            query = workers.ask([host_slot], round_, self._answered)
-            workers.post(
-                [host_slot], snapshots.WriteSnapshot(workers.session, query, self._folder, pieces)
-            )
+            query = workers.ask([host_slot], host_slot, answered)
+            write = snapshots.WriteSnapshot(workers.session, query, self.folder, pieces)
+            workers.post([host_slot], write)
 
-    def _answered(self, round_: _CopyRound, answer: object) -> None:
-        round_.queries -= 1
-        if isinstance(answer, Failure):
-            round_.failure = round_.failure or answer
-        if round_.queries or round_ not in self._rounds:
-            return
+    def _end(self, round_: _Round, failures: dict[int, Failure]) -> None:
         del self._rounds[round_]
-        if round_.failure is None:
-            self._succeed(round_)
-        elif round_.pinning and len(round_.members) > 1:  # Find out which array failed.
-            for snapshot, copy in round_.copies:
-                self._follow(_CopyRound([snapshot], True, [(snapshot, copy)]))
-        else:
-            self._free([copy for _, copy in round_.copies])
-            for snapshot in round_.members:
-                snapshot.safe = True  # Otherwise the history would grow while copying fails.
-                if round_.pinning:
-                    self._fail(snapshot, round_.failure)
-            if not round_.pinning:
-                self._erase(round_.members if round_.to_scratch else [])
-                self.trouble, self.lacks_copies = round_.failure.message, True
-                logger.warning("arrays have no safe copy: %s", self.trouble)
-            self._changed()
+        made, again = [], []
+        for snapshot, copies in round_.members.items():
+            handles = (snapshot.handle, *(copy.handle for copy in copies))
+            failure = next(filter(None, map(failures.get, handles)), None)
+            current = self.by_handle.get(snapshot.handle) is snapshot
+            if current and failure is None:
+                made += [snapshot] * self._adopt(snapshot, copies, round_.lost)
+                continue
+            self._free(copies)
+            self._erase([] if copies else [snapshot])
+            if current and round_.disturbed and not round_.pinning:
+                again.append(snapshot)
+            elif current and failure is not None:
+                self._fail(round_, snapshot, failure, own=snapshot.handle in failures)
+        if round_.pinning and made and self._is_behind(made[0].array.device_list):
+            self.drop([snapshot.handle for snapshot in made if not snapshot.urgent])
+            made = [snapshot for snapshot in made if snapshot.urgent]
+        self._spread(made + again)
+        self._changed()
 
-    def _succeed(self, round_: _CopyRound) -> None:
-        for snapshot, copy in round_.copies:
-            copy.intact = copy.array.device_list.mask
-            snapshot.copies.append(copy)
-        for snapshot in round_.members if round_.to_scratch else ():
+    def _is_behind(self, device_list: DeviceList) -> bool:
+        """Whether the last snapshot's copies are still being made, so that pins would pile up."""
+        firsts = (next(iter(each.members)) for each in self._rounds if not each.pinning)
+        return any(each.array.device_list is device_list and not each.urgent for each in firsts)
+
+    def _adopt(self, snapshot: ArraySnapshot, copies: list[Copy], lost: int) -> bool:
+        """Take a round's copies or files. Returns whether the snapshot may need further copies."""
+        if not copies:
             self._free(snapshot.copies)
             snapshot.copies, snapshot.in_scratch = [], True
-        members, device_list = round_.members, round_.members[0].array.device_list
-        slower = (each for each in self._rounds if not each.pinning)
-        if round_.pinning and any(
-            each.members[0].array.device_list is device_list for each in slower
-        ):
-            # Copying takes longer than the work between two snapshots, so pins would pile up.
-            self._drop([snapshot for snapshot in members if snapshot.repeatable])
-            members = [snapshot for snapshot in members if not snapshot.repeatable]
-        self._spread(members)
+            self._settle(snapshot, None)
+            return False
+        for copy in copies:
+            copy.intact = copy.array.device_list.mask & ~lost
+        snapshot.copies += copies
+        if lost and not self._holders(snapshot).whole:
+            self.drop([snapshot.handle])
+            return False
+        return True
 
-    def _fail(self, snapshot: ArraySnapshot, failure: Failure) -> None:
-        self._free(snapshot.copies)
-        snapshot.copies, snapshot.failure = [], failure
-
-    def _drop(self, members: list[ArraySnapshot]) -> None:
-        self._free([copy for snapshot in members for copy in snapshot.copies])
-        self._erase([snapshot for snapshot in members if snapshot.in_scratch])
-        for snapshot in members:
-            del self.by_handle[snapshot.handle]
+    def _fail(self, round_: _Round, snapshot: ArraySnapshot, failure: Failure, own: bool) -> None:
+        if not round_.pinning:
+            self._settle(snapshot, failure.message)
+        elif own and not round_.disturbed:
+            snapshot.failure = failure
+            self._settle(snapshot, None)
+        else:
+            self.drop([snapshot.handle])
+            if not round_.disturbed:
+                self.give_up({snapshot.handle: snapshot.array}, failure.message)
 
     def _erase(self, members: list[ArraySnapshot]) -> None:
-        if keys := [_key(each, piece) for each in members for piece in set(each.pieces)]:
-            self._outages.policy.erase(self._folder, keys)
+        if keys := [each.key(piece) for each in members for piece in set(each.pieces)]:
+            self._outages.policy.erase(self.folder, keys)
 
     def _free(self, copies: list[Copy]) -> None:
         handles: dict[DeviceList, list[int]] = defaultdict(list)
         for copy in copies:
             handles[copy.array.device_list].append(copy.handle)
+            self._budget.used.subtract(copy.sizes())
         for device_list, each in handles.items():
             self._transfers.free(Free(None, device_list, each))

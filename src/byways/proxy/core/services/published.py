@@ -127,6 +127,9 @@ class Published:
             done, failure = each.taker.channel.outcome(each.future)
             if each.taker.closed:
                 done, failure = True, Failure.of(Code.CANCELLED, "the session has ended")
+            if done and not failure:  # A loss may take the arrays before they are safe.
+                entries = map(each.taker.table.entries.get, each.handles)
+                failure = next((entry for entry in entries if isinstance(entry, Failure)), None)
             if done and (failure or each.taker.is_safe(each.handles)):
                 self.passing.remove(each)
                 each.taker.channel.forget(each.future)

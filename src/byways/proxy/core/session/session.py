@@ -32,16 +32,14 @@ from byways.proxy.core.data.uploads import Uploads
 from byways.proxy.core.dispatch import throttle
 from byways.proxy.core.dispatch.scheduler import Scheduler
 from byways.proxy.core.dispatch.shares import Account, Shares
-from byways.proxy.core.dispatch.transfers import Transfers
 from byways.proxy.core.ops.channel import Channel
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import Free, Op, Run
 from byways.proxy.core.ops.table import Table
 from byways.proxy.core.programs.loading import Loader
+from byways.proxy.core.recovery.assembly import make_repairer
 from byways.proxy.core.recovery.outages import Outages
-from byways.proxy.core.recovery.recordings import Recordings
 from byways.proxy.core.recovery.repairer import Repairer
-from byways.proxy.core.recovery.snapshotter import Snapshotter
 from byways.proxy.core.services.callbacks import Callbacks
 from byways.proxy.core.services.compiling import Compiler, Compiling
 from byways.proxy.core.services.published import Published
@@ -123,7 +121,7 @@ class Session:
         self._handlers: dict[str | None, Handler] = {
             "init_request": lambda reply_to, _: owner.init(self, reply_to)
         }
-        self.log = log = Log(keeps_history=owner.outages is not None)
+        self.log = log = Log(owner.outages is not None, owner.wake)
         self.table = table = Table(owner.device_lists, workers.fleet, owner.memory_accounting, log)
         self.account = Account(owner.shares, lambda: log.backlogged)
         self.channel = channel = Channel(owner.wake)
@@ -134,7 +132,11 @@ class Session:
         self.scheduler = Scheduler(
             workers, log, self.throttle, channel, uploads, self.downloads, self.callbacks
         )
-        self.repairer = self._make_repairer(owner.outages) if owner.outages else None
+        self.repairer: Repairer | None = None
+        if owner.outages is not None:
+            self.repairer = make_repairer(
+                self, workers, owner.device_lists, owner.outages, self._fail_arrays, owner.wake
+            )
         log.issue, log.live = (self.repairer or self.scheduler).issue, table.arrays
         self.compiling = Compiling(
             self.number,
@@ -165,26 +167,6 @@ class Session:
             **HostRequests(table, log, mover, channel, uploads).handlers,
         }
 
-    def _make_repairer(self, outages: Outages) -> Repairer:
-        workers, owner = self._workers, self._owner
-        # Snapshot copies get their own throttle, so that they put no backpressure on the client.
-        apart = throttle.Throttle(workers, self.callbacks, owner.wake)
-        transfers = Transfers(workers, apart, self.uploads)
-        snapshotter = Snapshotter(
-            workers, owner.device_lists, transfers, self.channel.handles, outages, owner.wake
-        )
-        return Repairer(
-            workers,
-            self.log,
-            self.scheduler,
-            self.throttle,
-            self.uploads,
-            self.downloads,
-            Recordings(workers, self.callbacks),
-            snapshotter,
-            outages,
-        )
-
     def admit(self) -> None:
         self._handlers = {f"{name}_request": each for name, each in self._once_admitted.items()}
         self.admitted = True
@@ -209,6 +191,7 @@ class Session:
         """
         return bool(
             self.log.held
+            or self.log.absent
             or (
                 self._workers.touched >> index & 1
                 and (
@@ -229,10 +212,12 @@ class Session:
 
     def resume(self) -> None:
         """Issue held ops and handle paused requests, as far as backpressure allows."""
+        if (repairer := self.repairer) is not None and repairer.repair is not None:
+            repairer.advance()
         if self.log.held:
             self.log.resume()
-        if self.repairer is not None:
-            self.repairer.snapshot_if_due()
+        if repairer is not None and repairer.protector.pace.due:
+            repairer.protector.snapshot_if_due()
         if self._unread:
             while self._unread and not self.held_back:
                 self._handle(self._unread.popleft())
@@ -256,7 +241,7 @@ class Session:
         self.account.waiting = False
         self.scheduler.gangs.tick(elapsed, self.table.arrays())
         if self.repairer is not None:
-            self.repairer.tick(elapsed)
+            self.repairer.protector.tick(elapsed)
 
     def take_turns(self, enforced: bool) -> None:
         self.account.reset()
@@ -296,8 +281,8 @@ class Session:
                 handler(reply_to, getattr(request, name))
             except FailureError as error:
                 self.channel.reply(reply_to, error.failure)
-            if self.repairer is not None:
-                self.repairer.snapshot_if_due()
+            if self.repairer is not None and self.repairer.protector.pace.due:
+                self.repairer.protector.snapshot_if_due()
         except Exception as error:
             self.abort(error)
 
@@ -309,29 +294,27 @@ class Session:
 
     def lose(self, index: int, error: Failure) -> None:
         """Fail the arrays and held ops that need a lost slice. Workers fail the issued ops."""
-        self.scheduler.gangs.lose(1 << index)
-        if self.repairer is not None:
-            self.repairer.snapshotter.lose(index)
-        self._fail_held(index, error)
 
-    def repair(self, index: int, by_fault: bool) -> None:
-        """Start to repair a lost slice: ops that need it are held until it is replaced.
-
-        Ops and arrays that need a slice that was already given up fail instead.
-        """
-        assert self.repairer is not None
-        self.scheduler.gangs.lose(1 << index)
-        self.repairer.lose(index, by_fault)
-        for other, slice_ in enumerate(self._workers.fleet.slices):
-            if slice_.loss is not None:
-                self._fail_held(other, slice_.loss)
-
-    def _fail_held(self, index: int, error: Failure) -> None:
         def needs_it(op: Op) -> bool:
             return any(device_list.mask >> index & 1 for device_list in op.device_lists())
 
+        self.scheduler.gangs.lose(1 << index)
+        self.scheduler.calls.objects.lose_slice(index)
         self.table.lose(index, error, self._withdraw(needs_it, error))
         self.downloads.lose(error)
+        if self.repairer is not None:
+            self.repairer.give_up(index)
+
+    def repair(self, index: int, by_fault: bool) -> None:
+        """Start to repair a lost slice: ops that need its arrays are held until it is replaced."""
+        assert self.repairer is not None
+        self.scheduler.gangs.lose(1 << index)
+        self.repairer.lose(index, by_fault)
+
+    def _fail_arrays(self, handles: set[int], error: Failure) -> None:
+        """Fail arrays that are not on their workers, and the held ops that depend on them."""
+        handles |= self._withdraw(lambda op: not handles.isdisjoint(op.reads()), error)
+        self.table.drop([handle for handle, _ in self.table.arrays() if handle in handles], error)
 
     def _withdraw(self, doomed: Callable[[Op], bool], error: Failure) -> set[int]:
         """Fail the held ops that match, and their dependents. Returns the arrays left unmade."""
@@ -350,19 +333,15 @@ class Session:
         self.account.reset()
         workers.post(workers.fleet.in_use(), Interrupt(self.number, _INTERRUPTED))
         self.callbacks.fail_all(_INTERRUPTED)
-        unmade = self._withdraw(lambda op: type(op) is Run, _INTERRUPTED)
-        self.table.drop(
-            [handle for handle, _ in self.table.arrays() if handle in unmade], _INTERRUPTED
-        )
+        self._fail_arrays(self._withdraw(lambda op: type(op) is Run, _INTERRUPTED), _INTERRUPTED)
+        if self.repairer is not None:
+            self.repairer.interrupt(_INTERRUPTED)
         programs.cancelled = _INTERRUPTED
         while self._unread and programs.cancelled:
             self._handle(self._unread.popleft())
         programs.cancelled = programs.cancelled and before
         self.client.release()
         self.resume()
-        # Without a snapshot, a replay would start the cancelled runs again.
-        if self.repairer is not None:
-            self.repairer.snapshot()
         self._owner.wake()
 
     def interrupt_until(self, serial: int) -> None:
@@ -381,14 +360,17 @@ class Session:
 
     def is_safe(self, handles: Sequence[int]) -> bool:
         """False while any of these arrays still waits for its safe copy under `--repair`."""
-        return self.repairer is None or self.repairer.snapshotter.has_settled(handles)
+        if (repairer := self.repairer) is None:
+            return True
+        settled = repairer.protector.snapshotter.has_settled
+        return all(map(settled, handles)) and self.log.absent.isdisjoint(handles)
 
     def close(self) -> None:
         self.closed = True
         self._unread.clear()
         self.log.close()
         if self.repairer is not None:
-            self.repairer.snapshotter.close()
+            self.repairer.protector.snapshotter.close()
         self.compiling.close()
         self.programs.close()
         self.table.close()

@@ -1,0 +1,186 @@
+"""Watches JAX construct colocated objects, and saves and loads their state.
+
+This runs in the sidecar, whose interpreter need not have Byways or its other dependencies.
+"""
+
+import contextlib
+import copyreg
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.array import ArrayImpl
+from jax.experimental.colocated_python import obj_backend, serialization
+
+MAX_STATE_BYTES = 256 << 20
+_NOT_CONSTRUCTED = b"-"
+_ADVICE = "Give its class the methods get_state() and set_state(state)"
+
+
+class LostError(Exception):
+    """A method was called on an object that this host has lost."""
+
+
+class UnsavableError(Exception):
+    pass
+
+
+class _Call(threading.local):
+    function = 0
+    lost: dict[int, str]
+    saving = False
+
+
+_call = _Call()
+
+
+class Objects:
+    def __init__(self) -> None:
+        self._live: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._uid_of: dict[int, int] = {}
+        self._states: dict[int, bytes] = {}
+        """The states that wait for their objects, which only a method's call can construct."""
+        self._rebuilt: dict[int, Any] = {}
+        """JAX keeps an object alive through its methods, of which a new sidecar has only some."""
+
+    def install(self) -> None:
+        store: Any = obj_backend.SINGLETON_OBJECT_STORE
+        get_or_create = store.get_or_create
+
+        def watched(uid: int, construct: Callable[[], Any]) -> Any:
+            if sys._getframe(1).f_code.co_name == "__del__" or not _call.function:
+                return get_or_create(uid, construct)
+            self._uid_of[_call.function] = uid
+            _refuse_if_lost(uid)
+            target = get_or_create(uid, lambda: self._construct(uid, construct))()
+            return lambda: target
+
+        store.get_or_create = watched
+        copyreg.pickle(ArrayImpl, _reduce_array)
+
+    def _construct(self, uid: int, construct: Callable[[], Any]) -> Any:
+        reference = construct()
+        target = self._live[uid] = reference.strong_ref
+        if uid in self._states:
+            _set_state(target, self._states.pop(uid))
+        if uid in self._rebuilt:
+            self._rebuilt[uid] = target
+        return reference
+
+    @contextlib.contextmanager
+    def calling(self, function: int, lost: dict[int, str]) -> Iterator[None]:
+        _call.function, _call.lost = function, lost
+        try:
+            _refuse_if_lost(self._uid_of.get(function, 0))
+            yield
+        finally:
+            _call.function = 0
+
+    def found_by(self, function: int) -> list[tuple[int, int]]:
+        return [(function, self._uid_of[function])] if function in self._uid_of else []
+
+    def save(self, uid: int) -> bytes:
+        _refuse_if_lost(uid)
+        if (target := self._live.get(uid)) is None:
+            return self._states.get(uid, _NOT_CONSTRUCTED)
+        name, _call.saving = type(target).__name__, True
+        try:
+            state = _get_state(target)
+        except Exception as error:
+            raise UnsavableError(
+                f"the state of a {name} cannot be taken: {error}. {_ADVICE}"
+            ) from None
+        finally:
+            _call.saving = False
+        if len(state) > MAX_STATE_BYTES:
+            raise UnsavableError(
+                f"a {name} has over {MAX_STATE_BYTES >> 20} MiB of state. {_ADVICE}"
+            )
+        return state
+
+    def hold(self, uid: int) -> Any:
+        """Keep an object that is being rebuilt alive until `release`."""
+        target = self._rebuilt[uid] = self._live.get(uid)
+        return target
+
+    def load(self, uid: int, state: bytes) -> None:
+        target = self.hold(uid)
+        if state == _NOT_CONSTRUCTED:
+            return
+        if target is None:
+            self._states[uid] = state
+        else:
+            _set_state(target, state)
+
+    def release(self, uids: Iterable[int]) -> None:
+        for uid in uids:
+            self._rebuilt.pop(uid, None)
+            self._states.pop(uid, None)
+
+
+def _refuse_if_lost(uid: int) -> None:
+    if reason := _call.lost.get(uid):
+        raise LostError(
+            f"its colocated object is lost, since {reason}. The object is not constructed afresh, "
+            "which would repeat what it has done: make a new one"
+        )
+
+
+def _keeps_state(value: Any) -> bool:
+    return (
+        not isinstance(value, type) and hasattr(value, "get_state") and hasattr(value, "set_state")
+    )
+
+
+def _get_state(target: Any) -> bytes:
+    """An object's own state if it has `get_state`, or else that of each of its attributes."""
+    if _keeps_state(target):
+        return serialization._serialize((True, target.get_state()))
+    attributes = dict(vars(target))
+    states = {name: it.get_state() for name, it in attributes.items() if _keeps_state(it)}
+    # Beside an iterator, a dataset is a description that the constructor makes again.
+    described = [name for name, it in attributes.items() if states and _is_dataset(it)]
+    rest = {name: it for name, it in attributes.items() if name not in (*states, *described)}
+    return serialization._serialize((False, (states, rest, described)))
+
+
+def _is_dataset(value: Any) -> bool:
+    packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+    return "grain" in packages and not isinstance(value, Iterator)
+
+
+def _set_state(target: Any, saved: bytes) -> None:
+    own, state = serialization._deserialize(saved)
+    if own:
+        target.set_state(state)
+        return
+    (states, rest, described), attributes = state, vars(target)
+    for name in attributes.keys() - {*states, *rest, *described}:
+        del attributes[name]
+    attributes.update(rest)
+    for name, each in states.items():
+        if name not in attributes:
+            kind = type(target).__name__
+            raise LostError(
+                f"a {kind} cannot be rebuilt: its constructor makes no {name}. {_ADVICE}"
+            )
+        attributes[name].set_state(each)
+
+
+def _reduce_array(array: Any) -> Any:
+    """While a state is saved, pickle only this host's shards of an array, and its sharding."""
+    if not _call.saving:
+        return array.__reduce__()
+    shape = array.shape
+
+    def bounds(part: Any) -> Any:
+        return tuple(span.indices(size) for span, size in zip(part, shape, strict=True))
+
+    shards = {bounds(shard.index): np.asarray(shard.data) for shard in array.addressable_shards}
+    # Local functions, since a sidecar cannot import this module by name.
+    arguments = shape, array.sharding, lambda part: shards[bounds(part)], array.dtype
+    return jax.make_array_from_callback, arguments

@@ -1,0 +1,46 @@
+"""Limits the host memory that the safe copies of all clients take on each host."""
+
+import math
+from collections import Counter
+
+from byways.proxy.core.cluster.fleet import Fleet
+
+_CROWDED = 4
+"""Copies must leave a host once they take this many times the memory that it has left."""
+
+
+class Budget:
+    """Copies may take half of the memory that everything else leaves, or else `limit` bytes."""
+
+    def __init__(self, fleet: Fleet, limit: int | None) -> None:
+        self._fleet, self._limit = fleet, math.inf if limit is None else limit
+        self.used: Counter[int] = Counter()
+        self._neighbours: dict[int, int] = {}
+        """For each host, how many of the proxy's workers share its machine's memory."""
+
+    def update(self) -> None:
+        """Call this after a slice is placed or lost."""
+        fleet = self._fleet
+        machines = {
+            host: worker.hostname
+            for hosts, slice_ in zip(fleet.topology.hosts_of_slice, fleet.slices, strict=True)
+            if slice_.lease
+            for host, worker in zip(hosts, slice_.lease.workers, strict=True)
+        }
+        counts = Counter(machines.values())
+        self._neighbours = {host: counts[machine] for host, machine in machines.items()}
+
+    def _spare(self, host: int) -> float:
+        spare = self._fleet.host_slots[host].spare
+        return math.inf if spare is None else spare / self._neighbours.get(host, 1)
+
+    def short_host(self, sizes: Counter[int]) -> int | None:
+        """Returns a host that has no room for its share of `sizes`, or None if all have."""
+        for host, size in sizes.items():
+            used = self.used[host]
+            if size and used + size > min(self._limit, (self._spare(host) + used) / 2):
+                return host
+        return None
+
+    def crowded(self) -> set[int]:
+        return {host for host, used in self.used.items() if used > _CROWDED * self._spare(host)}

@@ -1,0 +1,189 @@
+"""Keeps one client's arrays protected: takes snapshots, and trims the history they cover."""
+
+from byways.protocol import snapshots
+from byways.proxy.core.cluster.fleet import State
+from byways.proxy.core.cluster.workers import Workers
+from byways.proxy.core.data.uploads import Uploads
+from byways.proxy.core.dispatch.scheduler import Scheduler
+from byways.proxy.core.ops import ops
+from byways.proxy.core.ops.log import Log
+from byways.proxy.core.ops.ops import DISCARDED, Op, Run
+from byways.proxy.core.recovery.outages import Outages
+from byways.proxy.core.recovery.pace import Pace
+from byways.proxy.core.recovery.recordings import Recordings
+from byways.proxy.core.recovery.sidecars import Sidecars
+from byways.proxy.core.recovery.snapshotter import Snapshotter
+
+_FIRST_RETRY_SECONDS = 1.0
+_RECENT_OPS = 256
+_REUSED_BYTES = 1 << 20
+_BEHIND = "snapshots fell so far behind the program that the head gave up its history"
+
+
+class Protector:
+    def __init__(
+        self,
+        workers: Workers,
+        log: Log,
+        scheduler: Scheduler,
+        uploads: Uploads,
+        recordings: Recordings,
+        snapshotter: Snapshotter,
+        sidecars: Sidecars,
+        outages: Outages,
+    ) -> None:
+        self._workers, self._log, self._uploads, self._outages = workers, log, uploads, outages
+        self.recordings, self.snapshotter, self.sidecars = recordings, snapshotter, sidecars
+        self._storage, self._storage.checksums = scheduler.storage, {}
+        self.pace = Pace(outages.policy.max_replay)
+        self.repairing = self.replaying = False
+        """Whether a repair is under way, and whether it has a plan with steps yet to be issued."""
+        self.uncommitted: dict[int, list[int]] = {}
+        """By op number: the results of impure runs that nothing may read until they are safe."""
+        self._recorded = 0
+        self._retry_after = self._retry_in = _FIRST_RETRY_SECONDS
+        self._may_lack_copies = False
+
+    @property
+    def trouble(self) -> str | None:
+        """Why not everything is protected, or None if it is."""
+        outages, trouble = self._outages, self.snapshotter.trouble or self.sidecars.trouble
+        alone = len(outages.target_slices) < 2 and outages.policy.scratch is None
+        if trouble is None and alone and self.snapshotter.by_handle and not outages.paused:
+            return "there is no second slice, and no --scratch"
+        return trouble
+
+    def note(self, op: Op) -> None:
+        """Count an issued op, and pin its results at once if a replay of the op is unsafe."""
+        self.pace.count(1 + len(op.writes()))
+        kind = type(op)
+        if kind is Run or kind is ops.ColocatedCall or kind is ops.Adopt or kind is ops.Restore:
+            made = {handle: array for handle, array in op.made() if handle != DISCARDED}
+            self.snapshotter.pin(made, urgent=True)
+            if kind is Run:
+                self.uncommitted[op.number] = list(made)
+            elif type(op) is ops.ColocatedCall:
+                self.sidecars.note(op)
+                self.pace.count(0, sum(array.shard_bytes(0) for array in made.values()))
+
+    def reads_uncommitted(self, op: Op) -> bool:
+        settled = self.snapshotter.has_settled
+        for number, results in list(self.uncommitted.items()):
+            if all(map(settled, results)) and self._log.absent.isdisjoint(results):
+                del self.uncommitted[number]
+        reads = set(op.reads())
+        return any(not reads.isdisjoint(results) for results in self.uncommitted.values())
+
+    def tick(self, elapsed: float) -> None:
+        pace, snapshotter = self.pace, self.snapshotter
+        pace.tick(elapsed)
+        pace.count(0, max(0, self.recordings.size - self._recorded))
+        self._recorded = self.recordings.size
+        if not self.repairing and (crowded := self._outages.budget.crowded()):
+            snapshotter.make_room(crowded)
+        self._retry(elapsed)
+        self.snapshot_if_due()
+        if snapshotter.changed or (pace.idle and self._log.history):
+            self.trim()
+
+    def _retry(self, elapsed: float) -> None:
+        """Make missing copies again, with growing pauses, even if the client is idle."""
+        snapshotter = self.snapshotter
+        if not (self._may_lack_copies or snapshotter.trouble):
+            self._retry_after = self._retry_in = _FIRST_RETRY_SECONDS
+            return
+        self._retry_in -= elapsed
+        if self._retry_in <= 0 and not snapshotter.copying(urgent_too=False):
+            self._retry_in = self._retry_after = min(2 * self._retry_after, self.pace.interval)
+            self._may_lack_copies = False
+            snapshotter.add_missing_copies()
+            self.pace.due |= bool(snapshotter.unprotected)
+
+    def lose(self, index: int | None) -> None:
+        self.snapshotter.lose(index)
+        self._may_lack_copies = True
+        if self._outages.needs_scratch:  # A replacement is likely to come sooner.
+            self._retry_in = self._outages.policy.max_replay
+
+    def snapshot_if_due(self) -> None:
+        if self.pace.due:
+            if self.pace.overflowing:
+                self._bound_history()
+            if not self.snapshotter.copying(urgent_too=False):
+                self.snapshot()
+
+    def snapshot(self) -> None:
+        log, snapshotter, workers = self._log, self.snapshotter, self._workers
+        fleet, handles = workers.fleet, self._unpinned()
+        known = {h: array for h, (array, _) in snapshotter.unprotected.items() if h in handles}
+        arrays = known | log.describe(handles - known.keys())
+        recent = (op for op in log.history[-_RECENT_OPS:] if type(op) is Run)
+        donors = {h for op in recent if op.program.signature.donated for h in op.results}
+        pinned = snapshotter.pin(arrays, donors=donors)
+        if not self.repairing:
+            ready = (n for n, each in enumerate(fleet.slices) if each.state is State.READY)
+            self.sidecars.save_objects(sum(1 << index for index in ready))
+        self.pace.restart(max(pinned.values(), default=0))
+        for host, size in pinned.items():  # As much again may arrive from another slice.
+            if size >= _REUSED_BYTES:
+                keep = snapshots.KeepMemory(workers.session, 2 * size, 3 * self.pace.interval)
+                workers.post_later([workers.host_slot(host)], keep)
+        snapshotter.changed = True  # Even with nothing new to copy, old copies may now be spare.
+
+    def _unpinned(self) -> set[int]:
+        return self._log.needed_arrays() - self._log.absent - self.snapshotter.by_handle.keys()
+
+    def hand_over(self, patient: bool) -> bool:
+        """Copy everything off the slices that are leaving. Call this until it is True.
+
+        A loss then costs no replay. If not `patient`, unfinished work is left to be replayed.
+        """
+        snapshotter = self.snapshotter
+        if snapshotter.idle and self._unpinned() - snapshotter.unprotected.keys():
+            self.snapshot()
+        elif snapshotter.idle and not self.repairing:
+            self.sidecars.save_objects(~self._workers.fleet.lost_mask)
+        return snapshotter.idle if patient else not snapshotter.copying()
+
+    def trim(self) -> None:
+        if self.replaying:
+            return
+        log, snapshotter = self._log, self.snapshotter
+        snapshotter.changed = False
+        keep, links = self.sidecars.to_keep()
+        needed = log.needed_arrays()
+        keep.update(n for n, results in self.uncommitted.items() if not needed.isdisjoint(results))
+        used = log.trim(snapshotter.covered(), keep, links)
+        numbers = {op.number for op in log.history}
+        self.uncommitted = {n: results for n, results in self.uncommitted.items() if n in numbers}
+        snapshotter.release(used.union(*self.uncommitted.values()))
+        # A snapshot that was given up must be taken again, though the client may be idle.
+        unpinned = self._unpinned() - snapshotter.unprotected.keys()
+        self.pace.count(bool(unpinned) or self.sidecars.unsaved)
+        queries = self._workers.open_queries()
+        running = {each.subject.number for each in queries if type(each.subject) is Run}
+        self.recordings.keep_only(numbers | running)
+        self._storage.keep_only(numbers)
+        self.sidecars.keep_only(numbers)
+        uploads = (op for op in (*log.history, *log.held.values()) if type(op) is ops.Upload)
+        self._uploads.keep_only({buffer.handle for op in uploads for buffer in op.buffers})
+        entries = sum(1 + len(op.writes()) for op in log.history)
+        self.pace.trimmed(entries, self._uploads.bytes_kept() + self.recordings.size)
+
+    def _bound_history(self) -> None:
+        self.trim()
+        if self.pace.too_long and not self.replaying:
+            log = self._log
+            unfinished = (h for op in log.pending.values() for h in op.reads())
+            handles = (
+                log.needed_arrays().union(unfinished) - log.absent
+            ) - self.snapshotter.covered()
+            self.snapshotter.give_up(log.describe(handles), _BEHIND)
+            if not self.repairing:
+                self.sidecars.give_up(_BEHIND)
+            self.trim()
+
+    def ops_kept(self) -> int:
+        """The ops of the history that a snapshot has yet to cover."""
+        standing = self.sidecars.standing()
+        return sum(op.number not in standing for op in self._log.history)

@@ -1,0 +1,344 @@
+"""What a repair needs in order to give a new sidecar the state that the lost one had.
+
+A colocated object is rebuilt from its state at a snapshot, and from the calls since. A function is
+taken to have no state. A new sidecar checks that by repeating the function's last finished call.
+Either way, each repeated call must return the bytes that it returned the first time.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from byways.base.errors import Failure
+from byways.ifrt import dtypes
+from byways.ifrt.sharding import Sharding
+from byways.protocol import colocated
+from byways.protocol import instructions as ins
+from byways.protocol.colocated import LOAD, POP, PUSH, SAVE, is_method
+from byways.proxy.core.cluster.device_lists import DeviceLists
+from byways.proxy.core.cluster.workers import Workers
+from byways.proxy.core.dispatch.objects import ColocatedObject
+from byways.proxy.core.dispatch.scheduler import Scheduler
+from byways.proxy.core.ops.arrays import Array
+from byways.proxy.core.ops.log import Log
+from byways.proxy.core.ops.ops import ColocatedCall, DropFunction, Free, Function, Op, SaveObject
+from byways.proxy.core.recovery.copies import HOST_MEMORY
+from byways.proxy.core.recovery.snapshotter import Snapshotter
+
+MAX_CHECKED_BYTES = 64 << 20
+"""A function's last call is kept for the check only if it takes no more than this on a device."""
+_REPLAY_STREAM = -1
+_NEVER_REPORTED = -2
+_SNAPSHOTS_BETWEEN_TRIES = 16
+
+
+@dataclass(slots=True, eq=False)
+class _Call:
+    op: ColocatedCall
+    push: int = 0
+    """If this call takes a stashed result out: the number of the call that stashed it."""
+    uid: int = 0
+    """If this call loads a saved state: the object."""
+    ended: bool = False
+    error: Failure | None = None
+    checksums: dict[int, int] = field(default_factory=dict)
+    vouches_for: int = 0
+
+
+@dataclass(slots=True)
+class _Saving:
+    """The progress of saving one object."""
+
+    load: ColocatedCall | None = None
+    """The call that would load the latest state, until that state has its safe copies."""
+    gap: str | None = None
+    """Why the history cannot rebuild the object, or None if it can."""
+    rest: int = 0
+    dirty: bool = True
+    """Whether the object may have changed since its last saved state."""
+
+
+def _bytes_of(function: Function) -> int:
+    return sum(array.shard_bytes(0) for array in (*function.parameters, *function.results))
+
+
+def _base_name(function: Function) -> str:
+    return function.name.removesuffix(PUSH).removesuffix(POP)
+
+
+class Sidecars:
+    def __init__(
+        self,
+        workers: Workers,
+        log: Log,
+        scheduler: Scheduler,
+        snapshotter: Snapshotter,
+        device_lists: DeviceLists,
+        handles: Iterator[int],
+    ) -> None:
+        self._workers, self._log, self._scheduler = workers, log, scheduler
+        self._snapshotter, self._device_lists, self._handles = snapshotter, device_lists, handles
+        self._objects = scheduler.calls.objects
+        self._objects.repaired = True
+        scheduler.calls.terms, scheduler.calls.on_end = self._terms, self._note_end
+        self._calls: dict[int, _Call] = {}
+        """The colocated calls of the history, by op number and in order."""
+        self._pushes: dict[int, int] = {}
+        """By stream: its last call, if that has stashed a result."""
+        self._last: dict[int | str, int] = {}
+        """Each function's last finished call. A first call is filed under the function's name."""
+        self._unchecked: set[int | str] = set()
+        """The keys of `_last` whose function has yet to be checked in a new sidecar."""
+        self._savings: dict[int, _Saving] = defaultdict(_Saving)
+        self.redo: set[int] = set()
+        """The finished calls that the next replay must repeat."""
+
+    @property
+    def trouble(self) -> str | None:
+        gap = next(filter(None, (each.gap for each in self._savings.values())), None)
+        return gap and f"a colocated object is not saved: {gap}"
+
+    @property
+    def unsaved(self) -> bool:
+        """Whether a later snapshot has an object to save."""
+        return any(each.dirty or each.load for each in self._savings.values() if not each.gap)
+
+    # While all is well.
+
+    def note(self, op: ColocatedCall) -> None:
+        """Note a call that was issued, for the first time or again."""
+        self._unchecked.difference_update(k for k, n in self._last.items() if n == op.number)
+        if op.number in self._calls:
+            return
+        function = op.function
+        call = self._calls[op.number] = _Call(op)
+        if (push := self._pushes.pop(op.stream, 0)) and function.name.endswith(POP):
+            call.push = push
+        if function.name.endswith(PUSH):
+            self._pushes[op.stream] = op.number
+        if is_method(function.name):
+            for saving in self._savings.values():
+                # A call on another stream may run before or during the save.
+                load = saving.load
+                if load and load.stream != op.stream and load.number in self._log.pending:
+                    saving.load, saving.dirty = None, True
+        if owner := self._owner(call):
+            self._savings[owner.uid].dirty = True
+        elif _bytes_of(function) <= MAX_CHECKED_BYTES:
+            arguments = dict(zip(op.arguments, function.parameters, strict=True))
+            self._snapshotter.pin(arguments, urgent=True)  # Otherwise their ops would be kept.
+
+    def hear(self, host: int, report: ins.Checksums) -> None:
+        if (call := self._calls.get(report.op)) and not call.uid:
+            if call.ended:
+                call.checksums.setdefault(host, report.values[0])
+            else:
+                call.checksums[host] = report.values[0]
+
+    def _note_end(self, op: ColocatedCall, error: Failure | None) -> None:
+        if (call := self._calls.get(op.number)) is None or call.ended or call.uid:
+            return
+        call.ended, call.error, function = True, error, op.function
+        first = self._calls.get(call.push, call)
+        if owner := self._owner(first):
+            saving = self._savings[owner.uid]
+            saving.dirty |= saving.load is None or saving.load.number < op.number
+        elif error is None and function.results and not function.name.endswith(PUSH):
+            self._last.pop(_base_name(function), None)
+            if max(_bytes_of(function), _bytes_of(first.op.function)) <= MAX_CHECKED_BYTES:
+                self._last[_base_name(function) if call.push else function.number] = op.number
+        if error is not None and self._pushes.get(op.stream) == op.number:
+            del self._pushes[op.stream]
+
+    def _owner(self, call: _Call) -> ColocatedObject | None:
+        objects = self._objects
+        return objects.by_uid.get(call.uid) or objects.by_function.get(call.op.function.number)
+
+    def _terms(self, op: ColocatedCall) -> colocated.Repeatable:
+        call = self._calls.get(op.number) or _Call(op)
+        owner, expected = self._owner(call), None
+        if call.uid and type(op) is not SaveObject:
+            expected = {}
+        elif call.ended:
+            hosts = () if call.error else op.function.device_list.hosts
+            expected = dict.fromkeys(hosts, _NEVER_REPORTED) | call.checksums
+        vouches_for = call.vouches_for or op.function.number
+        return colocated.Repeatable(op.number, owner.uid if owner else 0, expected, vouches_for)
+
+    def save_objects(self, usable: int) -> None:
+        """Pin the state of each object that has changed, if its slices are in the mask `usable`."""
+        for uid, saving in self._savings.items():
+            saving.rest -= 1
+            owner = self._objects.by_uid.get(uid)
+            if owner is None or saving.load or not saving.dirty or saving.rest > 0:
+                continue
+            calls = [
+                call.op
+                for call in self._calls.values()
+                if self._owner(call) in (owner, None) and is_method(call.op.function.name)
+            ]
+            streams = {op.stream for op in calls if op.number in self._log.pending}
+            stashed = any(op.number in self._pushes.values() for op in calls)
+            devices = tuple(d for host, d in owner.devices.items() if host not in owner.lost)
+            if len(streams) > 1 or stashed or not devices:
+                continue
+            if not self._device_lists.of(devices).mask & ~usable:
+                stream = streams.pop() if streams else calls[-1].stream if calls else 0
+                saving.load, saving.dirty = self._save(uid, devices, stream), False
+
+    def _save(self, uid: int, devices: tuple[int, ...], stream: int) -> ColocatedCall:
+        """Pin an object's state. Returns the call that would load it, which joins the history.
+
+        The two calls share a number, so a host that has saved the state never loads it.
+        """
+        device_list, shapes = self._device_lists.of(devices), ((1,),) * len(devices)
+        sharding = Sharding(devices, HOST_MEMORY, None, shapes)
+        state = Array(dtypes.STRING, (len(devices),), sharding, device_list, shapes, None)
+        handle, numbers = next(self._handles), self._workers.numbers
+        loader = Function(next(numbers), LOAD, b"-", device_list, [state], [])
+        self._log.record(load := ColocatedCall(None, loader, stream, [handle], []))
+        self._calls[load.number] = _Call(load, uid=uid)
+        saver = Function(next(numbers), SAVE, b"-", device_list, [], [state])
+        self._scheduler.issue(SaveObject(None, saver, stream, [], [handle], number=load.number))
+        self._snapshotter.pin({handle: state}, urgent=True)
+        self._scheduler.issue(Free(None, device_list, [handle]))
+        self._scheduler.issue(DropFunction(None, saver.number))
+        return load
+
+    def give_up(self, reason: str) -> None:
+        """Stop keeping the calls of objects. Each is unprotected until its state is next saved."""
+        for saving in self._savings.values():
+            if saving.dirty or saving.load:
+                saving.gap = reason
+
+    def _follow_savings(self) -> None:
+        for saving in self._savings.values():
+            if saving.load is None:
+                continue
+            (handle,) = saving.load.arguments
+            snapshot = self._snapshotter.by_handle.get(handle)
+            if snapshot is None:
+                saving.dirty = True
+            elif snapshot.failure is not None:
+                saving.gap, saving.rest = snapshot.failure.message, _SNAPSHOTS_BETWEEN_TRIES
+                saving.dirty = True
+            elif snapshot.safe:
+                self._calls[saving.load.number].ended, saving.gap = True, None
+            else:
+                continue
+            saving.load = None
+
+    def _members(self) -> dict[ColocatedObject, list[_Call]]:
+        """For each object, the calls of the history that rebuild it."""
+        members = defaultdict(list)
+        for call in self._calls.values():
+            never_ran = call.error is not None and not call.checksums
+            if (owner := self._owner(call)) and not never_ran and (call.ended or not call.uid):
+                members[owner].append(call)
+        return members
+
+    def to_keep(self) -> tuple[set[int], dict[int, list[int]]]:
+        """Returns the ops that the history must keep, and the earlier ops that each op needs."""
+        self._follow_savings()
+        live = self._objects.live
+        self._last = {key: n for key, n in self._last.items() if type(key) is str or key in live}
+        keep = {*self._last.values(), *self._pushes.values(), *self.redo}
+        keep.update(each.load.number for each in self._savings.values() if each.load)
+        links = self._links_to_pushes()
+        alive = {owner for number, owner in self._objects.by_function.items() if number in live}
+        for owner, calls in self._members().items():
+            if self._savings[owner.uid].gap is None and not owner.lost:
+                for earlier, call in itertools.pairwise(calls):
+                    if not call.uid:
+                        links[call.op.number].append(earlier.op.number)
+                if owner in alive:
+                    keep.add(calls[-1].op.number)
+        return keep, links
+
+    def _links_to_pushes(self) -> dict[int, list[int]]:
+        return defaultdict(list, {n: [call.push] for n, call in self._calls.items() if call.push})
+
+    def standing(self) -> set[int]:
+        """The ops that stay in the history however many snapshots are taken."""
+        last = set(self._last.values())
+        loads = {number for number, call in self._calls.items() if call.uid and call.ended}
+        return last | {self._calls[number].push for number in last} | loads
+
+    def keep_only(self, ops: set[int]) -> None:
+        gone = [self._calls.pop(number).op for number in list(self._calls) if number not in ops]
+        uids = self._objects.keep_only({call.op.function.number for call in self._calls.values()})
+        for uid in uids:
+            self._savings.pop(uid, None)
+        if gone or uids:
+            workers = self._workers
+            forget = colocated.ForgetCalls(workers.session, [op.number for op in gone], uids)
+            workers.post_later([each for each in workers.fleet.host_slots if each.wire], forget)
+
+    # After a loss.
+
+    def lose(self, index: int) -> None:
+        def was_there(call: _Call) -> bool:
+            return bool(call.op.function.device_list.mask >> index & 1)
+
+        self._follow_savings()
+        for saving in self._savings.values():  # The new sidecar will not have made that save.
+            if saving.load is not None:
+                saving.load, saving.dirty = None, True
+        hosts, members = self._workers.fleet.topology.hosts_of_slice[index], self._members()
+        for owner in self._objects.by_uid.values():
+            if owner.devices.keys().isdisjoint(hosts):
+                continue
+            if gap := self._savings[owner.uid].gap or next(iter(owner.lost.values()), None):
+                self._objects.lose(owner, hosts, f"its slice was lost, and it was not saved: {gap}")
+            else:
+                self.redo.update(call.op.number for call in members[owner] if call.ended)
+        self.redo.update(n for n in self._pushes.values() if was_there(self._calls[n]))
+        self._unchecked.update(k for k, n in self._last.items() if was_there(self._calls[n]))
+
+    def check_before(self, op: ColocatedCall) -> int:
+        """Returns the number of the call that a new sidecar must repeat before `op`, or 0."""
+        function = op.function
+        if self._unchecked and not function.name.endswith(POP):
+            for key in (function.number, _base_name(function)):
+                if key in self._unchecked and 0 < self._last.get(key, 0) < op.number:
+                    self._calls[self._last[key]].vouches_for = function.number
+                    return self._last[key]
+        return 0
+
+    def links(self) -> dict[int, list[int]]:
+        links = self._links_to_pushes()
+        for number, call in self._calls.items():
+            if not call.ended and (check := self.check_before(call.op)):
+                links[number].append(check)
+        return links
+
+    def obstacle(self, op: ColocatedCall) -> Failure | None:
+        call = self._calls[op.number]
+        return None if call.checksums else call.error
+
+    def fail(self, op: Op, error: Failure) -> None:
+        """Note a call that a replay cannot make."""
+        if (call := self._calls.get(op.number)) is None:
+            return
+        if op.number in self.redo and (owner := self._owner(call)):
+            reason = f"its slice was lost, and its calls cannot be repeated: {error.message}"
+            self._objects.lose(owner, list(owner.devices), reason)
+        self.redo.discard(op.number)
+        self._unchecked.difference_update(k for k, n in self._last.items() if n == op.number)
+        self._note_end(call.op, error)
+
+    def prepare(self, steps: Iterable[Op]) -> list[Op]:
+        """Put a replay's finished calls in one stream, and drop the functions that it revives."""
+        prepared: list[Op] = []
+        revived: dict[int, None] = {}
+        for op in steps:
+            if type(op) is ColocatedCall:
+                if op.function.number not in self._objects.live:
+                    revived[op.function.number] = None
+                if self._calls[op.number].ended:
+                    op = replace(op, stream=_REPLAY_STREAM)
+            prepared.append(op)
+        return [*prepared, *(DropFunction(None, number) for number in revived)]

@@ -1,0 +1,101 @@
+"""Reads arrays from their safe copies while their own slice is awaited.
+
+A wait needs no worker. A fetch, or a copy to a slice that is there, reads a temporary array that
+another host makes from the snapshot. The aliases and packs that a client makes in order to fetch
+are only entered in the history, for the replay to make if they are still needed then.
+"""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from byways.ifrt.sharding import Sharding
+from byways.proxy.core.cluster.device_lists import DeviceList, DeviceLists
+from byways.proxy.core.cluster.fleet import Fleet, State
+from byways.proxy.core.dispatch.scheduler import Scheduler
+from byways.proxy.core.ops.arrays import Array, Part
+from byways.proxy.core.ops.log import Log
+from byways.proxy.core.ops.ops import Alias, Await, Fetch, Free, Load, Move, Op, Pack
+from byways.proxy.core.recovery.copies import HOST_MEMORY
+from byways.proxy.core.recovery.snapshotter import Snapshotter
+
+
+class StandIns:
+    def __init__(
+        self,
+        fleet: Fleet,
+        log: Log,
+        scheduler: Scheduler,
+        snapshotter: Snapshotter,
+        device_lists: DeviceLists,
+        handles: Iterator[int],
+    ) -> None:
+        self._fleet, self._log, self._scheduler = fleet, log, scheduler
+        self._snapshotter, self._device_lists, self._handles = snapshotter, device_lists, handles
+        self.deferred: dict[int, Alias | Pack] = {}
+        self._temporaries: list[Part] = []
+
+    def issue(self, op: Op) -> bool:
+        """Issue an op that reads absent arrays, if their safe copies can serve it."""
+        log = self._log
+        absent = log.absent.intersection(op.reads())
+        ready = [n for n, each in enumerate(self._fleet.slices) if each.state is State.READY]
+        away = ~sum(1 << index for index in ready)
+        awaited = any(device_list.mask & away for device_list in op.device_lists())
+        if not (awaited and all(map(self._can_read, absent))):
+            return False
+        if type(op) is Await:
+            rest = {d: [h for h in each if h not in absent] for d, each in op.handles.items()}
+            return self._scheduler.issue(replace(op, handles={d: h for d, h in rest.items() if h}))
+        if (type(op) is Alias or type(op) is Pack) and absent == set(op.reads()):
+            self.deferred[op.handle] = op
+            log.absent.add(op.handle)
+            return True
+        if type(op) is Fetch and ready:
+            devices = self._fleet.topology.devices_of_slice[ready[0]]
+            places = self._places_of(op.handle)
+            shard = places.hosts[op.device_list.host_of[0]][op.position]
+            part = self._load(op.handle, shard, devices[shard % len(devices)].id)
+            op = replace(op, handle=part.handle, device_list=part.array.device_list, position=0)
+        elif type(op) is Move and not op.array.device_list.mask & away:
+            pairs = zip(op.shards, op.array.device_list.devices, strict=True)
+            op = replace(op, shards=[[self._source(p, to) for p in parts] for parts, to in pairs])
+        else:
+            return False
+        self._scheduler.issue(op)
+        while self._temporaries:
+            part = self._temporaries.pop()
+            self._scheduler.issue(Free(None, part.array.device_list, [part.handle]))
+        return True
+
+    def _can_read(self, handle: int) -> bool:
+        if op := self.deferred.get(handle):
+            return all(map(self._can_read, op.reads()))
+        return self._snapshotter.can_load(handle)
+
+    def _array(self, handle: int) -> Array:
+        return (self.deferred.get(handle) or self._snapshotter.by_handle[handle]).array
+
+    def _places_of(self, handle: int) -> DeviceList:
+        return self._array(handle).device_list
+
+    def _source(self, part: Part, device: int) -> Part:
+        if part.handle not in self._log.absent:
+            return part
+        return self._load(part.handle, part.shard, device)._replace(box=part.box, into=part.into)
+
+    def _load(self, handle: int, shard: int, device: int) -> Part:
+        """Make a temporary array of one shard, in the host memory beside `device`."""
+        deferred, whole = self.deferred.get(handle), self._array(handle)
+        if type(deferred) is Alias:
+            return self._load(deferred.part.handle, deferred.part.shard, device)
+        shape, places = whole.shard_shapes[shard], self._device_lists.of((device,))
+        array = Array(whole.dtype, shape, Sharding((device,), HOST_MEMORY), places, (shape,), None)
+        self._temporaries.append(part := Part(next(self._handles), array, 0))
+        if type(deferred) is Pack:
+            sources = [self._load(h, deferred.shards[shard], device) for h in deferred.sources]
+            handles = [source.handle for source in sources]
+            self._scheduler.issue(Pack(None, part.handle, array, places, handles, [0]))
+        else:
+            self._snapshotter.load(Load(None, part.handle, array), handle, [shard])
+        return part
