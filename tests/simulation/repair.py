@@ -54,13 +54,17 @@ class RepairingWorld(World):
         if "--repair-timeout" in message or message.endswith(LOST_FOR_GOOD):
             assert not self.patient, "a repair did not wait"
             self.seen["given up"] += 1
+        elif "TMPDIR" in message:
+            assert self.disk.written > self.disk.capacity, "an upload was lost on a sound disk"
         elif "is not tried again" in message:
             assert self.doubled >= 2, "a program was blamed without three tries"
             self.seen["blamed"] += 1
         else:
             both = "its only copy was on" in message or "would not give the same" in message
             assert both, f"a client heard of a loss: {message}"
-            assert self.doubled and len(self.topology.shapes) > 1, "one loss took both copies"
+            assert self.doubled and len(self.topology.shapes) > 1, (
+                f"one loss took both copies: {message}"
+            )
             self.seen["both copies"] += 1
 
     def _tick(self):

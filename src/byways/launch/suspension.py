@@ -17,7 +17,7 @@ def save(ask: Ask, wanted: Callable[[], bool] = lambda: True) -> None:
     while repair["state"] == "suspending" and wanted():
         time.sleep(pause)
         pause = min(1.5 * pause, _LONGEST_PAUSE)
-        repair = ask("/status", None)["repair"]
+        repair = ask("/repair", None)["repair"]
     if repair["state"] != "suspended":
         resume_proxy(ask)
         raise BywaysError(repair["refusal"] or "it was resumed before everything was saved")

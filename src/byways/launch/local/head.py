@@ -29,6 +29,7 @@ from byways.transport.secret import TOKEN_VARIABLE, load_secret
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
+_ASK_SECONDS = 1.0
 # When the cluster ends first, the command gets this long to see the error and say so.
 COMMAND_GRACE_SECONDS = 3.0
 
@@ -85,6 +86,7 @@ class Head:
         self.workload, self.token = folder.workload(), folder.read("token")
         self.stopped = threading.Event()
         self._reason, self._suspended = "", False
+        self._awaited, self._next_ask = "", 0.0
         for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(signum, lambda *_: self.stopped.set())
 
@@ -130,11 +132,24 @@ class Head:
         if ready and (text := self.folder.read(RESIZE)):
             self._resize(service, text)
         reason = service.check(ready)
+        if ready and self.workload.repairs:
+            reason = "; ".join(filter(None, (self._awaited_slices(service), reason)))
         if reason != self._reason:
             self._reason = reason
             self.folder.update(reason=reason)
             logger.info("%s", reason or "no slice is waiting")
         return True
+
+    def _awaited_slices(self, service: Service) -> str:
+        """Says which slices a repair waits for. The proxy is asked about once a second."""
+        if time.monotonic() >= self._next_ask:
+            self._next_ask, self._awaited = time.monotonic() + _ASK_SECONDS, ""
+            with contextlib.suppress(BywaysError):
+                repair = self._asker(service)("/repair", None)["repair"]
+                if repair and repair["state"] == "running" and repair["waiting"]:
+                    slices = ", ".join(str(outage["slice"]) for outage in repair["waiting"])
+                    self._awaited = f"its clients wait for a replacement of slice {slices}"
+        return self._awaited
 
     def _resize(self, service: Service, text: str) -> None:
         size = self.folder.size()

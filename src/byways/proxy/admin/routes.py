@@ -56,6 +56,10 @@ class Admin:
         match request.method, request.path:
             case "GET", "/status":
                 return Response.json(await self._describe(access, request, live=False))
+            case "GET", "/repair":
+                return Response.json(
+                    {"repair": describe_repair(self._proxy, self._placement.history)}
+                )
             case "GET", "/status/live":
                 status = await self._describe(access, request, live=True)
                 return Response.json(status | {"bounds": BOUNDS})

@@ -140,6 +140,12 @@ class Uploads:
     def bytes_kept(self) -> int:
         return sum(each.received for each in self._uploads.values() if each.kept is not None)
 
+    def problem_with_kept(self) -> str | None:
+        """Why bytes that were kept for a replay are gone, if any are."""
+        kept = (segment for each in self._uploads.values() for segment in each.kept or ())
+        error = next((segment.error for segment in kept if segment.error), None)
+        return error and f"the proxy cannot keep an upload on disk ({error}): make room in TMPDIR"
+
     def _drop_kept(self, upload: Upload) -> None:
         kept, upload.kept = upload.kept or [], None
         for segment in kept:

@@ -48,6 +48,7 @@ class Protector:
     def trouble(self) -> str | None:
         """Why not everything is protected, or None if it is."""
         outages, trouble = self._outages, self.snapshotter.trouble or self.sidecars.trouble
+        trouble = trouble or self._uploads.problem_with_kept()
         alone = len(outages.target_slices) < 2 and outages.policy.scratch is None
         if trouble is None and alone and self.snapshotter.by_handle and not outages.paused:
             return "there is no second slice, and no --scratch"
@@ -82,6 +83,7 @@ class Protector:
         if not self.repairing and (crowded := self._outages.budget.crowded()):
             snapshotter.make_room(crowded)
         self._retry(elapsed)
+        pace.due |= self._uploads.problem_with_kept() is not None
         self.snapshot_if_due()
         if snapshotter.changed or (pace.idle and self._log.history):
             self.trim()

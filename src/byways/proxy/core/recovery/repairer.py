@@ -335,7 +335,11 @@ class Repairer:
         for results in self.protector.uncommitted.values():
             if not log.absent.isdisjoint(results):  # The results of one run must stay together.
                 snapshotter.drop(results)
-        loadable = {h: s.array for h, s in snapshotter.by_handle.items() if snapshotter.can_load(h)}
+        loadable = {
+            handle: each.array
+            for handle, each in snapshotter.by_handle.items()
+            if snapshotter.can_load(handle) and not fleet.loss_at(each.array.device_list)
+        }
         have_run = log.known_to_have_run() if self._interrupted else set()
         sources = Sources(
             loadable,
@@ -368,6 +372,9 @@ class Repairer:
             return self._sidecars.obstacle(op)
         if type(op) is not Run:
             return _CHANGING_HANDS if type(op) is ops.Adopt else None
+        for snapshot in map(self._snapshotter.by_handle.get, op.results):
+            if snapshot is not None and snapshot.failure is not None:
+                return snapshot.failure
         if self._interrupted and op.number <= self._interrupted[0] and op.number not in have_run:
             return self._interrupted[1]
         signature = op.program.signature
