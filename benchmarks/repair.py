@@ -1,9 +1,9 @@
-"""What `--repair` costs while all is well, and what a kill costs with it.
+"""What repair costs while all is well, and what a kill costs with it.
 
-    python benchmarks/repair.py [demo] [large] [kill] [useful]
+    python benchmarks/repair.py [spmd] [demo] [trees] [large] [kill] [useful]
 
-For the first two, a cluster with the flag and one without take turns of a few seconds. The one
-that waits is stopped altogether, so that its snapshots fall in its own time.
+For the first four, a cluster with repair and one without take turns. For `large`, the one that
+waits is stopped altogether, so that its snapshots fall in its own time.
 """
 
 import contextlib
@@ -13,12 +13,15 @@ import signal
 import statistics
 import sys
 import time
+from collections import Counter
+from pathlib import Path
 
 import harness
 import report
 from byways.base import process
 
-LARGE_BYTES = 1 << 30
+ROUNDS = 4
+LARGE_BYTES, LARGE_SECONDS, LARGE_TURN = 1 << 30, 300, 20
 KILLS, KILL_EVERY, MINUTES = 9, 60, 3
 
 
@@ -89,30 +92,58 @@ class Side:
         for pid in (*self.cluster.pids.values(), self._client.pid):
             os.kill(pid, number)
 
+    def peak_memory(self):
+        workers = [pid for name, pid in self.cluster.pids.items() if name.startswith("worker")]
+        files = (Path(f"/proc/{pid}/status").read_text() for pid in workers)
+        return max(int(text.split("VmHWM:")[1].split()[0]) << 10 for text in files)
+
     def kill(self):
         os.kill(self.cluster.status()["workers"][-1]["pid"], signal.SIGKILL)
 
 
-def overhead(work, hosts, steps, turns, rounds):
-    """Sums, since a median would miss the snapshots. The sides change clusters each round."""
-    ratios, seconds = [], 0.0
-    for number in range(rounds):
-        with contextlib.ExitStack() as stack:
-            order, sides = (True, False)[:: (-1) ** number], {}
-            for repair in order:
-                sides[repair] = Side(stack, work, hosts, repair=repair, worker_timeout=600)
+def suite(hosts, devices, *workloads, env=None):
+    """Yields the speed of each workload. It compares sums, since a median would miss snapshots."""
+    spent = {True: Counter(), False: Counter()}
+    for number in range(ROUNDS):
+        order = (True, False)[:: (-1) ** number]
+        options = {"devices": devices, "env": env}
+        sides = [harness.on_byways(2, hosts, *workloads, repair=on, **options) for on in order]
+        for repair, result in zip(order, harness.in_turns(*sides), strict=True):
+            timed = {name: times for name, times in result.items() if isinstance(times, list)}
+            spent[repair].update({name: statistics.mean(times) for name, times in timed.items()})
+    for name, seconds in spent[True].items():
+        yield f"`{name}`{', plugin' * bool(env)}", f"{spent[False][name] / seconds:.2f}x", "0.97x"
+
+
+def spmd():
+    decode = f"decode:{harness.run_script('workloads.py', 'calibrate')['seconds']}"
+    return suite(1, 1, decode, "decode_argmax", "op_by_op", "fused", "train_step")
+
+
+def trees():
+    yield from suite(1, 2, "trees", env=harness.PLUGIN)
+    yield from suite(1, 2, "trees")
+
+
+def large_state():
+    with contextlib.ExitStack() as stack:
+        sides, spent, steps = {}, {True: 0.0, False: 0.0}, 0
+        for repair in spent:
+            sides[repair] = Side(stack, large, 1, repair=repair, worker_timeout=600)
+            sides[repair].signal(signal.SIGSTOP)
+        while spent[False] < LARGE_SECONDS:
+            for repair in list(spent)[:: (-1) ** (steps // LARGE_TURN)]:
+                sides[repair].signal(signal.SIGCONT)
+                spent[repair] += sides[repair].run(LARGE_TURN)
                 sides[repair].signal(signal.SIGSTOP)
-            spent = dict.fromkeys(order, 0.0)
-            for turn in range(turns):
-                for repair in order[:: (-1) ** turn]:
-                    sides[repair].signal(signal.SIGCONT)
-                    spent[repair] += sides[repair].run(steps)
-                    sides[repair].signal(signal.SIGSTOP)
-                harness.progress.turn()
-        ratios.append(spent[True] / spent[False])
-        seconds += spent[False] / (rounds * turns * steps)
-    each = ", ".join(f"{ratio - 1:+.1%}" for ratio in ratios)
-    return f"{statistics.mean(ratios) - 1:+.1%} ({each}), on steps of {report.duration(seconds)}"
+            steps += LARGE_TURN
+            harness.progress.turn()
+        peaks = {repair: side.peak_memory() for repair, side in sides.items()}
+    step = report.duration(spent[False] / steps)
+    title = f"1 GiB of state, steps of {step}, for {LARGE_SECONDS / 60:g} minutes"
+    yield title, f"{spent[True] / spent[False] - 1:+.1%}", "+5%"
+    more = (peaks[True] - peaks[False]) / (LARGE_BYTES / 2)
+    yield "What that adds to a worker's peak memory", f"{more:.1f}x its arrays", "2x"
 
 
 def kill():
@@ -133,10 +164,8 @@ def kill():
             replays.append(int(repairs[number].split()[-3]) * step)
             beyond.append(waited - replays[-1])
             harness.progress.turn()
-    return (
-        f"the replay and {statistics.median(beyond):.2f} s (at most {max(beyond):.2f} s), "
-        f"with replays of up to {max(replays):.1f} s"
-    )
+    measured = f"the replay and {statistics.median(beyond):.2f} s (at most {max(beyond):.2f} s)"
+    yield "From a kill to the next new step, with a spare", measured, "the replay and 1 s"
 
 
 def useful():
@@ -154,20 +183,22 @@ def useful():
                 side.kill()
         elapsed = time.perf_counter() - began
         assert side.cluster.status()["repair"]["repairs"] == MINUTES
-    return f"{batches * statistics.mean(calm) / elapsed:.1%}"
+    share = batches * statistics.mean(calm) / elapsed
+    yield f"Useful time with a kill every {KILL_EVERY} s", f"{share:.1%}", "98%"
 
 
-ROWS = {
-    "demo": ("The demo's steps, against no --repair", "+3%", lambda: overhead(demo, 2, 30, 8, 4)),
-    "large": ("The same with 1 GiB of state", "+5%", lambda: overhead(large, 1, 4, 12, 2)),
-    "kill": ("From a kill to the next new step, with a spare", "the replay and 1 s", kill),
-    "useful": (f"Useful time with a kill every {KILL_EVERY} s", "90%", useful),
+SUITES = {
+    "spmd": spmd,
+    "demo": lambda: suite(2, 1, "demo_step"),
+    "trees": trees,
+    "large": large_state,
+    "kill": kill,
+    "useful": useful,
 }
 
 if __name__ == "__main__":
-    lines = [("Work", "Measured", "Target")]
-    for name in sys.argv[1:] or ROWS:
-        title, target, measure = ROWS[name]
-        harness.progress.begin(title)
-        lines.append((title, measure(), target))
+    lines = [("Work", "Against no repair", "Target")]
+    for name in sys.argv[1:] or SUITES:
+        harness.progress.begin(name)
+        lines += SUITES[name]()
     print(report.table(*lines))

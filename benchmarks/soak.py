@@ -1,7 +1,6 @@
-"""Training through random faults, checked against a run without any.
+"""The elastic example through random faults, checked against a run without any.
 
-    python benchmarks/soak.py --faults 100            # the elastic example
-    python benchmarks/soak.py --faults 300 --repair   # the demo, which knows nothing of faults
+    python benchmarks/soak.py --faults 100
 
 Fails on a hang, a wrong value, a lost slice that no fault touched, or a process that grows.
 """
@@ -32,7 +31,6 @@ import byways
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 import resets
-import train_transformer
 from elastic_training import Trainer
 
 HANG_SECONDS = 120
@@ -222,52 +220,26 @@ class Soak:
         print(f"largest relative difference in a loss: {self.worst:.1e}")
 
 
-class RepairSoak(Soak):
-    """A step here is a line of the demo's, which tells of every fifth."""
-
-    # Two slices may hold both copies of an array.
-    faults = {f: n for f, n in FAULTS.items() if f.endswith(("a worker", "a slice"))}  # noqa: RUF012
-    tolerance = 0
-
-    def whole(self, victims):
-        repair = self.cluster.status()["repair"]
-        return super().whole(victims) and not (repair["under_way"] or repair["waiting"])
-
-    def hear(self, line, **_):
-        if line.startswith("step"):
-            _, step, _, loss, *_ = line.split()
-            self.report(step, float(loss), self.options.slices)
-
-    def run(self):
-        train_transformer.print, sys.argv[1:] = self.hear, ["--layers=1", "--width=32"]
-        threading.Thread(target=self.run_injector, daemon=True).start()
-        while not self.finished:
-            train_transformer.main()
-        # Between two runs of the demo, a loss may leave nothing to repair.
-        repairs, losses = self.cluster.status()["repair"]["repairs"], sum(self.losses())
-        print(f"\n{losses} slices were lost, and {repairs} needed a repair")
-        assert losses >= self.options.faults and repairs >= 0.9 * losses
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for name, default in {"faults": 100, "slices": 3, "hosts": 2, "devices": 1, "seed": 0}.items():
+def parse(description, kind, **defaults):
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    numbers = {"faults": 100, "slices": 3, "hosts": 2, "devices": 1, "seed": 0} | defaults
+    for name, default in numbers.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--worker-timeout", type=float, default=4)
     parser.add_argument("--only", default="", help="only the faults with this word in their names")
     parser.add_argument("--platform", default="cpu")
-    parser.add_argument("--repair", action="store_true")
     options = parser.parse_args()
-    kind = RepairSoak if options.repair else Soak
     if not any(options.only in fault for fault in kind.faults):
         parser.error(f"--only takes a part of one of these: {', '.join(kind.faults)}")
     if not resets.possible():
         parser.error("resetting links takes pidfd_getfd, which this system refuses")
     if options.slices < 2 or options.faults < 1:
         parser.error("it takes at least 2 slices and 1 fault")
-    logging.getLogger(manager.__name__).setLevel(logging.CRITICAL)
+    return options
+
+
+def run(kind, options, **settings):
     shape = options.slices, options.hosts, options.devices
-    settings = {"repair": True} if options.repair else {"elastic_slices": options.slices - 1}
     settings |= {"platform": options.platform, "worker_timeout": options.worker_timeout}
     with byways.Cluster(*shape, **settings, log_level="error") as cluster:
         soak = kind(cluster, options)
@@ -276,4 +248,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    logging.getLogger(manager.__name__).setLevel(logging.CRITICAL)
+    given = parse(__doc__, Soak)
+    run(Soak, given, elastic_slices=given.slices - 1)

@@ -28,7 +28,30 @@ def wait_until_safe(cluster):
         repair = cluster.status()["repair"]
         return not (repair["under_way"] or repair["orders"] or repair["copying"])
 
-    wait_until(is_safe, "a cut")
+    wait_until(is_safe, "a snapshot")
+
+
+def wait_for_trouble(cluster):
+    return wait_until(lambda: cluster.status()["repair"]["trouble"], "the status to warn")
+
+
+def strike_together(cluster, *indices):
+    """Kills a worker of each slice at one instant. Returns once the proxy knows of all."""
+    before, victims = losses(cluster), [worker_pid(cluster, index) for index in indices]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for victim in victims:
+            os.kill(victim, number)
+    wait_until(lambda: losses(cluster) == before + len(indices), "every loss")
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
 
 
 def replayed(cluster):

@@ -9,7 +9,7 @@ import pytest
 
 from namespaces import Network, inside, needs_namespaces
 from roles import Roles
-from support import ROOT, wait_until, wait_until_busy
+from support import ROOT, client_command, wait_until, wait_until_busy
 
 pytestmark = needs_namespaces
 
@@ -67,3 +67,37 @@ def test_partitions(network, processes, kind, moments):
     losses = proxy.process.output.count("placed -> unplaced")
     assert losses == (len(moments.split()) if kind == "cut_off" else 0)
     assert [worker.poll() for worker in workers] == [None, None]
+
+
+@pytest.mark.slow
+def test_a_head_that_is_cut_off_loses_nothing_and_one_that_is_gone_is_left(network, processes):
+    head = inside(network.head)
+    roles = Roles(processes, network.head_ip, head)
+    manager = roles.manager("--worker-timeout=2")
+    workers = [
+        roles.worker(n, "--grace-period=2", prefix=inside(host))
+        for n, host in enumerate(network.hosts)
+    ]
+    proxy = roles.proxy("--slices=2", "--no-repair")
+    script = """
+        arrays = jax.block_until_ready([jax.device_put(np.arange(2), d) + 1 for d in jax.devices()])
+        print("made")
+        input()
+        print("values", [(array * 2).tolist() for array in arrays])
+    """
+    client = processes.start(*head, *client_command(script), env=proxy.env)
+    client.wait_for("made")
+    for host in 0, 1:
+        network.cut_off(host)
+    client.proceed()
+    for worker in workers:  # Each has timed out on the manager, and is dialing it again.
+        worker.wait_for("waiting for the resource manager")
+    assert "values" not in client.output
+    network.heal()
+    assert "values [[2, 4], [2, 4]]" in client.finish()
+    assert "placed -> unplaced" not in proxy.process.output
+
+    proxy.process.kill()
+    manager.kill()
+    for worker in workers:
+        assert "no resource manager answered" in worker.finish(status=1)

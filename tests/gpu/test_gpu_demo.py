@@ -17,7 +17,7 @@ DEMO = [sys.executable, ROOT / "examples" / "train_transformer.py"]
 def test_the_demo_outlives_a_kill_and_has_the_losses_of_cpu_workers(start_cluster, processes):
     if len(list_gpus(os.environ)) < 4:
         pytest.skip("needs 4 GPUs")
-    cluster = start_cluster(2, 2, 1, platform="cuda", repair=True, activate=False)
+    cluster = start_cluster(2, 2, 1, platform="cuda", activate=False)
     victim = worker_pid(cluster, 1, host=1)
     # By default, GPUs from the A100 on multiply float32 matrices with 10 bits of mantissa.
     env = cluster.env | {"JAX_DEFAULT_MATMUL_PRECISION": "highest"}

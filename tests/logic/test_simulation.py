@@ -5,7 +5,6 @@ BYWAYS_SCHEDULES is the number of seeds in each slow batch.
 
 import logging
 import os
-import re
 from collections import Counter
 
 import pytest
@@ -24,7 +23,7 @@ FAULTS = (
     *("bulk Chunk", "bulk Read", "bulk send", "congestion", "spilled", "full disk"),
     *("held back", "held order", "Halted", "several in flight", "no descriptors", "reset"),
     *("gathered answer", "early failure", "spread chunk", "instructions for some members"),
-    *("chain", "stalled head"),
+    *("chain", "stalled head", "head cut off"),
 )
 REPAIRS = (
     *("repaired", "loss during a cut", "loss during a repair", "handed over", "suspended"),
@@ -32,7 +31,7 @@ REPAIRS = (
 )
 FEATURES = (
     *("interrupt", Code.CANCELLED, "callback", "colocated call", "saved", "restored"),
-    *("published", "looked up", "detached", "stalled head"),
+    *("published", "looked up", "detached", "stalled head", "method call"),
 )
 FOUND_AT = {
     "gangs_form_while_others_still_retire": 23,
@@ -45,14 +44,6 @@ FOUND_AT = {
     "an_interrupt_cancels_every_client": 24,
 }
 """The first seed that finds each planted bug which takes long to find. The search starts there."""
-OPEN_FAULTS = {
-    "a client heard of a loss: an array was deleted or lost just as it changed hands": 214,
-    "one loss took both copies": 205,
-    "no dismissal": 307,
-    "a suspension did not end": 345,
-    "a client heard of a loss: an upload was begun again": 1129,
-}
-"""The checks that still fail where repair meets the other features, each with a seed."""
 
 
 @pytest.fixture(autouse=True)
@@ -62,14 +53,13 @@ def simulated(monkeypatch):
     monkeypatch.setattr(logging.getLogger("byways"), "level", logging.ERROR)
 
 
-def run(simulation, client_kind, seeds, expected, open_faults=()):
+def run(simulation, client_kind, seeds, expected):
     seen = Counter()
     for seed in seeds:
         try:
             seen += simulation.simulate(seed, client_kind)
         except Exception as error:
-            if not any(re.match(fault, str(error)) for fault in open_faults):
-                raise AssertionError(f"with seed {seed}") from error
+            raise AssertionError(f"with seed {seed}") from error
     assert not [kind for kind in expected if not seen[kind]], "the schedules never came to these"
 
 
@@ -90,13 +80,7 @@ def test_values_outlive_faults_under_repair(seeds):
 
 @SEEDS
 def test_every_feature_with_faults_under_repair(seeds):
-    run(repair, FeatureClient, seeds, (*FEATURES, "repaired"), OPEN_FAULTS)
-
-
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="an open fault of repair")
-@pytest.mark.parametrize("seed", OPEN_FAULTS.values())
-def test_where_repair_meets_other_features(seed):
-    repair.simulate(seed, FeatureClient)
+    run(repair, FeatureClient, seeds, (*FEATURES, "repaired", "object saved", "object loaded"))
 
 
 def test_a_seed_repeats_its_schedule():

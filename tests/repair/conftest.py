@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 
 import byways
@@ -7,11 +9,16 @@ from support import bytes_in_use, wait_until
 
 
 @pytest.fixture(scope="module")
-def repairing(no_process_is_left_behind):
-    """2 slices x 2 hosts, whose workers the tests strike again and again."""
-    settings = {"repair": True, "max_replay": 2, "worker_timeout": 4, "activate": False}
-    with byways.Cluster(slices=2, hosts=2, **settings) as cluster:
-        yield cluster
+def start_shared(no_process_is_left_behind):
+    """Starts a cluster for a module, whose workers its tests strike again and again."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(byways.Cluster(activate=False, **options))
+
+
+@pytest.fixture(scope="module")
+def repairing(start_shared):
+    """2 slices x 2 hosts. No flag asks for repair."""
+    return start_shared(slices=2, hosts=2, max_replay=2, worker_timeout=4)
 
 
 @pytest.fixture

@@ -1,14 +1,11 @@
 """What cannot be rebuilt fails by name, and leaves the rest as it was."""
 
-import os
-import signal
-
 import jax
 import numpy as np
 import pytest
 
 import byways
-from striking import losses, strike, wait_until_safe
+from striking import strike, strike_together, wait_until_safe
 from support import (
     endless,
     error_of,
@@ -30,11 +27,7 @@ def test_one_slice_with_no_scratch_is_refused():
 def test_an_array_with_both_copies_gone_fails_with_the_reason(cluster):
     x = jax.device_put(np.arange(4.0), sharded(jax.devices(), "x")) + 1
     wait_until_safe(cluster)
-    before, victims = losses(cluster), [worker_pid(cluster, index) for index in (0, 1)]
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for victim in victims:
-            os.kill(victim, number)
-    wait_until(lambda: losses(cluster) == before + 2, "both losses")
+    strike_together(cluster, 0, 1)
     message = error_of(x * 2)
     assert "DATA_LOSS" in message and "float32[4] array cannot be rebuilt" in message
     assert jax.device_put(np.arange(4.0), sharded(jax.devices(), "x")).sum() == 6

@@ -3,9 +3,11 @@
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import Save
 from byways.proxy.core.recovery.recordings import Recordings
+from byways.proxy.core.recovery.sidecars import Sidecars
 from byways.proxy.core.session.session import Session
 from byways.worker.services.callbacks import PendingCallbacks
 from byways.worker.sidecar.calls import Sidecar
+from byways.worker.sidecar.repeats import Attempt, Repeats
 from simulation.bugs import nothing, wrap
 
 
@@ -38,9 +40,24 @@ def a_finished_save_stays_pending(patch):
     return "a save was repeated"
 
 
+def a_survivor_makes_a_call_again(patch):
+    patch.setattr(Repeats, "attempt_at", lambda *_: Attempt())
+    return "a colocated call was repeated|a value is wrong|heard of a loss"
+
+
+def a_lost_object_is_constructed_afresh(patch):
+    patch.setattr(Sidecars, "lose", nothing)
+    return "a value is wrong"
+
+
 WITHOUT_REPAIR = (
     an_interrupt_cancels_every_client,
     a_callbacks_answer_is_dropped,
     a_colocated_call_is_never_concluded,
 )
-UNDER_REPAIR = a_replay_calls_back_again, a_finished_save_stays_pending
+UNDER_REPAIR = (
+    a_replay_calls_back_again,
+    a_finished_save_stays_pending,
+    a_survivor_makes_a_call_again,
+    a_lost_object_is_constructed_afresh,
+)

@@ -5,9 +5,10 @@ from collections import defaultdict
 
 from byways.base.topology import SliceShape
 from byways.protocol import instructions as ins
+from byways.protocol.snapshots import unwrap
 from byways.proxy.core.cluster.fleet import State
 from byways.proxy.core.leases import LENIENCE, Lost
-from byways.proxy.core.recovery import pace
+from byways.proxy.core.recovery import copies, pace
 from byways.proxy.core.recovery.outages import RepairPolicy, Suspension
 from byways.worker.storage import snapshots
 from simulation.client import Client
@@ -15,6 +16,8 @@ from simulation.schedule import check_nothing_is_left
 from simulation.world import TIMEOUT, World
 
 FILES = defaultdict(dict)
+UNPROTECTED = "cannot be redone", "would not give the same"
+"""The errors of work that had no safe copy, of which the status must have warned."""
 LOST_FOR_GOOD = "object is lost: its slice was lost [PlacementDataLoss]"
 
 
@@ -27,6 +30,8 @@ def install(monkeypatch):
     monkeypatch.setattr(snapshots, "open_store", Store)
     monkeypatch.setattr(pace, "MIN_SECONDS", 1.0)
     monkeypatch.setattr(pace, "MAX_ENTRIES", 12)
+    monkeypatch.setattr(pace, "OVERFLOW_ENTRIES", 120)
+    monkeypatch.setattr(copies, "SMALL_BYTES", 4)
 
 
 def _erase(folder, keys):
@@ -39,21 +44,35 @@ class RepairingWorld(World):
         FILES.clear()
         self.scratch = "/scratch" if slices == 1 or rng.random() < 0.3 else None
         self.patient = rng.random() < 0.85
-        policy = RepairPolicy(1e9 if self.patient else 2.0, 30.0, 1e9, self.scratch, _erase)
+        self.memory = rng.choice([None] * 9 + [40_000])
+        times = 1e9 if self.patient else 2.0, 30.0, 1e9
+        policy = RepairPolicy(*times, self.scratch, _erase, self.memory, read=self._read)
         super().__init__(rng, shape, slices, rng.randint(0, 1), slices, fanout, policy)
         self.proxy.outages.on_repair = lambda *_: self.seen.update(["repaired"])
-        self.calm = False
+        self.saw_trouble = self.calm = False
         """Whether every slice has been there, with nothing left to do, since the last loss."""
         self.reckless = rng.random() < 0.4
         self.doubled = 0
         """How many losses came before the copies had been made good."""
         self.lenient = True  # A replay keeps no count with the work from before its loss.
 
+    def _read(self, folder, keys, then):
+        def read():
+            self.seen["read on the head"] += 1
+            then(b"".join(unwrap(FILES[folder][key]) for key in keys))
+
+        self.post((folder, "read"), None, read)
+
     def check_loss(self, array, message):
         super().check_loss(array, message)  # No worse than without repair.
         if "--repair-timeout" in message or message.endswith(LOST_FOR_GOOD):
             assert not self.patient, "a repair did not wait"
             self.seen["given up"] += 1
+        elif "copies do not fit" in message or "fell so far behind" in message:
+            assert self.memory or "fit" not in message, "copies did not fit with no limit"
+            self.seen["unprotected"] += 1
+        elif self.saw_trouble and any(words in message for words in UNPROTECTED):
+            self.seen["unprotected"] += 1
         elif "TMPDIR" in message:
             assert self.disk.written > self.disk.capacity, "an upload was lost on a sound disk"
         elif "is not tried again" in message:
@@ -66,6 +85,14 @@ class RepairingWorld(World):
                 f"one loss took both copies: {message}"
             )
             self.seen["both copies"] += 1
+
+    def _collect(self):
+        super()._collect()
+        for session in self.proxy.sessions.values():
+            reasons = session.repairer.protector.snapshotter.unprotected.values()
+            self.saw_trouble |= any("only copy" not in reason for _, reason in reasons)
+        most = max(self.proxy.outages.budget.used.values(), default=0)
+        assert most <= (self.memory or most), "a host holds more copies than its budget"
 
     def _tick(self):
         before = self.proxy.fleet.lost_mask
@@ -164,7 +191,7 @@ def _run(world, rng, client_kind):
     world.heal()
     clients = [client_kind(world) for _ in range(rng.randint(1, 2))]
     events = [*[world.strike] * 4, *[world.start_worker, world.pass_time] * 2]
-    events += [world.reset_link, world.stall_head]
+    events += [world.reset_link, world.stall_head, world.cut_head_off]
     for _ in range(30):
         chance = rng.random()
         if chance < 0.25:

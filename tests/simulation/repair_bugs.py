@@ -1,13 +1,11 @@
 """Bugs to plant in repair. Each returns the words of the check that must catch it."""
 
-import types
-
 from byways.proxy.core.data.downloads import Downloads
-from byways.proxy.core.ops import ops
-from byways.proxy.core.recovery import repairer
+from byways.proxy.core.ops.log import Log
 from byways.proxy.core.recovery.copies import Holders
 from byways.proxy.core.recovery.outages import Outages
 from byways.proxy.core.recovery.snapshotter import Snapshotter
+from simulation.bugs import wrap
 
 
 def no_second_copy(monkeypatch):
@@ -16,18 +14,12 @@ def no_second_copy(monkeypatch):
 
 
 def another_arrays_copy_is_loaded(monkeypatch):
-    real = Snapshotter.load
+    def load(real, self, op, handle, shards):
+        own = self.by_handle[handle].array
+        alike = (h for h, each in self.by_handle.items() if each.array is own and h != handle)
+        real(self, op, next(filter(self.can_load, alike), handle), shards)
 
-    def load(self, order):
-        own = self.by_handle[order.handle]
-        alike = (
-            k for k in self.by_handle.values() if k.array is own.array and k.safe and k is not own
-        )
-        self.by_handle[order.handle] = next(alike, own)
-        real(self, order)
-        self.by_handle[order.handle] = own
-
-    monkeypatch.setattr(Snapshotter, "load", load)
+    wrap(monkeypatch, Snapshotter, "load", load)
     return "a value is wrong|an error"
 
 
@@ -46,9 +38,13 @@ def a_write_that_ends_late_stays(monkeypatch):
     return "the scratch location holds files"
 
 
-def a_fetch_that_was_given_up_keeps_its_shard(monkeypatch):
-    monkeypatch.setattr(repairer, "ops", types.SimpleNamespace(**vars(ops) | {"Fetch": None}))
-    return "a worker holds what was deleted"
+def healthy_arrays_are_rebuilt_too(monkeypatch):
+    def materialize(real, self, *arguments):
+        self.absent |= self.needed_arrays()
+        return real(self, *arguments)
+
+    wrap(monkeypatch, Log, "materialize", materialize)
+    return "slices that it never touched"
 
 
 ALL = (
@@ -57,4 +53,5 @@ ALL = (
     a_fetch_is_not_taken_up_again,
     old_copies_are_kept,
     a_write_that_ends_late_stays,
+    healthy_arrays_are_rebuilt_too,
 )

@@ -27,7 +27,12 @@ def _run(world, rng, slices, client_kind):
         world.settle()
     clients = [client_kind(world) for _ in range(rng.randint(1, 2))]
     faults = [world.kill, world.freeze, world.thaw, world.restart_manager, world.reset_link]
-    events = [*faults, world.stall_head, *[world.start_worker, world.pass_time] * 3]
+    events = [
+        *faults,
+        world.stall_head,
+        world.cut_head_off,
+        *[world.start_worker, world.pass_time] * 3,
+    ]
     for _ in range(30):
         chance = rng.random()
         if chance < 0.2:

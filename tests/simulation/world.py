@@ -294,6 +294,21 @@ class World:
         self.seen["stalled head"] += 1
         self._tick()
 
+    def cut_head_off(self):
+        """No worker is heard for longer than every timeout. None may be given up for that."""
+        self.pass_time()
+        workers = list(self.workers.values())
+        serving = [worker for worker in workers if worker.active_lease]
+        if len(serving) < 2 or any(worker.frozen for worker in workers):
+            return
+        for worker in workers:
+            worker.frozen = True
+        for _ in range(int(TIMEOUT + placement.LENIENCE) + 2):
+            self.pass_time()
+        self.thaw()
+        self.pass_time()
+        self.seen["head cut off"] += 1
+
     def pass_time(self):
         """A second, in which every message that can be delivered is."""
         self._beat()

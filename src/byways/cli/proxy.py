@@ -22,8 +22,8 @@ from byways.protocol.hardware import CPU, TPU, read_platform
 from byways.protocol.membership import DEFAULT_CLIENT_TIMEOUT
 from byways.proxy.core.control.policy import Policy
 from byways.proxy.core.recovery.outages import RepairPolicy
+from byways.proxy.io import scratch
 from byways.proxy.io.access import Access, read_monitor_token
-from byways.proxy.io.erasing import erase
 from byways.proxy.server import ProxyConfig, serve
 from byways.transport.secret import check_exposure, load_secret
 from byways.transport.sockets import inherit_or_listen
@@ -78,7 +78,9 @@ def run(options: argparse.Namespace) -> int:
         times = spec.repair_timeout, spec.max_replay, spec.preemption_grace
         budget = None if spec.repair_memory is None else parse_size(spec.repair_memory)
         patient = spec.repair is not None
-        repair = RepairPolicy(*times, compiler.scratch, erase, budget, patient, spec.restarted)
+        repair = RepairPolicy(
+            *times, compiler.scratch, scratch.erase, budget, patient, spec.restarted, scratch.read
+        )
     config = ProxyConfig(
         topology,
         Policy(

@@ -1,7 +1,5 @@
-"""The snapshot store. Each file in the scratch location is a header and one row-major shard."""
+"""Writes a snapshot's shards to the scratch location, and reads them back."""
 
-import struct
-import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,31 +9,22 @@ from byways.base.errors import Failure
 from byways.base.stores import failure_of, open_store
 from byways.platforms import Shard
 from byways.protocol.instructions import Done
-from byways.protocol.snapshots import KeepMemory, ReadSnapshot, WriteSnapshot
+from byways.protocol.snapshots import (
+    TIMEOUT_SECONDS,
+    KeepMemory,
+    ReadSnapshot,
+    WriteSnapshot,
+    unreadable,
+    unwrap,
+    wrap,
+)
 from byways.worker.buffers import shards
 from byways.worker.buffers.blocks import Block
 from byways.worker.host import Host
 from byways.worker.thread_pools import ThreadPools
 from byways.worker.transfer.inbox import Inbox
 
-VERSION = 1
-_MAGIC = b"BYWAYCUT"
-_HEADER = struct.Struct("<8sIIQ40x")
-"""The magic, the version, and the shard's CRC-32 and length, padded to keep the shard aligned."""
 _THREADS = 4
-_TIMEOUT_SECONDS = 600.0
-
-
-def _unwrap(data: bytes | None) -> Shard:
-    if data is None:
-        raise ValueError("it is missing")
-    magic, version, checksum, size = _HEADER.unpack_from(data.ljust(_HEADER.size))
-    if magic == _MAGIC and version != VERSION:
-        raise ValueError(f"it has version {version}, and this worker reads {VERSION}")
-    memory = np.frombuffer(data, np.uint8)[_HEADER.size :]
-    if magic != _MAGIC or size != memory.size or checksum != zlib.crc32(memory.data):
-        raise ValueError("it is damaged")
-    return memory
 
 
 class SnapshotStore:
@@ -60,11 +49,10 @@ class SnapshotStore:
     def _write(self, instruction: WriteSnapshot, blocks: list[Block]) -> None:
         failure = None
         try:
-            store = open_store(instruction.folder, _TIMEOUT_SECONDS)
+            store = open_store(instruction.folder, TIMEOUT_SECONDS)
             for piece, block in zip(instruction.pieces, blocks, strict=True):
                 data = shards.flat_bytes(block.host_view(piece.position)).data
-                header = _HEADER.pack(_MAGIC, VERSION, zlib.crc32(data), len(data))
-                store.write(piece.key, header + data)
+                store.write(piece.key, wrap(data))
         except Exception as error:
             failure = failure_of(
                 error, f"{self._host.name} could not write to {instruction.folder}"
@@ -75,10 +63,7 @@ class SnapshotStore:
         folder, key = instruction.folder, instruction.key
         outcome: Shard | Failure
         try:
-            outcome = _unwrap(open_store(folder, _TIMEOUT_SECONDS).read(key))
+            outcome = np.frombuffer(unwrap(open_store(folder, TIMEOUT_SECONDS).read(key)), np.uint8)
         except Exception as error:
-            outcome = Failure.data_loss(
-                f"an array cannot be rebuilt: {self._host.name} could not read {folder}/{key} "
-                f"({error}). Every host must see the same --scratch. Restore a checkpoint"
-            )
+            outcome = unreadable(self._host.name, f"{folder}/{key}", error)
         self._inbox.settle(instruction.transfer, outcome)

@@ -83,6 +83,9 @@ class Downloads:
     def busy(self) -> bool:
         return bool(self._buffers)
 
+    def bytes_held(self) -> int:
+        return sum(len(buffer) for buffer in self._buffers.values() if isinstance(buffer, bytes))
+
     def expect(self, handle: int, reply_to: ReplyTo) -> None:
         """Tell the client early, if there is room, of a buffer that a worker is being asked for."""
         room = len(self._promised) < _MAX_PROMISED and len(self._told) < self.max_told
@@ -135,7 +138,8 @@ class Downloads:
         if isinstance(buffer, Failure):
             return stream.finish(buffer)
         if isinstance(buffer, bytes):
-            _send(stream, buffer)
+            for start in range(0, len(buffer) or 1, _CHUNK_BYTES):
+                _send(stream, buffer[start : start + _CHUNK_BYTES])
             return stream.finish()
         if buffer is None or buffer.stream is not None or buffer.asked:
             raise refusal(f"this client has no unread host buffer with handle {handle}")

@@ -15,6 +15,9 @@ from byways.proxy.core.cluster.device_lists import DeviceLists
 from byways.proxy.core.ops.arrays import Array, Part
 
 HOST_MEMORY = "unpinned_host"
+SMALL_BYTES = 1 << 20
+"""A piece up to this size goes to three slices. With replicated weights, a program's batches and
+its loader's state then outlive the loss of any two slices at once."""
 
 
 @dataclass(slots=True, eq=False)
@@ -98,11 +101,12 @@ class Holders:
         return near or parts[device % len(parts)]
 
     def shortfall(self, target_slices: Sequence[int]) -> list[dict[int, int]]:
-        """Plan copies that put each piece on two of these slices. Each maps device to piece."""
+        """Plan copies that put each piece on enough of these slices. Each maps device to piece."""
         topology, mask = self._topology, sum(1 << index for index in target_slices)
         copies: list[dict[int, int]] = []
         for piece, slices in self._slices.items():
-            lacking = min(2, len(target_slices)) - (slices & mask).bit_count()
+            wanted = 3 if self._snapshot.array.shard_bytes(piece) <= SMALL_BYTES else 2
+            lacking = min(wanted, len(target_slices)) - (slices & mask).bit_count()
             if lacking <= 0:
                 continue
             own = topology.all_devices[self._snapshot.array.device_list.devices[piece]]

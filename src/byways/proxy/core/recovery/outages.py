@@ -4,6 +4,7 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from byways.base.errors import Failure
 from byways.proxy.core.cluster.fleet import Fleet, HostSlot, Outage, State
 from byways.proxy.core.ops.ops import Adopt
 from byways.proxy.core.recovery.budget import Budget
@@ -27,6 +28,8 @@ class RepairPolicy:
     """Whether clients wait for a lost slice even if no replacement is known to be coming."""
     restarts: bool = False
     """Whether a launcher starts lost slices again."""
+    read: Callable[[str, list[str], Callable[[bytes | Failure], None]], None] | None = None
+    """Reads and joins shards from a scratch folder on the head, in the background."""
 
 
 class Suspension(enum.StrEnum):

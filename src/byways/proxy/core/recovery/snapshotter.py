@@ -102,11 +102,9 @@ class Snapshotter:
 
     def failure_of(self, handle: int) -> Failure:
         """The error of an array that is lost, and can be neither loaded nor made again."""
-        if snapshot := self.by_handle.get(handle):
-            if failure := snapshot.failure or self._workers.fleet.loss_at(
-                snapshot.array.device_list
-            ):
-                return failure
+        snapshot, loss_at = self.by_handle.get(handle), self._workers.fleet.loss_at
+        if snapshot and (failure := snapshot.failure or loss_at(snapshot.array.device_list)):
+            return failure
         array, reason = self.unprotected[handle]
         name = f"a {array.dtype.name}{list(array.shape)} array"
         return Failure.data_loss(f"{name} cannot be rebuilt: {reason}. Restore a checkpoint")

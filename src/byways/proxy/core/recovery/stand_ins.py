@@ -1,23 +1,29 @@
 """Reads arrays from their safe copies while their own slice is awaited.
 
 A wait needs no worker. A fetch, or a copy to a slice that is there, reads a temporary array that
-another host makes from the snapshot. The aliases and packs that a client makes in order to fetch
-are only entered in the history, for the replay to make if they are still needed then.
+another host makes from the snapshot. With no slice at all, the head reads the scratch location. The
+aliases and packs that a client makes in order to fetch are only entered in the history, for the
+replay to make if they are still needed then.
 """
 
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from byways.base.errors import Failure
 from byways.ifrt.sharding import Sharding
-from byways.proxy.core.cluster.device_lists import DeviceList, DeviceLists
+from byways.proxy.core.cluster.device_lists import DeviceLists
 from byways.proxy.core.cluster.fleet import Fleet, State
+from byways.proxy.core.data.downloads import Downloads
 from byways.proxy.core.dispatch.scheduler import Scheduler
 from byways.proxy.core.ops.arrays import Array, Part
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import Alias, Await, Fetch, Free, Load, Move, Op, Pack
 from byways.proxy.core.recovery.copies import HOST_MEMORY
+from byways.proxy.core.recovery.outages import RepairPolicy
 from byways.proxy.core.recovery.snapshotter import Snapshotter
+
+_MAX_HELD_BYTES = 256 << 20
 
 
 class StandIns:
@@ -29,7 +35,10 @@ class StandIns:
         snapshotter: Snapshotter,
         device_lists: DeviceLists,
         handles: Iterator[int],
+        downloads: Downloads,
+        policy: RepairPolicy,
     ) -> None:
+        self._downloads, self._read, self._reading = downloads, policy.read, False
         self._fleet, self._log, self._scheduler = fleet, log, scheduler
         self._snapshotter, self._device_lists, self._handles = snapshotter, device_lists, handles
         self.deferred: dict[int, Alias | Pack] = {}
@@ -51,10 +60,11 @@ class StandIns:
             self.deferred[op.handle] = op
             log.absent.add(op.handle)
             return True
-        if type(op) is Fetch and ready:
+        if type(op) is Fetch:
+            shard = self._array(op.handle).device_list.hosts[op.device_list.host_of[0]][op.position]
+            if not ready:
+                return self._read_on_the_head(op, shard)
             devices = self._fleet.topology.devices_of_slice[ready[0]]
-            places = self._places_of(op.handle)
-            shard = places.hosts[op.device_list.host_of[0]][op.position]
             part = self._load(op.handle, shard, devices[shard % len(devices)].id)
             op = replace(op, handle=part.handle, device_list=part.array.device_list, position=0)
         elif type(op) is Move and not op.array.device_list.mask & away:
@@ -76,8 +86,30 @@ class StandIns:
     def _array(self, handle: int) -> Array:
         return (self.deferred.get(handle) or self._snapshotter.by_handle[handle]).array
 
-    def _places_of(self, handle: int) -> DeviceList:
-        return self._array(handle).device_list
+    def _read_on_the_head(self, op: Fetch, shard: int) -> bool:
+        busy = self._reading or self._downloads.bytes_held() > _MAX_HELD_BYTES
+        if busy or self._read is None or op.strides is not None:
+            return False
+
+        def offer(outcome: bytes | Failure) -> None:
+            self._reading = False
+            if op.number in self._log.pending:  # Otherwise the session has ended.
+                self._log.finish(op)
+                self._downloads.offer(op.buffer, op.waiter, outcome)
+
+        self._reading = True
+        self._log.begin(op)
+        self._read(self._snapshotter.folder, self._files(op.handle, shard), offer)
+        return True
+
+    def _files(self, handle: int, shard: int) -> list[str]:
+        deferred = self.deferred.get(handle)
+        if type(deferred) is Alias:
+            return self._files(deferred.part.handle, deferred.part.shard)
+        if type(deferred) is Pack:
+            return [key for h in deferred.sources for key in self._files(h, deferred.shards[shard])]
+        snapshot = self._snapshotter.by_handle[handle]
+        return [snapshot.key(snapshot.pieces[shard])]
 
     def _source(self, part: Part, device: int) -> Part:
         if part.handle not in self._log.absent:
