@@ -46,13 +46,13 @@ def no_process_is_left_behind(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def lasting_cluster(no_process_is_left_behind):
-    with byways.Cluster(slices=2, hosts=2, devices=2, activate=False) as cluster:
+    with byways.Cluster(slices=2, hosts=2, devices=2, repair=False, activate=False) as cluster:
         yield cluster
 
 
 @pytest.fixture(scope="module")
 def shared_cluster(lasting_cluster):
-    """2 slices x 2 hosts x 2 devices, for tests that break nothing."""
+    """2 slices x 2 hosts x 2 devices, for tests that break nothing, and may count its bytes."""
     lasting_cluster.status()  # If an earlier test broke it, JAX would take minutes to give up.
     yield lasting_cluster
     gc.collect()  # Files run in any order, and some count these bytes.

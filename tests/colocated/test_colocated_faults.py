@@ -23,7 +23,7 @@ from jax.experimental.colocated_python import (
 
 import byways
 from byways.client.environment import pointed_at
-from support import PRELUDE, running, sharded, states, wait_until
+from support import PRELUDE, assert_ordinary, error_of, running, sharded, states, wait_until
 
 pytest.importorskip("cloudpickle")
 
@@ -89,7 +89,9 @@ def test_a_crash_costs_that_call_only(fragile, devices):
     with pytest.raises(JaxRuntimeError, match=r"ABORTED.*slice 1 host 0.*killed by SIGSEGV"):
         np.asarray(crashed.addressable_data(0))
     assert (earlier.tolist(), queued.tolist()) == ([2, 2], [4, 4])
-    assert counter.tick(x).tolist() == [3, 1], "only the crashed sidecar's object starts afresh"
+    assert_ordinary(message := error_of(counter.tick(x)))
+    assert "slice 1 host 0: its colocated object is lost, since its sidecar process" in message
+    assert make_counter().tick(x).tolist() == [1, 1]
     assert fragile.pids == workers and states(fragile) == ["ready", "ready"]
 
 
@@ -102,7 +104,8 @@ def test_a_death_between_calls_is_reported_once(devices):
     wait_until(lambda: not guard.is_running(), "the worker to notice")
     with pytest.raises(JaxRuntimeError, match=r"a colocated call failed.*killed by SIGUSR1"):
         counter.tick(x).item()
-    assert counter.tick(x).item() == 1
+    assert "object is lost" in error_of(counter.tick(x))
+    assert make_counter().tick(x).item() == 1
 
 
 @pytest.mark.cpu_workers("--device-memory does not count the CPU devices beside accelerators")
@@ -147,7 +150,9 @@ def test_a_slice_is_lost_during_a_call_and_replaced(fragile, devices, tmp_path):
     (tmp_path / "calm").touch()
     wait_until(lambda: states(fragile) == ["ready", "ready"], "the replacement")
     assert function(zeros(devices)).tolist() == [7, 7]
-    assert counter.tick(zeros(devices)).tolist() == [4, 1], "the survivor keeps its object"
+    assert counter.tick(zeros(devices[:1])).tolist() == [4], "the survivor keeps its object"
+    message = error_of(counter.tick(zeros(devices)))
+    assert "DATA_LOSS" in message and "object is lost, since its slice was lost" in message
 
 
 @pytest.mark.slow

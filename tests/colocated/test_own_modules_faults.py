@@ -162,13 +162,15 @@ def test_a_new_sidecar_gets_the_modules_as_they_were_last_loaded(shared_cluster,
     scaling = project.load("scaling", text.format(3))
     with pointed_at(shared_cluster.env | PLUGIN):
         x, function = ones(jax.devices()[:1]), remote(lambda v: scaling.scale(v))
-        local, adder = scaling.Adder(), colocated_python_class(scaling.Adder)()
+        adder = colocated_python_class(scaling.Adder)()
         assert (function(x).item(), adder.add(x).item()) == (3, 6)
         project.load("scaling", text.format(40))
         assert function(x).item() == 40
         project.write("scaling.py", text.format(-1))
         assert "exited with status 7" in error_of(remote(lambda v: os._exit(7))(x))
-        assert (function(x).item(), adder.add(x).item()) == (40, local.add(1))
+        assert function(x).item() == 40
+        assert "object is lost" in error_of(adder.add(x))
+        assert colocated_python_class(scaling.Adder)().add(x).item() == 80
 
 
 @pytest.mark.slow

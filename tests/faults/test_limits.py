@@ -158,7 +158,7 @@ def test_an_upload_to_an_unplaced_slice_costs_other_clients_nothing(
     roles.manager()
     roles.worker(0)
     monkeypatch.setenv("TMPDIR", str(folder))
-    proxy = roles.proxy("--slices=2")
+    proxy = roles.proxy("--slices=2", "--no-repair")
     proxy.wait_for_states("ready", "waiting")
     if room is not None:
         psutil.Process(proxy.process.pid).rlimit(resource.RLIMIT_FSIZE, (room, room))

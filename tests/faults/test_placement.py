@@ -202,14 +202,15 @@ def test_past_the_limit_the_next_client_of_a_headless_cluster_waits(roles):
 
 
 @pytest.mark.slow
-def test_past_the_limit_a_batch_run_ends(processes):
+@pytest.mark.parametrize("flag", ["--no-repair", "--max-slice-restarts=0"])
+def test_past_the_limit_a_batch_run_ends(processes, flag):
     script = """
         import subprocess
         jax.devices()
         subprocess.run([sys.executable, "-m", "byways", "chaos", "kill", "--slice=1"])
         input()
     """
-    output = processes.byways("run", "--slices=2", "--", *client_command(script)).finish(1)
+    output = processes.byways("run", "--slices=2", flag, "--", *client_command(script)).finish(1)
     assert re.search(r"the run cannot go on: slice 1 was lost .* --elastic-slices is 0", output)
 
 

@@ -59,7 +59,7 @@ def test_a_plain_loop_outlives_a_preemption_and_a_suspension(site, processes, tm
 @pytest.mark.slow
 def test_a_workload_that_cannot_be_saved_runs_on(site, processes, tmp_path):
     site.job("submit", "--name=plain", "--headless")
-    assert "--repair and --scratch" in site.job("suspend", "plain", status=1).stderr
+    assert "with --scratch, and with repair" in site.job("suspend", "plain", status=1).stderr
     (scratch := tmp_path / "scratch").mkdir()
     (scratch / "cuts").write_text("in the way")
     site.job("submit", "--name=a", "--repair", f"--scratch={scratch}", "--", *scenarios.COUNTING)

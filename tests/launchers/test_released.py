@@ -84,6 +84,6 @@ def test_a_stored_workload_is_listed_and_gives_its_roles_the_same_commands(cli):
     assert [" ".join(cluster.arguments(role, "m:1")) for role in ROLES] == [
         "resource-manager --slices=1 --worker-timeout=20.0",
         "proxy --resource-manager=m:1 --slices=1 --topology=cpu:1x2 --elastic-slices=0 "
-        "--min-slices=1 --scratch=/tmp/released/cache --batch --max-clients 2",
+        "--min-slices=1 --scratch=/tmp/released/cache --batch --restarted --max-clients 2",
         "worker --resource-manager=m:1 --topology=cpu:1x2",
     ]

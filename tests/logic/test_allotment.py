@@ -59,6 +59,8 @@ class Tenant:
     def place(self, lease, wires, forwarders):
         self.placed[lease.virtual] = lease
 
+    outages = None
+
     def lose(self, index, reason):
         assert "no longer listens" in reason or "restarted" in reason
         del self.placed[index]

@@ -15,7 +15,7 @@ from support import ROOT
 @pytest.fixture(scope="module")
 def own_cluster(no_process_is_left_behind):
     """2 slices x 2 hosts x 2 devices. A callback that fails can leave XLA's threads waiting."""
-    with byways.Cluster(slices=2, hosts=2, devices=2, activate=False) as cluster:
+    with byways.Cluster(slices=2, hosts=2, devices=2, repair=False, activate=False) as cluster:
         yield cluster
 
 

@@ -199,16 +199,7 @@ def test_a_program_that_outlasts_its_lost_peer_is_stopped(start_cluster):
     assert [slice_["losses"] for slice_ in cluster.status()["slices"]] == [0, 1]
 
 
-@pytest.mark.parametrize(
-    "moment",
-    [
-        "after the next snapshot",
-        pytest.param(
-            "before the host has stopped",
-            marks=[pytest.mark.slow, pytest.mark.xfail(strict=True, reason="an open fault")],
-        ),
-    ],
-)
+@pytest.mark.parametrize("moment", ["after the next snapshot", slow("before the host has stopped")])
 def test_a_replay_does_not_start_an_interrupted_program_again(start_cluster, moment):
     cluster = start_cluster(slices=2, hosts=2, repair=True)
     devices = jax.devices()[:2]

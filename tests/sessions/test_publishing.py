@@ -39,7 +39,7 @@ def as_client(cluster):
 
 @pytest.fixture(scope="module")
 def own_cluster(no_process_is_left_behind):
-    with byways.Cluster(slices=2, hosts=2, devices=2, activate=False) as cluster:
+    with byways.Cluster(slices=2, hosts=2, devices=2, repair=False, activate=False) as cluster:
         yield cluster
 
 

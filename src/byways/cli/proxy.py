@@ -75,11 +75,17 @@ def run(options: argparse.Namespace) -> int:
     check_exposure(spec.listen, token, spec.allow_anyone, spec.require_tls)
     compiler, repair = compilation.settings(spec), None
     if spec.repairs:
-        times = spec.repair_timeout, spec.max_replay, spec.preemption_grace
-        budget = None if spec.repair_memory is None else parse_size(spec.repair_memory)
-        patient = spec.repair is not None
         repair = RepairPolicy(
-            *times, compiler.scratch, scratch.erase, budget, patient, spec.restarted, scratch.read
+            spec.repair_timeout,
+            spec.max_replay,
+            spec.preemption_grace,
+            compiler.scratch,
+            scratch.erase,
+            memory=None if spec.repair_memory is None else parse_size(spec.repair_memory),
+            patient=spec.repair is not None,
+            restarts=spec.restarted,
+            joined=spec.platform == TPU and not spec.elastic,
+            read=scratch.read,
         )
     config = ProxyConfig(
         topology,

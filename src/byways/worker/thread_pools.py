@@ -25,7 +25,7 @@ class ThreadPools:
 
     def __init__(self, host: Host, session: int) -> None:
         self._host, self._session = host, session
-        self.where, self.on_accelerator = host.name, host.platform.own_memory
+        self.where = host.name
         self._threads = Threads(self.fail)
         self._pools: list[Pool] = []
         self._copiers = self.pool("copy", _COPIERS)

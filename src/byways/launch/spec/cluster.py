@@ -295,7 +295,8 @@ class ClusterSpec:
         """Whether lost slices are repaired. By default they are, unless the program is elastic."""
         if self.repair is not None:
             return self.repair
-        return not self.elastic and (self.slices > 1 or self.scratch is not None)
+        apart = self.slices > 1 and self.platform != TPU  # Joined TPU slices are lost together.
+        return not self.elastic and (apart or self.scratch is not None)
 
     def arguments(self, role: str, manager: Address | str | None = None) -> list[str]:
         """The arguments of `byways` that start `role`. A worker also needs `--slice`, `--host`."""

@@ -60,8 +60,10 @@ def tag_callbacks(source: Source) -> Source:
 def _is_called_by_each_device(call: ir.Operation) -> bool:
     attributes = {name: str(call.attributes[name]) for name in call.attributes}
     returns = any(isinstance(result.type, ir.RankedTensorType) for result in call.results)
-    on_one = any("maximal" in text for text in attributes.values())
-    return bool(_CALLBACK.search(attributes["call_target_name"])) and returns and not on_one
+    # That is how JAX marks a callback inside `shard_map`, for Shardy and for GSPMD.
+    sharding = attributes.get("sdy.sharding") or attributes.get("mhlo.sharding", "")
+    per_device = "@empty_mesh" in sharding or "{manual}" in sharding
+    return bool(_CALLBACK.search(attributes["call_target_name"])) and returns and per_device
 
 
 def _tag(call: ir.Operation) -> None:

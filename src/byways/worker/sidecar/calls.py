@@ -29,6 +29,8 @@ from byways.worker.transfer.reading import host_copy
 
 logger = logging.getLogger(__name__)
 
+_CRASHED = "its sidecar process ended"
+
 
 class _Function(NamedTuple):
     definition: DefineFunction
@@ -333,7 +335,8 @@ class Sidecar:
         if isinstance(outcome, CallFailure):
             reason = outcome.reason.encode(errors="backslashreplace").decode()
             text = f"{context}: {reason}"
-            lost = outcome.code is Code.DATA_LOSS
+            # Only lost devices may give DATA_LOSS, which elastic clients try again.
+            lost = outcome.code is Code.DATA_LOSS and _CRASHED not in reason
             return Failure.data_loss(text) if lost else Failure.of(outcome.code, text)
         buffers = (np.frombuffer(buffer, np.uint8) for buffer in outcome)
         call.values = [
@@ -358,7 +361,7 @@ class Sidecar:
                 return None
             if self._child is None or self._child.spent:
                 for uid in self._child.objects.values() if self._child else ():
-                    self._repeats.lost_objects.setdefault(uid, "its sidecar process ended")
+                    self._repeats.lost_objects.setdefault(uid, _CRASHED)
                 python, name = self._host.sidecar_python, self._host.name
                 place = definition.host, definition.devices, definition.first_id
                 self._child = Child(python, name, *place)

@@ -68,7 +68,7 @@ class Assembly:
 
         With a view instead, XLA would copy the result at its donation, into memory that is new.
         """
-        if not isinstance(taken, Failure) and not self._thread_pools.on_accelerator:
+        if not isinstance(taken, Failure):
             try:
                 taken = [shards.copy(taken[0])]
             except MemoryError as error:

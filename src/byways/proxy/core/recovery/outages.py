@@ -28,6 +28,8 @@ class RepairPolicy:
     """Whether clients wait for a lost slice even if no replacement is known to be coming."""
     restarts: bool = False
     """Whether a launcher starts lost slices again."""
+    joined: bool = False
+    """Whether all slices share one TPU runtime, and so are lost together."""
     read: Callable[[str, list[str], Callable[[bytes | Failure], None]], None] | None = None
     """Reads and joins shards from a scratch folder on the head, in the background."""
 
@@ -69,6 +71,8 @@ class Outages:
         """Whether copies go to scratch for lack of two slices. Under preemption, one is enough."""
         if self.policy.scratch is None:
             return False
+        if self.policy.joined:
+            return True
         enough = 1 if self.leaving else 2
         return len(self.target_slices) < enough
 

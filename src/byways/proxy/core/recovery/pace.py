@@ -31,6 +31,7 @@ class Pace:
     def __init__(self, max_replay: float) -> None:
         self._longest = max_replay * _SHARE_OF_THE_LIMIT
         self._work: dict[DeviceList, float] = defaultdict(float)
+        self._entries = self._earlier = 0
         self.restart(0)
         self.trimmed(0, 0)
 
@@ -48,12 +49,14 @@ class Pace:
         """Start the next interval. The snapshot just begun copies at most `copied` bytes a host."""
         self.interval = min(max(MIN_SECONDS, copied / BYTES_PER_SECOND), self._longest)
         self._work.clear()
+        self._earlier += self._entries
         self._age, self._entries, self._bytes = 0.0, 0, 0
         self.due = False
 
     @property
-    def idle(self) -> bool:
-        return not self._entries
+    def total(self) -> int:
+        """All entries that have been counted."""
+        return self._entries + self._earlier
 
     def count(self, entries: int, size: int = 0) -> None:
         self._entries += entries

@@ -15,7 +15,7 @@ from byways.proxy.core.recovery.sidecars import Sidecars
 from byways.proxy.core.recovery.snapshotter import Snapshotter
 
 _FIRST_RETRY_SECONDS = 1.0
-_RECENT_OPS = 256
+_RECENT_OPS = _SHORT_HISTORY = 256
 _REUSED_BYTES = 1 << 20
 _BEHIND = "snapshots fell so far behind the program that the head gave up its history"
 
@@ -40,7 +40,7 @@ class Protector:
         """Whether a repair is under way, and whether it has a plan with steps yet to be issued."""
         self.uncommitted: dict[int, list[int]] = {}
         """By op number: the results of impure runs that nothing may read until they are safe."""
-        self._recorded = 0
+        self._recorded = self._counted = 0
         self._retry_after = self._retry_in = _FIRST_RETRY_SECONDS
         self._may_lack_copies = False
 
@@ -85,7 +85,9 @@ class Protector:
         self._retry(elapsed)
         pace.due |= self._uploads.problem_with_kept() is not None
         self.snapshot_if_due()
-        if snapshotter.changed or (pace.idle and self._log.history):
+        # A trim also frees the copies of deleted arrays, but takes as long as the history is.
+        history, busy, self._counted = self._log.history, pace.total != self._counted, pace.total
+        if snapshotter.changed or (len(history) < _SHORT_HISTORY if busy else bool(history)):
             self.trim()
 
     def _retry(self, elapsed: float) -> None:
@@ -121,6 +123,8 @@ class Protector:
         arrays = known | log.describe(handles - known.keys())
         recent = (op for op in log.history[-_RECENT_OPS:] if type(op) is Run)
         donors = {h for op in recent if op.program.signature.donated for h in op.results}
+        if fleet.topology.first_cpu:  # On accelerators, a pin is a copy in any case.
+            donors.clear()
         pinned = snapshotter.pin(arrays, donors=donors)
         if not self.repairing:
             ready = (n for n, each in enumerate(fleet.slices) if each.state is State.READY)
