@@ -68,10 +68,11 @@ def test_an_interrupt_during_a_repair_keeps_finished_work(cluster):
     w = jax.device_put(np.zeros(4, np.int32), sharded(jax.devices(), "x"))
     for _ in range(10):
         w = step(w).block_until_ready()
-    with frozen(worker_pid(cluster, 1, host=1)):  # So the slice cannot come back yet.
-        strike(cluster, 1)
-        unfinished = step(w + 0)
-        assert cluster.status()["repair"]["under_way"]
+    victim, neighbour = (worker_pid(cluster, 1, host) for host in (0, 1))
+    with frozen(neighbour):  # So the slice cannot come back yet.
+        os.kill(victim, signal.SIGKILL)
+        wait_until(lambda: cluster.status()["repair"]["under_way"], "the repair to begin")
+        unfinished = w + 1
         byways.interrupt()
     assert "CANCELLED" in error_of(unfinished)
     assert w.tolist() == [10] * 4

@@ -41,7 +41,7 @@ def test_a_job_is_suspended_while_a_sleeping_client_owes_a_callback(job, tmp_pat
             print("called")
             input()
             return x + 1
-        print("result", jax.jit(lambda x: jax.pure_callback(slow, x, x))(np.int32(1)))
+        print("result", int(jax.jit(lambda x: jax.pure_callback(slow, x, x))(np.int32(1))))
     """)
     laptop.wait_for("called")
     asleep = [psutil.Process(laptop.pid), *psutil.Process(laptop.pid).children(recursive=True)]

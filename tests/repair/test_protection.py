@@ -40,6 +40,7 @@ def test_what_does_not_fit_goes_to_scratch_or_is_reported(start_cluster, tmp_pat
         wait_for_no_trouble(cluster)
     else:
         assert "do not fit on slice" in wait_for_trouble(cluster)
+        wait_until(lambda: not cluster.status()["repair"]["orders"], "the uploads to be dropped")
     assert cluster.status()["repair"]["copy_bytes"] <= 10 * MIB
     strike(cluster, 1)
     assert arrays[0].sum() == 0

@@ -32,7 +32,7 @@ def test_by_default_clients_wait_only_while_a_replacement_can_come(start_cluster
     kept, x = (jax.device_put(np.arange(4), device) + 1 for device in jax.devices())
     strike(cluster, 1)
     assert (x * 2).tolist() == [2, 4, 6, 8], "the spare has taken over"
-    wait_until(lambda: states(cluster) == ("ready", "ready"), "the spare")
+    wait_until(lambda: states(cluster) == ["ready", "ready"], "the spare")
     strike(cluster, 1)
     assert "Its arrays are gone" in assert_lost(x * 2, 1)
     assert kept.tolist() == [1, 2, 3, 4]

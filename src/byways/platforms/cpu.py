@@ -316,7 +316,10 @@ class CpuPort(xla.XlaPort):
 
     def _view(self, array: DeviceArray, position: int) -> Shard:
         """A NumPy view of a shard. While it lives, XLA copies the buffer and donates nothing."""
-        view, copied = array._arrays[position]._single_device_array_to_np_array_did_copy()
+        shard = array._arrays[position]
+        if self.copies:  # JAX would keep the copy, or its failure, for as long as the array lives.
+            shard = _jax.ArrayImpl(shard.aval, shard.sharding, [shard], True, _skip_checks=True)
+        view, copied = shard._single_device_array_to_np_array_did_copy()
         if self._owner is not None and not copied:
             weakref.finalize(view, id, self._owner).atexit = False  # The client must outlive views.
         return cast(Shard, view.view(self._raw))

@@ -93,8 +93,8 @@ class DialedLink(StreamLink):
     def __init__(self, address: Address, secret: bytes, decode: Decoder, timeout: float) -> None:
         super().__init__(decode)
         self._address, self._timeout, self._dialer = address, timeout, Dialer(secret)
-        self.if_cut_off: float | None = None
-        """Seconds to go on dialing once the network has fallen silent, if not just a few."""
+        self.patience: float | None = None
+        """Seconds to go on dialing after a break, for an owner that times the silence itself."""
 
     async def open(self) -> None:
         await self._connect(self._timeout)
@@ -106,9 +106,7 @@ class DialedLink(StreamLink):
                 cause = await self._broke
                 if self.closed:
                     raise self._error or LinkError("the link is closed")
-                silent = not (cause is None or isinstance(cause, ConnectionError))
-                longer = self.if_cut_off if silent else None
-                await self._connect(longer or patience_after(cause, self._timeout))
+                await self._connect(self.patience or patience_after(cause, self._timeout))
                 logger.info(
                     "resumed a link with %s whose connection broke (%s)",
                     self.peer,

@@ -42,7 +42,7 @@ class ForwarderWire:
         self.members = members
         self.control = DialedLink(members[0].address, secret, fanout.decode_from_forwarder, timeout)
         self.bulk = DialedLink(members[0].address, secret, fanout.decode_from_forwarder, timeout)
-        self.control.if_cut_off = self.bulk.if_cut_off = CUT_OFF_TIMEOUTS * timeout
+        self.control.patience = self.bulk.patience = CUT_OFF_TIMEOUTS * timeout
         self.fallback_routes = FallbackRoutes(self.control.send)
 
     @property
@@ -66,7 +66,7 @@ class WorkerWire:
         self.worker = worker
         self.control = DialedLink(worker.address, secret, ins.decode_reports, timeout)
         self.bulk = DialedLink(worker.address, secret, ins.decode_bulk, timeout)
-        self.control.if_cut_off = self.bulk.if_cut_off = CUT_OFF_TIMEOUTS * timeout
+        self.control.patience = self.bulk.patience = CUT_OFF_TIMEOUTS * timeout
         self.shared: SharedMemory | None = None
         self._unsettled = self._holds_view = False
 

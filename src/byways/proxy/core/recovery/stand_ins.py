@@ -50,8 +50,7 @@ class StandIns:
         absent = log.absent.intersection(op.reads())
         ready = [n for n, each in enumerate(self._fleet.slices) if each.state is State.READY]
         away = ~sum(1 << index for index in ready)
-        awaited = any(device_list.mask & away for device_list in op.device_lists())
-        if not (awaited and all(map(self._can_read, absent))):
+        if not (self._fleet.count(State.WAITING) and all(map(self._can_read, absent))):
             return False
         if type(op) is Await:
             rest = {d: [h for h in each if h not in absent] for d, each in op.handles.items()}
