@@ -7,6 +7,7 @@ from byways.base.topology import SliceShape
 from byways.protocol import instructions as ins
 from byways.protocol.snapshots import unwrap
 from byways.proxy.core.cluster.fleet import State
+from byways.proxy.core.control.recovery_coordinator import PATIENCE_SECONDS
 from byways.proxy.core.leases import LENIENCE, Lost
 from byways.proxy.core.recovery import copies, pace
 from byways.proxy.core.recovery.outages import RepairPolicy, Suspension
@@ -143,6 +144,12 @@ class RepairingWorld(World):
         self._note_loss()
         self.rng.choice([self.kill, self.kill, self.freeze, self.preempt, self.suspend])()
 
+    def _wait_for_hand_over(self):
+        self.settle()
+        if self.whole:  # A client's work may wait behind that of a detached one.
+            self.proxy.recovery_coordinator.tick(PATIENCE_SECONDS)
+            self.settle()
+
     def preempt(self):
         if serving := [
             (at, w)
@@ -152,7 +159,7 @@ class RepairingWorld(World):
             which, worker = self.rng.choice(serving)
             active_lease = worker.active_lease
             active_lease._report(ins.Notice())
-            self.settle()
+            self._wait_for_hand_over()
             self.seen["handed over"] += active_lease._dismissed.is_set()
             assert active_lease._dismissed.is_set() or not self.calm or not self.whole, (
                 "no dismissal"
@@ -164,7 +171,7 @@ class RepairingWorld(World):
         if self.scratch is None or any(session.scheduler.has_state for session in sessions):
             return
         self.proxy.recovery_coordinator.suspend()
-        self.settle()
+        self._wait_for_hand_over()
         if self.proxy.outages.suspension is Suspension.SAVED:
             self.seen["suspended"] += 1
             doubled = self.doubled
@@ -173,7 +180,9 @@ class RepairingWorld(World):
             self.pass_time()
             self.doubled = doubled
         else:
-            assert not self.calm or not self.whole, "a suspension did not end"
+            refused = self.proxy.outages.suspension is Suspension.NONE
+            assert refused or not self.calm or not self.whole, "a suspension did not end"
+            assert not refused or self.proxy.outages.refusal, "a suspension was refused in silence"
         self.proxy.recovery_coordinator.resume()
 
 

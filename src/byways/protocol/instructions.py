@@ -318,6 +318,12 @@ class Done(Message):
     """How long all runs of the launch's gang took, since the last `Done` that reported this."""
 
 
+class Confirmed(Message):
+    """Like `Done` with no error, but passes no forwarder, and so cannot overtake `Checksums`."""
+
+    query: int
+
+
 class Fetched(Message):
     query: int
     size: int
@@ -454,9 +460,9 @@ Instruction = (
 Report = (
     Attached | Pong | Done | Fetched | Usage | Undelivered | Crashed | Vote | Halted | Put | Get
     | Reached | Timings | Resign | RuntimeStarted | Notice | Runaway | Restarting | Inspected
-    | Checksums | Constructed
+    | Checksums | Constructed | Confirmed
 )
-Answer = Done | Fetched | Usage | Reached | Inspected
+Answer = Done | Fetched | Usage | Reached | Inspected | Confirmed
 Bulk = (
     Chunk | Share | SharedChunk | Sync | Read | Call | Return | SeekBuild | ShareBuild | BuildAnswer
 )

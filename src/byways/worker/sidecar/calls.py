@@ -17,7 +17,7 @@ from byways.base.errors import Code, Failure
 from byways.platforms import Shard
 from byways.protocol import colocated
 from byways.protocol.colocated import CallFunction, ConcludeCall, DefineFunction, DropFunction
-from byways.protocol.instructions import PROXY_HOST_SLOT, Checksums, Constructed, Done
+from byways.protocol.instructions import PROXY_HOST_SLOT, Checksums, Confirmed, Constructed, Done
 from byways.worker.buffers import shards
 from byways.worker.buffers.blocks import Block, when_all_done
 from byways.worker.host import Host
@@ -268,7 +268,8 @@ class Sidecar:
             call.ran = True
         if error is not None or not call.instruction.needs_conclusion or not call.results:
             self._settle(call, error)
-        self._host.report(Done(call.instruction.query, error))
+        query, confirms = call.instruction.query, call.instruction.repeatable and error is None
+        self._host.report(Confirmed(query) if confirms else Done(query, error))
 
     def _check(self, call: _Call, error: Failure | None) -> Failure | None:
         """Report a first call's checksum, or compare a repeated call's. Returns its error."""
@@ -307,6 +308,8 @@ class Sidecar:
         skipping = call.at_risk and self._skipping.get(instruction.stream) is call.at_risk
         if skipping and call.function.is_method:
             return call.at_risk
+        if call.expected and self._host.number not in call.expected:
+            return Failure.of(Code.ABORTED, "a colocated call failed before it began here")
         earlier = [call.after] if call.after else []
         if error := self._wait_for(call, [call.function.code, *earlier, *call.arguments]):
             return error

@@ -12,7 +12,7 @@ from byways.ifrt.dtypes import BY_NAME
 from byways.ifrt.sharding import box_shape
 from byways.platforms import Shard
 from byways.protocol import storage
-from byways.protocol.instructions import Checksums, Done
+from byways.protocol.instructions import Checksums, Confirmed, Done
 from byways.worker.buffers.blocks import Block, when_all_done
 from byways.worker.buffers.shards import checksum
 from byways.worker.host import Host
@@ -71,7 +71,7 @@ class Checkpoints:
 
     def _finish(self, query: int, failure: Failure | None) -> None:
         del self._jobs[query]
-        self._host.report(Done(query, failure))
+        self._host.report(Done(query, failure) if failure else Confirmed(query))
 
     def _save(self, instruction: storage.Save) -> None:
         self._jobs[instruction.query] = Job()

@@ -42,10 +42,16 @@ class Queries:
         subject: Any,
         listener: Listener | None,
         last: Callable[[], None] | None = None,
+        gathered: bool = True,
     ) -> int:
-        """Open a query. Returns its number, which the instruction and the answers must carry."""
-        number = next(self._numbers)
-        respondents = self._outbox.respondents(host_slots, client, number)
+        """Open a query. Returns its number, which the instruction and the answers must carry.
+
+        Unless the answers are `gathered`, a forwarder leaves each host to answer for itself.
+        """
+        number, outbox = next(self._numbers), self._outbox
+        respondents = (
+            outbox.respondents(host_slots, client, number) if gathered else set(host_slots)
+        )
         self.open[number] = Query(respondents, client, subject, listener, last)
         return number
 

@@ -46,8 +46,9 @@ class Workers:
         subject: Any,
         listener: Listener | None,
         last: Callable[[], None] | None = None,
+        gathered: bool = True,
     ) -> int:
-        return self._queries.ask(host_slots, self.session, subject, listener, last)
+        return self._queries.ask(host_slots, self.session, subject, listener, last, gathered)
 
     def inspect(
         self, arrays: Iterable[tuple[int, DeviceList]], then: Callable[[dict[int, Failure]], None]

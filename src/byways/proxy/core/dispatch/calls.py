@@ -47,7 +47,10 @@ class Calls:
         if issued.host_slots != self.defined.get(function.number):
             self._define(function, issued.host_slots)
         weight, self._throttle.new_array_weight = 1 + self._throttle.new_array_weight, 0
-        issued.query = self._throttle.mark(issued.host_slots, weight, issued, self._conclude)
+        terms = self.terms(op)
+        issued.query = self._throttle.mark(
+            issued.host_slots, weight, issued, self._conclude, gathered=terms is None
+        )
         instruction = colocated.CallFunction(
             workers.session,
             function.number,
@@ -56,7 +59,7 @@ class Calls:
             [host_slot.number for host_slot in issued.host_slots],
             op.arguments,
             op.results,
-            self.terms(op),
+            terms,
         )
         issued.needs_conclusion = instruction.needs_conclusion
         workers.post(issued.host_slots, instruction)

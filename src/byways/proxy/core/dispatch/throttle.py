@@ -42,6 +42,7 @@ class Throttle:
         weight: int,
         subject: Any = None,
         then: Listener | None = None,
+        gathered: bool = True,
     ) -> int:
         """Add `weight` to the load, and open a query whose last answer takes it off again.
 
@@ -52,7 +53,7 @@ class Throttle:
         weight = min(weight, LIMIT // 2)
         self.load += weight
         return self._workers.ask(
-            host_slots, subject, then, functools.partial(self._lighten, weight)
+            host_slots, subject, then, functools.partial(self._lighten, weight), gathered
         )
 
     def _lighten(self, weight: int) -> None:

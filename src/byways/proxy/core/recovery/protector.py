@@ -43,6 +43,8 @@ class Protector:
         self._recorded = self._counted = 0
         self._retry_after = self._retry_in = _FIRST_RETRY_SECONDS
         self._may_lack_copies = False
+        self._tried: set[int] = set()
+        """The arrays that the last handover tried to pin."""
 
     @property
     def trouble(self) -> str | None:
@@ -105,7 +107,7 @@ class Protector:
 
     def lose(self, index: int | None) -> None:
         self.snapshotter.lose(index)
-        self._may_lack_copies = True
+        self._may_lack_copies, self._tried = True, set()
         if self._outages.needs_scratch:  # A replacement is likely to come sooner.
             self._retry_in = self._outages.policy.max_replay
 
@@ -145,9 +147,12 @@ class Protector:
         A loss then costs no replay. If not `patient`, unfinished work is left to be replayed.
         """
         snapshotter = self.snapshotter
-        if snapshotter.idle and self._unpinned() - snapshotter.unprotected.keys():
+        # Arrays that did not fit are tried again for as long as others make room for them.
+        while snapshotter.idle and (unpinned := self._unpinned()) and unpinned != self._tried:
+            self._tried = unpinned
+            self.trim()
             self.snapshot()
-        elif snapshotter.idle and not self.repairing:
+        if snapshotter.idle and not self.repairing:
             self.sidecars.save_objects(~self._workers.fleet.lost_mask)
         return snapshotter.idle if patient else not snapshotter.copying()
 

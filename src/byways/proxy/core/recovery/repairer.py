@@ -225,7 +225,7 @@ class Repairer:
         suspects = ((doubtful | repair.unconfirmed) & arrays.keys()) - gone
         log.absent |= gone | suspects
         if self.repair is None and not (
-            log.absent or log.at_risk or log.broken or self._sidecars.redo
+            log.absent or log.at_risk or log.broken or self._sidecars.needs_replay
         ):
             return
         repair.unconfirmed = suspects
@@ -332,6 +332,7 @@ class Repairer:
     def _plan(self, repair: Repair) -> None:
         log, fleet, snapshotter = self._log, self._workers.fleet, self._snapshotter
         repair.plan_due = False
+        self._sidecars.take_stock()
         for results in self.protector.uncommitted.values():
             if not log.absent.isdisjoint(results):  # The results of one run must stay together.
                 snapshotter.drop(results)
@@ -370,8 +371,11 @@ class Repairer:
                 return loss.met_by(op.program.signature.name if type(op) is Run else None)
         if type(op) is ops.ColocatedCall:
             return self._sidecars.obstacle(op)
+        if type(op) is ops.Adopt:
+            lost = (h for h in op.handles if h in self._snapshotter.unprotected)
+            return next(map(self._snapshotter.failure_of, lost), _CHANGING_HANDS)
         if type(op) is not Run:
-            return _CHANGING_HANDS if type(op) is ops.Adopt else None
+            return None
         for snapshot in map(self._snapshotter.by_handle.get, op.results):
             if snapshot is not None and snapshot.failure is not None:
                 return snapshot.failure

@@ -93,6 +93,8 @@ class Sidecars:
         self._unchecked: set[int | str] = set()
         """The keys of `_last` whose function has yet to be checked in a new sidecar."""
         self._savings: dict[int, _Saving] = defaultdict(_Saving)
+        self._lost: set[int] = set()
+        """The slices whose sidecars were lost since the last plan."""
         self.redo: set[int] = set()
         """The finished calls that the next replay must repeat."""
 
@@ -280,13 +282,28 @@ class Sidecars:
     # After a loss.
 
     def lose(self, index: int) -> None:
-        def was_there(call: _Call) -> bool:
-            return bool(call.op.function.device_list.mask >> index & 1)
-
         self._follow_savings()
         for saving in self._savings.values():  # The new sidecar will not have made that save.
             if saving.load is not None:
                 saving.load, saving.dirty = None, True
+        calls = self._calls.values()
+        there = any(call.op.function.device_list.mask >> index & 1 for call in calls)
+        if there or self._objects.by_uid:
+            self._lost.add(index)
+
+    @property
+    def needs_replay(self) -> bool:
+        return bool(self._lost or self.redo)
+
+    def take_stock(self) -> None:
+        """Find the calls to repeat. Call this once the calls that a loss overtook have ended."""
+        while self._lost:
+            self._take_stock_of(self._lost.pop())
+
+    def _take_stock_of(self, index: int) -> None:
+        def was_there(call: _Call) -> bool:
+            return bool(call.op.function.device_list.mask >> index & 1)
+
         hosts, members = self._workers.fleet.topology.hosts_of_slice[index], self._members()
         for owner in self._objects.by_uid.values():
             if owner.devices.keys().isdisjoint(hosts):
