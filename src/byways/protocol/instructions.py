@@ -141,8 +141,6 @@ class Assemble(Scoped):
     shards: list[list[Held | Arriving]]
     residence: Residence | None = None
     """The accelerators to put the shards on. With None, the shards are made in host memory."""
-    unshared: bool = False
-    """Whether to copy a running program's result, so that the next run can donate it in place."""
 
 
 class Bitcast(Scoped):

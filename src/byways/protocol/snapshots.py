@@ -50,6 +50,16 @@ class Piece(msgspec.Struct, frozen=True, array_like=True):
     key: str
 
 
+class Pin(Scoped):
+    """Keep the shards at `positions` of each source in host memory, under a second handle."""
+
+    sources: list[int]
+    handles: list[int]
+    positions: list[int]
+    donated: bool
+    """Whether the next run is likely to donate the sources."""
+
+
 class WriteSnapshot(Scoped):
     query: int
     folder: str
@@ -71,4 +81,4 @@ class KeepMemory(Scoped):
     seconds: float
 
 
-Instruction = WriteSnapshot | ReadSnapshot | KeepMemory
+Instruction = Pin | WriteSnapshot | ReadSnapshot | KeepMemory

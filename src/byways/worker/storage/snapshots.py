@@ -1,5 +1,6 @@
-"""Writes a snapshot's shards to the scratch location, and reads them back."""
+"""Pins a snapshot's shards, writes them to the scratch location, and reads them back."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from byways.protocol.instructions import Done
 from byways.protocol.snapshots import (
     TIMEOUT_SECONDS,
     KeepMemory,
+    Pin,
     ReadSnapshot,
     WriteSnapshot,
     unreadable,
@@ -19,10 +21,11 @@ from byways.protocol.snapshots import (
     wrap,
 )
 from byways.worker.buffers import shards
-from byways.worker.buffers.blocks import Block
+from byways.worker.buffers.blocks import Block, Result, root_of
 from byways.worker.host import Host
 from byways.worker.thread_pools import ThreadPools
 from byways.worker.transfer.inbox import Inbox
+from byways.worker.transfer.reading import host_copy, read_to_host
 
 _THREADS = 4
 
@@ -34,12 +37,37 @@ class SnapshotStore:
         self, host: Host, thread_pools: ThreadPools, blocks: dict[int, Block], inbox: Inbox
     ) -> None:
         self._host, self._blocks, self._inbox = host, blocks, inbox
+        self._thread_pools = thread_pools
         self._pool = thread_pools.pool("snapshot", _THREADS)
         self.handlers: dict[type, Callable[[Any], None]] = {
+            Pin: self._pin,
             WriteSnapshot: self._write_files,
             KeepMemory: lambda m: shards.pool.keep(m.session, m.size, m.seconds),
             ReadSnapshot: lambda instruction: self._pool.submit(self._read, instruction),
         }
+
+    def _pin(self, instruction: Pin) -> None:
+        blocks, positions = self._blocks, instruction.positions
+        # With a view, XLA would copy a result at its donation, into memory that is new.
+        may_copy = instruction.donated and not self._host.platform.own_memory
+        for source, handle in zip(instruction.sources, instruction.handles, strict=True):
+            block = blocks[source]
+            if may_copy and type(block) is Result and not block.done:
+                pin = Block([block.sizes[at] for at in positions])
+                read_to_host(
+                    block, positions, functools.partial(self._copy, pin), self._thread_pools
+                )
+            else:
+                pin = host_copy(block, positions, self._thread_pools)
+                pin.roots = [root_of(block, source, at) for at in positions]
+            blocks[handle] = pin
+
+    def _copy(self, pin: Block, taken: list[Shard] | Failure) -> None:
+        """Copy a result into reused memory, on its lane's thread and so before any later run."""
+        try:
+            pin.settle(taken if isinstance(taken, Failure) else list(map(shards.copy, taken)))
+        except MemoryError as error:
+            pin.fail(Failure.from_exception(error, f"copying an array on {self._host.name}"))
 
     def _write_files(self, instruction: WriteSnapshot) -> None:
         """The blocks need no wait, since the proxy names only copies that it knows to be ready."""

@@ -9,7 +9,7 @@ from byways.base.errors import Failure
 from byways.platforms import Shard
 from byways.protocol.instructions import Arriving, Assemble, Held
 from byways.worker.buffers import shards
-from byways.worker.buffers.blocks import Block, Result, Root, root_of
+from byways.worker.buffers.blocks import Block, Root, root_of
 from byways.worker.thread_pools import ThreadPools
 from byways.worker.transfer.reading import read_to_host
 
@@ -39,8 +39,6 @@ class Assembly:
                     if part.box is None and part.into is None:
                         roots[shard] = root_of(source, part.handle, part.position)
                     take = functools.partial(self._take, shard, index)
-                    if self._instruction.unshared and type(source) is Result and not source.done:
-                        take, roots[shard] = functools.partial(self._take_copy, shard, index), None
                     read_to_host(source, [part.position], take, self._thread_pools, part.box)
                 else:
                     assert isinstance(part, Arriving)
@@ -62,18 +60,6 @@ class Assembly:
         except Exception as error:
             return self._take(shard, index, self._failure(error))
         self._take(shard, index, [piece])
-
-    def _take_copy(self, shard: int, index: int, taken: list[Shard] | Failure) -> None:
-        """Copy a result into reused memory, before its lane runs anything later.
-
-        With a view instead, XLA would copy the result at its donation, into memory that is new.
-        """
-        if not isinstance(taken, Failure):
-            try:
-                taken = [shards.copy(taken[0])]
-            except MemoryError as error:
-                taken = self._failure(error)
-        self._take(shard, index, taken)
 
     def _take(self, shard: int, index: int, taken: list[Shard] | Failure) -> None:
         error = taken if isinstance(taken, Failure) else None

@@ -64,6 +64,7 @@ class Uploads:
         self._wake = wake
         self.may_wait = True
         """Whether a small upload's op may be held until its bytes arrive."""
+        self._had_disk_error = False
         self._choked: list[Store] = []
         self._uploads: dict[int, Upload] = {}
         self._blocked: dict[Upload, None] = {}
@@ -142,9 +143,11 @@ class Uploads:
 
     def problem_with_kept(self) -> str | None:
         """Why bytes that were kept for a replay are gone, if any are."""
-        kept = (segment for each in self._uploads.values() for segment in each.kept or ())
+        suspects = self._uploads.values() if self._had_disk_error else ()
+        kept = (segment for each in suspects for segment in each.kept or ())
         error = next((segment.error for segment in kept if segment.error), None)
-        return error and f"the proxy cannot keep an upload on disk ({error}): make room in TMPDIR"
+        text = f"the proxy cannot keep an upload on disk ({error}): make room in its TMPDIR"
+        return None if error is None else text
 
     def _drop_kept(self, upload: Upload) -> None:
         kept, upload.kept = upload.kept or [], None
@@ -226,7 +229,7 @@ class Uploads:
             self._choked.pop().choke(False)
 
     def _fail_damaged(self) -> None:
-        self._client_buffer.damaged = False
+        self._client_buffer.damaged, self._had_disk_error = False, True
         for upload in list(self._uploads.values()):
             if error := next((segment.error for segment in upload.segments if segment.error), None):
                 text = f"the proxy cannot hold an upload on disk ({error}): make room in its TMPDIR"

@@ -125,7 +125,7 @@ class Transfers:
             pieces: Pieces = [[ins.Held(handle, position)] for position in range(len(indices))]
             self._assemble(handle, array, host, pieces)
 
-    def move(self, op: Move, unshared: bool = False) -> None:
+    def move(self, op: Move) -> None:
         workers, target, sent = self._workers, op.array, 0
         for host, indices in target.device_list.hosts.items():
             transfers: dict[tuple[int, int, Box | None], int] = {}
@@ -149,7 +149,7 @@ class Transfers:
                         sent = max(sent, 1 + (target.shard_bytes(index) >> 20))
                     shape = box_shape(box) if box else array.shard_shapes[at]
                     pieces[-1].append(ins.Arriving(transfer, sender.number, shape, None, into))
-            self._assemble(op.handle, target, host, pieces, unshared)
+            self._assemble(op.handle, target, host, pieces)
         if sent:
             self._weigh(op, sent)
 
@@ -194,18 +194,14 @@ class Transfers:
             and all(map(array.shard_bytes, range(len(array.shard_shapes))))
         )
 
-    def _assemble(
-        self, handle: int, array: Array, host: int, pieces: Pieces, unshared: bool = False
-    ) -> None:
+    def _assemble(self, handle: int, array: Array, host: int, pieces: Pieces) -> None:
         workers, indices, post = (
             self._workers,
             array.device_list.hosts[host],
             self._workers.post_later,
         )
         shapes = [array.shard_shapes[index] for index in indices]
-        assemble = ins.Assemble(
-            workers.session, handle, array.dtype.itemsize, shapes, pieces, None, unshared
-        )
+        assemble = ins.Assemble(workers.session, handle, array.dtype.itemsize, shapes, pieces)
         if self._is_resident(array):
             devices = [
                 self._topology.devices[array.device_list.devices[at]].local for at in indices

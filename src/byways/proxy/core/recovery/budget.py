@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 
 from byways.proxy.core.cluster.fleet import Fleet
 
@@ -34,13 +35,19 @@ class Budget:
         spare = self._fleet.host_slots[host].spare
         return math.inf if spare is None else spare / self._neighbours.get(host, 1)
 
-    def short_host(self, sizes: Counter[int]) -> int | None:
-        """Returns a host that has no room for its share of `sizes`, or None if all have."""
+    def take(self, sizes: Mapping[int, int]) -> int | None:
+        """Count a new copy's bytes on each host. If one has no room, returns that host instead."""
+        used = self.used
         for host, size in sizes.items():
-            used = self.used[host]
-            if size and used + size > min(self._limit, (self._spare(host) + used) / 2):
+            if size and used[host] + size > min(self._limit, (self._spare(host) + used[host]) / 2):
                 return host
+        for host, size in sizes.items():
+            used[host] += size
         return None
+
+    def give_back(self, sizes: Mapping[int, int]) -> None:
+        for host, size in sizes.items():
+            self.used[host] -= size
 
     def crowded(self) -> set[int]:
         return {host for host, used in self.used.items() if used > _CROWDED * self._spare(host)}

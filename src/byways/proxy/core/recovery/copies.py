@@ -4,20 +4,21 @@ A *piece* is what one shard holds. Replicas hold the same piece, so they are cop
 """
 
 import functools
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from byways.base.errors import Failure
 from byways.base.topology import Topology
-from byways.ifrt.sharding import Sharding
-from byways.proxy.core.cluster.device_lists import DeviceLists
 from byways.proxy.core.ops.arrays import Array, Part
 
+_MAX_REMEMBERED = 1024
 HOST_MEMORY = "unpinned_host"
 SMALL_BYTES = 1 << 20
 """A piece up to this size goes to three slices. With replicated weights, a program's batches and
 its loader's state then outlive the loss of any two slices at once."""
+Placing = tuple[tuple[int, int], ...]
+"""Where a copy's pieces go: pairs of a device and a piece."""
 
 
 @dataclass(slots=True, eq=False)
@@ -27,18 +28,23 @@ class Copy:
     handle: int
     array: Array
     pieces: Sequence[int]
+    sizes: Mapping[int, int]
+    """The bytes that the copy takes on each host."""
     intact: int = 0
     """A bit for each slice on which the copy is known to be complete."""
 
-    def sizes(self) -> Counter[int]:
-        """The bytes that the copy takes on each host."""
-        sizes: Counter[int] = Counter()
-        for at, host in enumerate(self.array.device_list.host_of):
-            sizes[host] += self.array.shard_bytes(at)
-        return sizes
+
+@functools.lru_cache(_MAX_REMEMBERED)
+def pieces_of(array: Array) -> Sequence[int]:
+    """For each shard, its piece: the index of the first shard with the same contents."""
+    tiling, count = array.sharding.tiling, len(array.device_list.devices)
+    if tiling is None or tiling.partial:
+        return range(count)
+    firsts: dict[tuple[int, ...], int] = {}
+    return [firsts.setdefault(tile, at) for at, tile in enumerate(tiling.tiles or [()] * count)]
 
 
-@dataclass(eq=False)
+@dataclass(slots=True, eq=False)
 class ArraySnapshot:
     handle: int
     array: Array
@@ -58,14 +64,17 @@ class ArraySnapshot:
         """The name of a piece's file in the scratch location."""
         return f"{self.files}.{piece}"
 
-    @functools.cached_property
+    @property
     def pieces(self) -> Sequence[int]:
-        """For each shard, its piece: the index of the first shard with the same contents."""
-        tiling, count = self.array.sharding.tiling, len(self.array.device_list.devices)
-        if tiling is None or tiling.partial:
-            return range(count)
-        firsts: dict[tuple[int, ...], int] = {}
-        return [firsts.setdefault(tile, at) for at, tile in enumerate(tiling.tiles or [()] * count)]
+        return pieces_of(self.array)
+
+
+class Route(NamedTuple):
+    """How to make one more copy of an array."""
+
+    placing: Placing
+    sources: list[tuple[int, int]]
+    """For each of its pieces: which of the snapshot's copies has it, and as which shard."""
 
 
 class Holders:
@@ -100,8 +109,8 @@ class Holders:
         near = self._near.get((piece, "device", device)) or self._near.get((piece, "host", host))
         return near or parts[device % len(parts)]
 
-    def shortfall(self, target_slices: Sequence[int]) -> list[dict[int, int]]:
-        """Plan copies that put each piece on enough of these slices. Each maps device to piece."""
+    def shortfall(self, target_slices: Sequence[int]) -> list[Route]:
+        """Plan copies that put each piece on enough of these slices."""
         topology, mask = self._topology, sum(1 << index for index in target_slices)
         copies: list[dict[int, int]] = []
         for piece, slices in self._slices.items():
@@ -120,15 +129,9 @@ class Holders:
                 if (copy := next((each for each in copies if device not in each), None)) is None:
                     copies.append(copy := {})
                 copy[device] = piece
-        return copies
-
-
-def describe_copy(
-    snapshot: ArraySnapshot, handle: int, pieces: dict[int, int], device_lists: DeviceLists
-) -> Copy:
-    """Describe a new copy in host memory. `pieces` maps each device to the piece that it holds."""
-    array, devices = snapshot.array, tuple(pieces)
-    shapes = tuple(array.shard_shapes[piece] for piece in pieces.values())
-    sharding = Sharding(devices, HOST_MEMORY, None, shapes)
-    described = Array(array.dtype, array.shape, sharding, device_lists.of(devices), shapes, None)
-    return Copy(handle, described, list(pieces.values()))
+        order = {copy.handle: n for n, copy in enumerate(self._snapshot.copies)}
+        routes = []
+        for copy in copies:
+            parts = (self.nearest(piece, device) for device, piece in copy.items())
+            routes.append(Route(tuple(copy.items()), [(order[p.handle], p.shard) for p in parts]))
+        return routes

@@ -8,6 +8,8 @@ from byways.proxy.core.dispatch import throttle
 MIN_SECONDS = 4.0
 BYTES_PER_SECOND = 20 << 20
 """The bytes that a host may copy for each second between snapshots: a few percent of its time."""
+ARRAYS_PER_SECOND = 100
+"""The arrays that a snapshot may copy for each second since the last, however small they are."""
 MAX_ENTRIES = 250_000
 """A snapshot is due after this many ops and results."""
 MAX_BYTES = 1 << 30
@@ -57,6 +59,14 @@ class Pace:
     def total(self) -> int:
         """All entries that have been counted."""
         return self._entries + self._earlier
+
+    def postpone(self, arrays: int) -> bool:
+        """Wait longer, if so many arrays would cost too much yet. Returns whether that is so."""
+        needed = min(arrays / ARRAYS_PER_SECOND, self._longest)
+        if needed <= self.interval or self._entries > MAX_ENTRIES or self._bytes > MAX_BYTES:
+            return False
+        self.interval, self.due = needed, False
+        return True
 
     def count(self, entries: int, size: int = 0) -> None:
         self._entries += entries

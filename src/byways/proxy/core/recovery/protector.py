@@ -115,7 +115,8 @@ class Protector:
         if self.pace.due:
             if self.pace.overflowing:
                 self._bound_history()
-            if not self.snapshotter.copying(urgent_too=False):
+            busy = self.snapshotter.copying(urgent_too=False)
+            if not busy and (self.trouble or not self.pace.postpone(len(self._unpinned()))):
                 self.snapshot()
 
     def snapshot(self) -> None:

@@ -20,8 +20,9 @@ from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.workers import Workers
 from byways.proxy.core.dispatch.transfers import Transfers
 from byways.proxy.core.ops.arrays import Array, Part
-from byways.proxy.core.ops.ops import Free, Make, Move
-from byways.proxy.core.recovery.copies import ArraySnapshot, Copy, Holders, describe_copy
+from byways.proxy.core.ops.ops import Make, Move
+from byways.proxy.core.recovery.copier import Copier
+from byways.proxy.core.recovery.copies import ArraySnapshot, Copy, Holders, Route
 from byways.proxy.core.recovery.outages import Outages
 
 logger = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ class Snapshotter:
     ) -> None:
         self._workers, self._device_lists, self._transfers = workers, device_lists, transfers
         self._handles, self._outages, self._wake = handles, outages, wake
-        self._budget = outages.budget
+        self._copier = Copier(workers, device_lists, transfers, handles, outages.budget)
         self.folder = f"{outages.policy.scratch}/{snapshots.FOLDER}/{secrets.token_hex(8)}"
         self._has_files = False
         self.by_handle: dict[int, ArraySnapshot] = {}
@@ -121,21 +122,14 @@ class Snapshotter:
         for members in _by_device_list(new):
             round_ = _Round(pinning=True)
             for snapshot in members:
-                array, places = snapshot.array, snapshot.array.device_list
-                # A host keeps one of its replicas.
-                shards = {
-                    key: at
-                    for at, key in enumerate(zip(places.host_of, snapshot.pieces, strict=True))
-                }
-                pieces = {places.devices[at]: piece for (_, piece), at in shards.items()}
-                copy = self._describe(snapshot, pieces)
-                if problem := self._lack_of_room([copy]):
-                    self.give_up({snapshot.handle: array}, problem)
-                    continue
-                parts = [Part(snapshot.handle, array, at) for at in shards.values()]
-                self._make(copy, parts, snapshot.handle in donors)
-                self.by_handle[snapshot.handle], round_.members[snapshot] = snapshot, [copy]
-                pinned.update(copy.sizes())
+                handle, array = snapshot.handle, snapshot.array
+                copies = self._copier.pin(handle, array, handle in donors)
+                if isinstance(copies, int):
+                    self.give_up({handle: array}, self._no_room_on(copies))
+                else:
+                    self.by_handle[handle], round_.members[snapshot] = snapshot, copies
+                    for host, size in copies[0].sizes.items():
+                        pinned[host] += size
             self._begin(round_)
         return pinned
 
@@ -193,7 +187,7 @@ class Snapshotter:
             if any(copy.intact & lost for copy in snapshot.copies):
                 for copy in snapshot.copies:
                     copy.intact &= ~lost
-                self._free([copy for copy in snapshot.copies if not copy.intact])
+                self._copier.free([copy for copy in snapshot.copies if not copy.intact])
                 snapshot.copies = [copy for copy in snapshot.copies if copy.intact]
                 if not self._holders(snapshot).whole:
                     gone.append(snapshot)
@@ -201,7 +195,7 @@ class Snapshotter:
 
     def drop(self, handles: Iterable[int]) -> None:
         members = [each for handle in handles if (each := self.by_handle.pop(handle, None))]
-        self._free([copy for snapshot in members for copy in snapshot.copies])
+        self._copier.free([copy for snapshot in members for copy in snapshot.copies])
         self._erase([snapshot for snapshot in members if snapshot.in_scratch])
         for snapshot in members:
             self._lacking.pop(snapshot, None)
@@ -211,15 +205,14 @@ class Snapshotter:
         copies = (copy for each in self.by_handle.values() for copy in each.copies)
         in_scratch = (each for each in self.by_handle.values() if each.in_scratch)
         return (
-            sum(copy.sizes().total() for copy in copies),
+            sum(sum(copy.sizes.values()) for copy in copies),
             sum(each.array.shard_bytes(piece) for each in in_scratch for piece in set(each.pieces)),
         )
 
     def close(self) -> None:
         made = [each.copies for each in self.by_handle.values()]
         made += [copies for round_ in self._rounds for copies in round_.members.values()]
-        for copy in (copy for copies in made for copy in copies):
-            self._budget.used.subtract(copy.sizes())
+        self._copier.release(copy for copies in made for copy in copies)
         self._rounds.clear()
         self.by_handle.clear()
         if self._has_files:
@@ -247,39 +240,33 @@ class Snapshotter:
         host_slot = self._workers.fleet.host_slots[host]
         return f"slice {host_slot.slice} host {host_slot.host_in_slice}"
 
-    def _describe(self, snapshot: ArraySnapshot, pieces: dict[int, int]) -> Copy:
-        return describe_copy(snapshot, next(self._handles), pieces, self._device_lists)
-
-    def _lack_of_room(self, copies: list[Copy]) -> str | None:
-        host = self._budget.short_host(sum((copy.sizes() for copy in copies), Counter()))
-        if host is None:
-            return None
+    def _no_room_on(self, host: int) -> str:
         return f"copies do not fit on {self._name(host)}: see --repair-memory and --scratch"
-
-    def _make(self, copy: Copy, parts: list[Part], unshared: bool = False) -> None:
-        self._budget.used.update(copy.sizes())
-        move = Move(None, copy.handle, copy.array, [[part] for part in parts])
-        self._transfers.move(move, unshared)
 
     def _spread(self, members: list[ArraySnapshot]) -> None:
         """Copy these arrays to the slices or files that they lack, or else mark them safe."""
         outages, to_slices, to_scratch = self._outages, _Round(False), _Round(False)
-        needs_scratch = outages.needs_scratch
+        needs_scratch, routes = outages.needs_scratch, dict[object, list[Route]]()
         for snapshot in members:
             if snapshot.in_scratch or snapshot.failure:
                 continue
-            holders = self._holders(snapshot)
-            shortfall = [] if needs_scratch else holders.shortfall(outages.target_slices)
-            copies = [self._describe(snapshot, pieces) for pieces in shortfall]
-            problem = self._lack_of_room(copies)
-            if needs_scratch or (problem and outages.policy.scratch):
+            # Many arrays are alike, and have their copies in the same places.
+            alike = snapshot.array, *((copy.array, copy.intact) for copy in snapshot.copies)
+            if alike not in routes:
+                targets = [] if needs_scratch else outages.target_slices
+                routes[alike] = self._holders(snapshot).shortfall(targets)
+            copies = self._copier.reserve(snapshot.array, (each.placing for each in routes[alike]))
+            if needs_scratch or (isinstance(copies, int) and outages.policy.scratch):
                 to_scratch.members[snapshot] = []
-            elif problem or not copies:
-                self._settle(snapshot, problem)
+            elif isinstance(copies, int):
+                self._settle(snapshot, self._no_room_on(copies))
+            elif not copies:
+                self._settle(snapshot, None)
             else:
-                to_slices.members[snapshot] = copies
-                for copy, pieces in zip(copies, shortfall, strict=True):
-                    self._make(copy, [holders.nearest(p, device) for device, p in pieces.items()])
+                to_slices.members[snapshot], held = copies, snapshot.copies
+                for copy, route in zip(copies, routes[alike], strict=True):
+                    parts = [Part(held[n].handle, held[n].array, at) for n, at in route.sources]
+                    self._copier.copy(copy, parts)
         self._begin(to_slices)
         self._begin(to_scratch)
 
@@ -304,6 +291,7 @@ class Snapshotter:
         copies = [copy for copies in round_.members.values() for copy in copies]
         if not copies:
             return self._write(round_)
+        self._copier.send()
         arrays = [(copy.handle, copy.array.device_list) for copy in copies]
         if round_.pinning:  # The originals tell an array's own error from a failure to pin it.
             arrays += [(each.handle, each.array.device_list) for each in round_.members]
@@ -336,13 +324,13 @@ class Snapshotter:
         del self._rounds[round_]
         made, again = [], []
         for snapshot, copies in round_.members.items():
-            handles = (snapshot.handle, *(copy.handle for copy in copies))
+            handles = [snapshot.handle, *(copy.handle for copy in copies)] if failures else []
             failure = next(filter(None, map(failures.get, handles)), None)
             current = self.by_handle.get(snapshot.handle) is snapshot
             if current and failure is None:
                 made += [snapshot] * self._adopt(snapshot, copies, round_.lost)
                 continue
-            self._free(copies)
+            self._copier.free(copies)
             self._erase([] if copies else [snapshot])
             if current and round_.disturbed and not round_.pinning:
                 again.append(snapshot)
@@ -362,7 +350,7 @@ class Snapshotter:
     def _adopt(self, snapshot: ArraySnapshot, copies: list[Copy], lost: int) -> bool:
         """Take a round's copies or files. Returns whether the snapshot may need further copies."""
         if not copies:
-            self._free(snapshot.copies)
+            self._copier.free(snapshot.copies)
             snapshot.copies, snapshot.in_scratch = [], True
             self._settle(snapshot, None)
             return False
@@ -388,11 +376,3 @@ class Snapshotter:
     def _erase(self, members: list[ArraySnapshot]) -> None:
         if keys := [each.key(piece) for each in members for piece in set(each.pieces)]:
             self._outages.policy.erase(self.folder, keys)
-
-    def _free(self, copies: list[Copy]) -> None:
-        handles: dict[DeviceList, list[int]] = defaultdict(list)
-        for copy in copies:
-            handles[copy.array.device_list].append(copy.handle)
-            self._budget.used.subtract(copy.sizes())
-        for device_list, each in handles.items():
-            self._transfers.free(Free(None, device_list, each))
