@@ -16,6 +16,7 @@ MAX_BYTES = 1 << 30
 """A snapshot is due after this many bytes of uploads and callbacks' results."""
 OVERFLOW_ENTRIES, OVERFLOW_BYTES = 2 * MAX_ENTRIES, 4 * MAX_BYTES
 """If snapshots fall so far behind, the history is given up, and its arrays are unprotected."""
+_TRIM_ENTRIES, _TRIM_BYTES = 16_000, 8 << 20
 _AHEAD_SECONDS = 2.0
 _SHARE_OF_THE_LIMIT = 0.8  # The rest is for the time that a snapshot takes.
 
@@ -39,13 +40,11 @@ class Pace:
 
     def trimmed(self, entries: int, size: int) -> None:
         """Note what the history still holds after a trim."""
-        self._entries_left = max(OVERFLOW_ENTRIES - entries, OVERFLOW_ENTRIES // 8)
-        self._bytes_left = max(OVERFLOW_BYTES - size, OVERFLOW_BYTES // 8)
+        # A trim drops what only deleted arrays needed. It is worth its time once as much is new.
+        self._entries_left = min(max(entries, _TRIM_ENTRIES), OVERFLOW_ENTRIES // 8)
+        self._bytes_left = min(max(size, _TRIM_BYTES), OVERFLOW_BYTES // 8)
+        self.trim_due = False
         self.too_long = entries > OVERFLOW_ENTRIES * 7 // 8 or size > OVERFLOW_BYTES * 7 // 8
-
-    @property
-    def overflowing(self) -> bool:
-        return self._entries_left < 0 or self._bytes_left < 0
 
     def restart(self, copied: int) -> None:
         """Start the next interval. The snapshot just begun copies at most `copied` bytes a host."""
@@ -76,6 +75,8 @@ class Pace:
             self._bytes_left -= size
         if self._entries > MAX_ENTRIES or self._bytes > MAX_BYTES:
             self.due = True
+        if self._entries_left < 0 or self._bytes_left < 0:
+            self.trim_due = True
 
     def work(self, device_list: DeviceList, seconds: float) -> None:
         self._work[device_list] = total = self._work[device_list] + seconds

@@ -112,9 +112,9 @@ class Protector:
             self._retry_in = self._outages.policy.max_replay
 
     def snapshot_if_due(self) -> None:
+        if self.pace.trim_due:
+            self._bound_history()
         if self.pace.due:
-            if self.pace.overflowing:
-                self._bound_history()
             busy = self.snapshotter.copying(urgent_too=False)
             if not busy and (self.trouble or not self.pace.postpone(len(self._unpinned()))):
                 self.snapshot()

@@ -216,7 +216,7 @@ class Session:
             repairer.advance()
         if self.log.held:
             self.log.resume()
-        if repairer is not None and repairer.protector.pace.due:
+        if repairer is not None:
             repairer.protector.snapshot_if_due()
         if self._unread:
             while self._unread and not self.held_back:
@@ -281,7 +281,7 @@ class Session:
                 handler(reply_to, getattr(request, name))
             except FailureError as error:
                 self.channel.reply(reply_to, error.failure)
-            if self.repairer is not None and self.repairer.protector.pace.due:
+            if self.repairer is not None:
                 self.repairer.protector.snapshot_if_due()
         except Exception as error:
             self.abort(error)
