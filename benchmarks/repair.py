@@ -20,7 +20,7 @@ import harness
 import report
 from byways.base import process
 
-ROUNDS = 4
+ROUNDS = 3
 LARGE_BYTES, LARGE_SECONDS, LARGE_TURN = 1 << 30, 300, 20
 KILLS, KILL_EVERY, MINUTES = 9, 60, 3
 
