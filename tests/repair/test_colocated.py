@@ -6,11 +6,12 @@ import time
 
 import jax
 import numpy as np
+import psutil
 import pytest
 from jax.experimental.colocated_python import colocated_python, colocated_python_class
 
-from striking import strike, wait_for_trouble, wait_until_safe
-from support import error_of, sharded, wait_until
+from striking import losses, strike, wait_for_trouble, wait_until_safe
+from support import error_of, sharded, wait_until, worker_pid
 
 pytestmark = pytest.mark.cpu_workers("sidecars have run only beside CPU workers")
 
@@ -128,3 +129,24 @@ def test_state_that_cannot_be_rebuilt_fails_by_name(cluster):
     assert "DATA_LOSS" in message and "function count cannot go on" in message
     assert kept.tolist() == [7, 7]
     assert Counter().next(like()).tolist() == [0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+def test_a_preemption_that_also_ends_the_sidecar(cluster):
+    @colocated_python_class
+    class Counter:
+        count = 0
+
+        def next(self, like):
+            self.count += 1
+            return like + self.count
+
+    counter, before = Counter(), losses(cluster)
+    assert [counter.next(like()).tolist() for _ in range(3)] == [[1, 1], [2, 2], [3, 3]]
+    worker = psutil.Process(worker_pid(cluster, 1))
+    for process in [*worker.children(recursive=True), worker]:
+        process.terminate()
+    assert counter.next(like()).tolist() == [4, 4]
+    wait_until(lambda: losses(cluster) > before, "the slice to leave")
+    assert counter.next(like()).tolist() == [5, 5]

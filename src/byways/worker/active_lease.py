@@ -98,6 +98,7 @@ class ActiveLease:
 
     def hand_over(self) -> bool:
         """Report a preemption, and wait for the proxy to copy our arrays off. False on timeout."""
+        self._host.leaving.set()
         self._report(ins.Notice())
         return self._dismissed.wait(self.grace)
 

@@ -1,6 +1,7 @@
 """The settings and services that all parts of a worker share during a lease."""
 
 import sys
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +28,8 @@ class Host:
     sidecar_python: str = sys.executable
     port: int = 0
     """The port on which the worker listens."""
+    leaving: threading.Event = field(default_factory=threading.Event)
+    """Set once the worker has a preemption notice, and is handing its arrays over."""
     callbacks: PendingCallbacks = field(default_factory=PendingCallbacks)
     builds: Builds = field(default_factory=Builds)
     meter: Meter = field(default_factory=Meter)

@@ -1,4 +1,4 @@
-"""Describes the state of `--repair` for the status."""
+"""Describes the state of repair for the status."""
 
 from typing import Any
 

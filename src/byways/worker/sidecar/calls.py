@@ -8,8 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +21,8 @@ from byways.worker.buffers import shards
 from byways.worker.buffers.blocks import Block, when_all_done
 from byways.worker.host import Host
 from byways.worker.sidecar.child import Answer, CallFailure, Child
-from byways.worker.sidecar.repeats import SKIPPED, Attempt, Repeats
+from byways.worker.sidecar.records import HostCall, HostFunction
+from byways.worker.sidecar.repeats import SKIPPED, Repeats
 from byways.worker.thread_pools import ThreadPools
 from byways.worker.transfer.inbox import Inbox
 from byways.worker.transfer.reading import host_copy
@@ -30,47 +30,6 @@ from byways.worker.transfer.reading import host_copy
 logger = logging.getLogger(__name__)
 
 _CRASHED = "its sidecar process ended"
-
-
-class _Function(NamedTuple):
-    definition: DefineFunction
-    code: Block
-
-    @property
-    def name(self) -> str:
-        return self.definition.name.removesuffix(colocated.PUSH)
-
-    @property
-    def is_method(self) -> bool:
-        return colocated.is_method(self.name)
-
-    @property
-    def subject(self) -> str:
-        return "a colocated call" if self.is_method else f"the colocated function {self.name}"
-
-
-@dataclass(slots=True, eq=False)
-class _Call:
-    instruction: CallFunction
-    function: _Function
-    arguments: list[Block]
-    results: list[Block]
-    """The call's result blocks. The list is emptied when they are filled or failed."""
-    attempt: Attempt
-    after: Block | None
-    """Done once a replay's earlier calls have rebuilt the sidecar's state."""
-    over: Block = field(default_factory=lambda: Block(()))
-    """Done once the call has been made or has failed. It fails only if a loss skipped the call."""
-    at_risk: Failure | None = None
-    """The error of the last loss that came while the call was unfinished, under repair."""
-    values: list[list[Shard]] = field(default_factory=list)
-    ran: bool = False
-    lost: futures.Future[Any] = field(default_factory=futures.Future)
-
-    @property
-    def expected(self) -> dict[int, int] | None:
-        """The checksums that the call gave the first time, if a replay is repeating it."""
-        return self.instruction.repeatable.expected if self.instruction.repeatable else None
 
 
 class Sidecar:
@@ -88,17 +47,17 @@ class Sidecar:
             blocks,
             inbox,
         )
-        self._functions: dict[int, _Function] = {}
-        self._calls: dict[int, _Call] = {}
+        self._functions: dict[int, HostFunction] = {}
+        self._calls: dict[int, HostCall] = {}
         """The calls, by query number, until they have both run and been concluded."""
-        self._unfinished: set[_Call] = set()
+        self._unfinished: set[HostCall] = set()
         """The calls that are still queued or running on their stream, even if they have failed."""
         self._streams: dict[int | None, deque[Callable[[], None]]] = {}
         """The jobs of each stream that has work. Each of these streams has a thread."""
         self._child: Child | None = None
         self._lock = threading.RLock()
         self._repeats = Repeats()
-        self._rebuilding: _Call | None = None
+        self._rebuilding: HostCall | None = None
         """The last finished call that a replay repeats."""
         self._skipping: dict[int, Failure] = {}
         """By stream: the last loss for which a call was skipped."""
@@ -153,7 +112,7 @@ class Sidecar:
 
     def _define(self, instruction: DefineFunction) -> None:
         code = self._inbox.expect(instruction.transfer, PROXY_HOST_SLOT)
-        self._functions[instruction.function] = _Function(instruction, code)
+        self._functions[instruction.function] = HostFunction(instruction, code)
 
     def _call(self, instruction: CallFunction) -> None:
         function, arguments, results = self._functions[instruction.function], [], []
@@ -167,7 +126,7 @@ class Sidecar:
         with self._lock:
             after = self._rebuilding.over if self._rebuilding else None
             attempt = self._repeats.attempt_at(instruction)
-            call = _Call(instruction, function, arguments, results, attempt, after)
+            call = HostCall(instruction, function, arguments, results, attempt, after)
             self._calls[instruction.query] = call
             if call.expected is not None:
                 self._rebuilding = call
@@ -219,7 +178,7 @@ class Sidecar:
             self._streams[stream] = deque()
         self._streams[stream].append(job)
 
-    def _settle(self, call: _Call, error: Failure | None) -> None:
+    def _settle(self, call: HostCall, error: Failure | None) -> None:
         """Fill or fail a call's results, unless that has been done."""
         with self._lock:
             results, values, call.results, call.values = call.results, call.values, [], []
@@ -242,7 +201,7 @@ class Sidecar:
             except Exception as error:  # The later jobs must still be done.
                 self._thread_pools.fail(error)
 
-    def _run(self, call: _Call) -> None:
+    def _run(self, call: HostCall) -> None:
         """Run a call, even one that failed on another host, so that all hosts' objects agree."""
         context = f"{call.function.subject} failed on {self._host.name}"
         try:
@@ -271,7 +230,7 @@ class Sidecar:
         query, confirms = call.instruction.query, call.instruction.repeatable and error is None
         self._host.report(Confirmed(query) if confirms else Done(query, error))
 
-    def _check(self, call: _Call, error: Failure | None) -> Failure | None:
+    def _check(self, call: HostCall, error: Failure | None) -> Failure | None:
         """Report a first call's checksum, or compare a repeated call's. Returns its error."""
         instruction, answer = call.instruction, call.attempt.answer
         if instruction.repeatable is None:
@@ -295,13 +254,13 @@ class Sidecar:
             return self._repeats.refute(instruction, call.function.subject, happened)
         return error
 
-    def _wait_for(self, call: _Call, blocks: list[Block]) -> Failure | None:
+    def _wait_for(self, call: HostCall, blocks: list[Block]) -> Failure | None:
         ready: futures.Future[Failure | None] = futures.Future()
         when_all_done(blocks, ready.set_result, self._thread_pools.fail)
         futures.wait([ready, call.lost], return_when=futures.FIRST_COMPLETED)
         return ready.result() if ready.done() else None
 
-    def _begin(self, call: _Call) -> Failure | None:
+    def _begin(self, call: HostCall) -> Failure | None:
         """Give a call to the sidecar once all that it needs is there, or return why it is not."""
         instruction = call.instruction
         # A call that a loss has skipped will be made again, and its object's later calls after it.
@@ -318,12 +277,15 @@ class Sidecar:
         call.attempt.answer = self._send(call)
         return None
 
-    def _attempt(self, call: _Call, context: str) -> Failure | None:
+    def _attempt(self, call: HostCall, context: str) -> Failure | None:
         error = self._begin(call) if call.attempt.answer is None else None
         call.arguments = []
         if (answer := call.attempt.answer) is None:
             return error
         futures.wait([answer, call.lost], return_when=futures.FIRST_COMPLETED)
+        # Slurm signals the sidecar together with its worker. The repair then makes the call again.
+        if self._host.leaving.is_set() and self._child and self._child.spent:
+            futures.wait([call.lost])
         if call.lost.done():
             # The function cannot be stopped, and may be waiting for the lost host. So later calls
             # wait for it only up to the worker timeout.
@@ -356,7 +318,7 @@ class Sidecar:
                 Constructed(instruction.session, function, uid, instruction.host_slots)
             )
 
-    def _send(self, call: _Call) -> futures.Future[Answer] | None:
+    def _send(self, call: HostCall) -> futures.Future[Answer] | None:
         instruction, (definition, code) = call.instruction, call.function
         arguments, call.arguments = call.arguments, []
         with self._lock:

@@ -116,7 +116,7 @@ class State(enum.StrEnum):
 
 @dataclass(slots=True)
 class Outage:
-    """The wait for a lost slice's replacement, under `--repair`."""
+    """The wait for a lost slice's replacement, under repair."""
 
     reason: str
     seconds: float = 0.0

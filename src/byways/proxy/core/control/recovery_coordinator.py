@@ -1,4 +1,4 @@
-"""Coordinates all clients under `--repair`, for slice losses, preemptions and suspension."""
+"""Coordinates all clients under repair, for slice losses, preemptions and suspension."""
 
 import logging
 from collections.abc import Callable
@@ -27,7 +27,10 @@ class RecoveryCoordinator:
 
     def _can_adopt(self, op: Adopt) -> bool:
         giver = self._sessions.get(op.owner)
-        return giver is None or giver.log.absent.isdisjoint(op.sources)
+        if giver is None or giver.repairer is None:
+            return True
+        unsettled = giver.repairer.protector.is_uncommitted(op.sources)
+        return not unsettled and giver.log.absent.isdisjoint(op.sources)
 
     def tick(self, elapsed: float) -> None:
         self._paused_for = self._paused_for + elapsed if self._outages.paused else 0.0

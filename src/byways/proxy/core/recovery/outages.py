@@ -1,4 +1,4 @@
-"""The slices that a proxy under `--repair` waits for, or is about to lose."""
+"""The slices that a proxy under repair waits for, or is about to lose."""
 
 import enum
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """Keeps one client's arrays protected: takes snapshots, and trims the history they cover."""
 
+from collections.abc import Iterable
+
 from byways.protocol import snapshots
 from byways.proxy.core.cluster.fleet import State
 from byways.proxy.core.cluster.workers import Workers
@@ -69,12 +71,12 @@ class Protector:
                 self.sidecars.note(op)
                 self.pace.count(0, sum(array.shard_bytes(0) for array in made.values()))
 
-    def reads_uncommitted(self, op: Op) -> bool:
+    def is_uncommitted(self, handles: Iterable[int]) -> bool:
         settled = self.snapshotter.has_settled
         for number, results in list(self.uncommitted.items()):
             if all(map(settled, results)) and self._log.absent.isdisjoint(results):
                 del self.uncommitted[number]
-        reads = set(op.reads())
+        reads = set(handles)
         return any(not reads.isdisjoint(results) for results in self.uncommitted.values())
 
     def tick(self, elapsed: float) -> None:

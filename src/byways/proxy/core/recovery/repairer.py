@@ -12,11 +12,9 @@ Another loss, or an interrupt, drops the plan and begins again at the first step
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 
 from byways.base.errors import Failure
 from byways.protocol import instructions as ins
-from byways.protocol.colocated import is_method
 from byways.proxy.core.cluster.fleet import State
 from byways.proxy.core.cluster.workers import Workers
 from byways.proxy.core.data.downloads import Downloads
@@ -24,10 +22,10 @@ from byways.proxy.core.data.uploads import Uploads
 from byways.proxy.core.dispatch import throttle
 from byways.proxy.core.dispatch.scheduler import Scheduler
 from byways.proxy.core.ops import ops
-from byways.proxy.core.ops.arrays import Array
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import Op, Run
 from byways.proxy.core.ops.replay import Plan, Sources
+from byways.proxy.core.recovery.damage import Repair, needed_arrays, trace
 from byways.proxy.core.recovery.outages import Outages
 from byways.proxy.core.recovery.pace import weight_of
 from byways.proxy.core.recovery.protector import Protector
@@ -38,31 +36,6 @@ logger = logging.getLogger(__name__)
 MAX_TRIES = 3
 _HARMLESS = (ops.Await, ops.Fetch, ops.Free)
 _CHANGING_HANDS = Failure.data_loss("an array was lost just as it changed hands")
-
-
-@dataclass(slots=True, eq=False)
-class Repair:
-    slice: int | None
-    """The slice that was lost last, or None if a new sidecar is only being checked."""
-    lost: int = 0
-    """A bit for each slice that was lost during this repair."""
-    calls: int = 0
-    """The number of program calls that the repair replays."""
-    attempt: int = 0
-    unconfirmed: set[int] = field(default_factory=set)
-    """The absent arrays that may yet turn out to be ready."""
-    inspecting: bool = False
-    plan_due: bool = True
-    awaited_ops: set[int] = field(default_factory=set)
-    """The pending ops that must end before the next plan."""
-    steps: deque[Op] = field(default_factory=deque)
-    temporaries: set[int] = field(default_factory=set)
-    remade: set[int] = field(default_factory=set)
-    """The arrays that this repair has made again."""
-    redone: set[int] = field(default_factory=set)
-    """The ops that this repair has issued again."""
-    issued: bool = False
-    """Whether the whole plan has been issued."""
 
 
 class Repairer:
@@ -100,7 +73,11 @@ class Repairer:
         if self._outages.paused and not isinstance(op, _HARMLESS):
             return False
         protector = self.protector
-        if protector.uncommitted and type(op) is not ops.Await and protector.reads_uncommitted(op):
+        if (
+            protector.uncommitted
+            and type(op) is not ops.Await
+            and protector.is_uncommitted(op.reads())
+        ):
             return False
         if type(op) is ops.Adopt and not self._outages.can_adopt(op):
             return False
@@ -209,8 +186,8 @@ class Repairer:
         """Mark what the slices in the mask `lost` may have taken, and ask workers about it."""
         log, workers = self._log, self._workers
         self._drop_plan(repair)
-        doubtful, at_risk = self._trace(repair)
-        arrays = self._needed_arrays()
+        doubtful, at_risk = trace(log, repair)
+        arrays = needed_arrays(log, self._snapshotter)
         asked = {q.subject.number for q in workers.open_queries() if type(q.subject) is ops.Fetch}
         for number in at_risk:
             op = log.pending[number]
@@ -242,35 +219,6 @@ class Repairer:
                 self._wake()
 
         workers.inspect([(h, arrays[h].device_list) for h in sorted(suspects)], inspected)
-
-    def _needed_arrays(self) -> dict[int, Array]:
-        needed, snapshotter = self._log.needed_arrays(), self._snapshotter
-        arrays = {h: each.array for h, each in snapshotter.by_handle.items() if h in needed}
-        arrays |= {h: array for h, (array, _) in snapshotter.unprotected.items() if h in needed}
-        return arrays | self._log.describe(needed - arrays.keys())
-
-    def _trace(self, repair: Repair) -> tuple[set[int], list[int]]:
-        """Returns the arrays and the pending ops that may fail with one of the repair's losses."""
-        log, at_risk = self._log, []
-        arrays, streams = log.absent | repair.remade, set[int]()
-        for op in log.history:
-            # A worker skips the method calls behind a skipped call, to keep their order.
-            behind = type(op) is ops.ColocatedCall and (
-                repair.redone or (op.stream in streams and is_method(op.function.name))
-            )
-            if (
-                op.number in repair.redone
-                or type(op) is ops.Adopt
-                or any(device_list.mask & repair.lost for device_list in op.device_lists())
-                or not arrays.isdisjoint(op.reads())
-                or behind
-            ):
-                arrays.update(op.writes())
-                if (pending := log.pending.get(op.number)) is not None:
-                    at_risk += [op.number] * pending.replayable
-                    if type(op) is ops.ColocatedCall:
-                        streams.add(op.stream)
-        return arrays, at_risk
 
     def _drop_plan(self, repair: Repair) -> None:
         for op in repair.steps:  # The plan's last steps unload what its earlier steps loaded.
@@ -404,7 +352,7 @@ class Repairer:
 
     def _await_results(self, repair: Repair) -> None:
         log, attempt = self._log, repair.attempt
-        arrays = self._needed_arrays()
+        arrays = needed_arrays(log, self._snapshotter)
         remade = [(h, arrays[h].device_list) for h in sorted(log.absent & arrays.keys())]
         log.absent.clear()
         repair.temporaries, repair.issued, self.protector.replaying = set(), True, False

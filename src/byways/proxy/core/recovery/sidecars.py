@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from byways.base.errors import Failure
+from byways.base.errors import Code, Failure
 from byways.ifrt import dtypes
 from byways.ifrt.sharding import Sharding
 from byways.protocol import colocated
@@ -225,8 +225,9 @@ class Sidecars:
             if snapshot is None:
                 saving.dirty = True
             elif snapshot.failure is not None:
-                saving.gap, saving.rest = snapshot.failure.message, _SNAPSHOTS_BETWEEN_TRIES
                 saving.dirty = True
+                if snapshot.failure.code != Code.RESOURCE_EXHAUSTED:  # A shortage may pass.
+                    saving.gap, saving.rest = snapshot.failure.message, _SNAPSHOTS_BETWEEN_TRIES
             elif snapshot.safe:
                 self._calls[saving.load.number].ended, saving.gap = True, None
             else:

@@ -359,7 +359,7 @@ class Session:
             self._unread = unread
 
     def is_safe(self, handles: Sequence[int]) -> bool:
-        """False while any of these arrays still waits for its safe copy under `--repair`."""
+        """False while any of these arrays still waits for its safe copy under repair."""
         if (repairer := self.repairer) is None:
             return True
         settled = repairer.protector.snapshotter.has_settled

@@ -1,0 +1,67 @@
+"""The state of one client's repair, and the work that its losses may have reached."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from byways.protocol.colocated import is_method
+from byways.proxy.core.ops import ops
+from byways.proxy.core.ops.arrays import Array
+from byways.proxy.core.ops.log import Log
+from byways.proxy.core.ops.ops import Op
+from byways.proxy.core.recovery.snapshotter import Snapshotter
+
+
+@dataclass(slots=True, eq=False)
+class Repair:
+    slice: int | None
+    """The slice that was lost last, or None if a new sidecar is only being checked."""
+    lost: int = 0
+    """A bit for each slice that was lost during this repair."""
+    calls: int = 0
+    """The number of program calls that the repair replays."""
+    attempt: int = 0
+    unconfirmed: set[int] = field(default_factory=set)
+    """The absent arrays that may yet turn out to be ready."""
+    inspecting: bool = False
+    plan_due: bool = True
+    awaited_ops: set[int] = field(default_factory=set)
+    """The pending ops that must end before the next plan."""
+    steps: deque[Op] = field(default_factory=deque)
+    temporaries: set[int] = field(default_factory=set)
+    remade: set[int] = field(default_factory=set)
+    """The arrays that this repair has made again."""
+    redone: set[int] = field(default_factory=set)
+    """The ops that this repair has issued again."""
+    issued: bool = False
+    """Whether the whole plan has been issued."""
+
+
+def trace(log: Log, repair: Repair) -> tuple[set[int], list[int]]:
+    """Returns the arrays and the pending ops that may fail with one of the repair's losses."""
+    at_risk: list[int] = []
+    arrays, streams = log.absent | repair.remade, set[int]()
+    for op in log.history:
+        # A worker skips the method calls behind a skipped call, to keep their order.
+        behind = type(op) is ops.ColocatedCall and (
+            repair.redone or (op.stream in streams and is_method(op.function.name))
+        )
+        if (
+            op.number in repair.redone
+            or type(op) is ops.Adopt
+            or any(device_list.mask & repair.lost for device_list in op.device_lists())
+            or not arrays.isdisjoint(op.reads())
+            or behind
+        ):
+            arrays.update(op.writes())
+            if (pending := log.pending.get(op.number)) is not None:
+                at_risk += [op.number] * pending.replayable
+                if type(op) is ops.ColocatedCall:
+                    streams.add(op.stream)
+    return arrays, at_risk
+
+
+def needed_arrays(log: Log, snapshotter: Snapshotter) -> dict[int, Array]:
+    needed = log.needed_arrays()
+    arrays = {h: each.array for h, each in snapshotter.by_handle.items() if h in needed}
+    arrays |= {h: array for h, (array, _) in snapshotter.unprotected.items() if h in needed}
+    return arrays | log.describe(needed - arrays.keys())
