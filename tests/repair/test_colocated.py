@@ -1,5 +1,6 @@
 """Colocated Python goes on from where it was, or fails by name."""
 
+import gc
 import os
 import threading
 import time
@@ -150,3 +151,58 @@ def test_a_preemption_that_also_ends_the_sidecar(cluster):
     assert counter.next(like()).tolist() == [4, 4]
     wait_until(lambda: losses(cluster) > before, "the slice to leave")
     assert counter.next(like()).tolist() == [5, 5]
+
+
+@pytest.mark.slow
+def test_a_loss_during_an_objects_second_call(cluster, tmp_path):
+    """JAX drops the functions of a first call then, before the new one is known as a method."""
+
+    @colocated_python_class
+    class Counter:
+        count = 0
+
+        def next(self, like):
+            self.count += 1
+            if self.count == 2 and jax.process_index() == 1 and not (tmp_path / "began").exists():
+                (tmp_path / "began").touch()
+                time.sleep(600)
+            return like + self.count
+
+    counter = Counter()
+    assert counter.next(like()).tolist() == [1, 1]
+    second = counter.next(like())
+    wait_until((tmp_path / "began").exists, "the second call")
+    gc.collect()
+    doomed = jax.device_put(np.ones(1 << 16), jax.devices()[0]).block_until_ready()
+    wait_until(lambda: cluster.status()["repair"]["copy_bytes"] > doomed.nbytes, "a snapshot")
+    strike(cluster, 1)
+    assert (second.tolist(), counter.next(like()).tolist()) == ([2, 2], [3, 3])
+
+
+@pytest.mark.slow
+def test_an_iterator_that_a_method_has_replaced_goes_on_or_fails(cluster):
+    grain = pytest.importorskip("grain")
+
+    @colocated_python_class
+    class Loader:
+        def __init__(self, step):
+            self.start, self.step = 0, step
+            self.reset()
+
+        def reset(self, like=None):
+            self.iterator = iter(grain.MapDataset.range(self.start, 99).to_iter_dataset())
+            self.start += self.step
+            return like
+
+        def next(self, like):
+            return like + next(self.iterator)
+
+    same, other = Loader(0), Loader(50)
+    for loader in same, other:
+        loader.reset(like())
+    assert [each.next(like()).tolist() for each in (same, other)] == [[0, 0], [50, 50]]
+    wait_until_safe(cluster)
+    assert same.next(like()).tolist() == [1, 1]
+    strike(cluster, 1)
+    assert same.next(like()).tolist() == [2, 2]
+    assert "does not make the iterator that it had" in error_of(other.next(like()))

@@ -57,7 +57,7 @@ class Sidecar:
     def end(self, *_):
         pass
 
-    drop = flush = release = end
+    drop = flush = release = hold_objects = end
 
 
 class Saving:

@@ -52,6 +52,8 @@ class Repeatable(msgspec.Struct, frozen=True, array_like=True):
     """In a replay of a finished call: the checksum that each host reported the first time."""
     vouches_for: int = 0
     """The function that must not be called again if this call returns other bytes."""
+    refusal: Failure | None = None
+    """Why the function must not be called, if so."""
 
 
 class CallFunction(Scoped):

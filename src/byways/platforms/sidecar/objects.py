@@ -5,6 +5,8 @@ This runs in the sidecar, whose interpreter need not have Byways or its other de
 
 import contextlib
 import copyreg
+import hashlib
+import pickle
 import sys
 import threading
 import weakref
@@ -16,7 +18,7 @@ import numpy as np
 from jax._src.array import ArrayImpl
 from jax.experimental.colocated_python import obj_backend, serialization
 
-MAX_STATE_BYTES = 256 << 20
+MAX_STATE_BYTES = 64 << 20
 _NOT_CONSTRUCTED = b"-"
 _ADVICE = "Give its class the methods get_state() and set_state(state)"
 
@@ -38,9 +40,43 @@ class _Call(threading.local):
 _call = _Call()
 
 
+class Origins:
+    """Which of an object's iterators and datasets its constructor made, and would make again."""
+
+    def __init__(self, target: Any) -> None:
+        self._made = weakref.WeakValueDictionary[str, Any]()
+        for name, value in getattr(target, "__dict__", {}).items():
+            if _is_dataset(value) or _keeps_state(value):
+                with contextlib.suppress(TypeError):  # It cannot be referred to weakly.
+                    self._made[name] = value
+        self._sampled = weakref.WeakValueDictionary[str, Any]()
+        self._samples: dict[str, tuple[Any, bytes]] = {}
+
+    def is_original(self, name: str, value: Any) -> bool:
+        return self._made.get(name) is value
+
+    def sample(self, name: str, iterator: Any) -> tuple[Any, bytes]:
+        """A state of an iterator that a method has made, and a digest of the element after it."""
+        if self._sampled.get(name) is not iterator:
+            state = iterator.get_state()
+            self._samples[name] = state, (digest := _digest_of_next(iterator))
+            iterator.set_state(state)
+            if digest:
+                self._sampled[name] = iterator
+        return self._samples[name]
+
+
+def _digest_of_next(iterator: Any) -> bytes:
+    leaves = jax.tree.leaves(next(iterator, None))
+    data = b"".join(pickle.dumps(np.asarray(leaf)) for leaf in leaves)
+    return data and hashlib.sha256(data).digest()
+
+
 class Objects:
     def __init__(self) -> None:
         self._live: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._origins: dict[int, Origins] = {}
+        self._half_built: set[int] = set()
         self._uid_of: dict[int, int] = {}
         self._states: dict[int, bytes] = {}
         """The states that wait for their objects, which only a method's call can construct."""
@@ -65,8 +101,12 @@ class Objects:
     def _construct(self, uid: int, construct: Callable[[], Any]) -> Any:
         reference = construct()
         target = self._live[uid] = reference.strong_ref
+        self._origins[uid] = Origins(target)
+        weakref.finalize(target, self._origins.pop, uid, None).atexit = False
         if uid in self._states:
+            self._half_built.add(uid)
             _set_state(target, self._states.pop(uid))
+            self._half_built.remove(uid)
         if uid in self._rebuilt:
             self._rebuilt[uid] = target
         return reference
@@ -85,11 +125,13 @@ class Objects:
 
     def save(self, uid: int) -> bytes:
         _refuse_if_lost(uid)
+        if uid in self._half_built:
+            raise UnsavableError("an object could not be given its state after a loss")
         if (target := self._live.get(uid)) is None:
             return self._states.get(uid, _NOT_CONSTRUCTED)
         name, _call.saving = type(target).__name__, True
         try:
-            state = _get_state(target)
+            state = _get_state(target, self._origins[uid])
         except Exception as error:
             raise UnsavableError(
                 f"the state of a {name} cannot be taken: {error}. {_ADVICE}"
@@ -106,6 +148,9 @@ class Objects:
         """Keep an object that is being rebuilt alive until `release`."""
         target = self._rebuilt[uid] = self._live.get(uid)
         return target
+
+    def hold_all(self) -> None:
+        self._rebuilt.update(self._live)
 
     def load(self, uid: int, state: bytes) -> None:
         target = self.hold(uid)
@@ -136,16 +181,25 @@ def _keeps_state(value: Any) -> bool:
     )
 
 
-def _get_state(target: Any) -> bytes:
+def _get_state(target: Any, origins: Origins) -> bytes:
     """An object's own state if it has `get_state`, or else that of each of its attributes."""
     if _keeps_state(target):
         return serialization._serialize((True, target.get_state()))
     attributes = dict(vars(target))
     states = {name: it.get_state() for name, it in attributes.items() if _keeps_state(it)}
     # Beside an iterator, a dataset is a description that the constructor makes again.
-    described = [name for name, it in attributes.items() if states and _is_dataset(it)]
+    described = [
+        name
+        for name, it in attributes.items()
+        if states and _is_dataset(it) and origins.is_original(name, it)
+    ]
     rest = {name: it for name, it in attributes.items() if name not in (*states, *described)}
-    return serialization._serialize((False, (states, rest, described)))
+    samples = {
+        name: origins.sample(name, it)
+        for name, it in attributes.items()
+        if name in states and isinstance(it, Iterator) and not origins.is_original(name, it)
+    }
+    return serialization._serialize((False, (states, rest, described, samples)))
 
 
 def _is_dataset(value: Any) -> bool:
@@ -158,15 +212,19 @@ def _set_state(target: Any, saved: bytes) -> None:
     if own:
         target.set_state(state)
         return
-    (states, rest, described), attributes = state, vars(target)
+    (states, rest, described, samples), attributes = state, vars(target)
     for name in attributes.keys() - {*states, *rest, *described}:
         del attributes[name]
     attributes.update(rest)
     for name, each in states.items():
-        if name not in attributes:
-            kind = type(target).__name__
+        if name in attributes and name in samples:
+            attributes[name].set_state(samples[name][0])
+        if name not in attributes or (
+            name in samples and _digest_of_next(attributes[name]) != samples[name][1]
+        ):
             raise LostError(
-                f"a {kind} cannot be rebuilt: its constructor makes no {name}. {_ADVICE}"
+                f"a colocated object cannot be rebuilt: the constructor of {type(target).__name__} "
+                f"does not make the {name} that it had. {_ADVICE}"
             )
         attributes[name].set_state(each)
 

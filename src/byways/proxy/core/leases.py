@@ -104,8 +104,8 @@ class Leases:
     def __init__(self, proxy: Proxy, name: str) -> None:
         self._proxy, self._name = proxy, name
         self._holdings: dict[str, _Holding] = {}
-        self._seen: set[int] = set()
-        """The physical slices that this proxy has been granted, which a launcher may restart."""
+        self._granted: dict[int, int] = {}
+        """The physical slices that a launcher may restart for this proxy, each with its number."""
         self._actions: list[Action] = []
         self._attempts, self._isolation = 0, Isolation()
         self._own: Address | None = None
@@ -131,8 +131,8 @@ class Leases:
     def resize(self, shapes: Sequence[SliceShape]) -> None:
         for holding in list(self._holdings.values()):
             if holding.lease.virtual >= len(shapes):
-                self._seen.discard(holding.lease.physical)
                 self._release(holding.lease)
+        self._granted = {n: index for n, index in self._granted.items() if index < len(shapes)}
         self._proxy.availability.resize(shapes)
         self._claim()
 
@@ -173,7 +173,7 @@ class Leases:
                 pass  # The grant crossed the claim that dropped this slice.
             case mem.Grant() if self._proxy.availability.failure is None:
                 self._holdings[message.lease.id] = _Holding(message.lease)
-                self._seen.add(message.lease.physical)
+                self._granted[message.lease.physical] = message.lease.virtual
                 self._attach(message.lease)
 
     def _give_up_hopeless(self) -> None:
@@ -187,7 +187,9 @@ class Leases:
         for index, outage in outages.awaited.items():
             shape = proxy.fleet.topology.shapes[index]
             spare = any(shapes[n] == shape and count == shape.hosts for n, count in others.items())
-            restarted = outages.policy.restarts and self._seen - held - census.abandoned.keys()
+            restarted = (
+                outages.policy.restarts and self._granted.keys() - held - census.abandoned.keys()
+            )
             if outage.timed and not (spare or restarted or self.attaching(index)):
                 proxy.availability.give_up(index, outage.reason)
 
@@ -289,6 +291,7 @@ class Leases:
     def _yield(self, recalled: mem.Lease) -> None:
         for lease in self._runtime_sharers() or [recalled]:
             placed = self._holdings[lease.id].wires
+            self._granted.pop(lease.physical, None)
             self._release(lease)
             if placed:
                 self._actions.append(Yielded(lease))

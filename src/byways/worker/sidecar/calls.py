@@ -215,6 +215,8 @@ class Sidecar:
         cut_short = call.lost.done() or (error is not None and error.code in SKIPPED)
         if call.at_risk is not None and cut_short and call.attempt.answer is None:
             self._skipping[call.instruction.stream] = call.at_risk
+            if call.function.is_method and (child := self._child):
+                child.hold_objects()  # The skipped call might have become an object's only user.
             call.over.fail(call.at_risk)
         else:
             error = self._check(call, error)
@@ -272,7 +274,8 @@ class Sidecar:
         earlier = [call.after] if call.after else []
         if error := self._wait_for(call, [call.function.code, *earlier, *call.arguments]):
             return error
-        if error := self._repeats.ruined.get(instruction.function):
+        refusal = instruction.repeatable.refusal if instruction.repeatable else None
+        if error := refusal or self._repeats.ruined.get(instruction.function):
             return error
         call.attempt.answer = self._send(call)
         return None

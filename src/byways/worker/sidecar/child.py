@@ -101,8 +101,12 @@ class Child:
             self._defined.remove(function)
             self._unsent.append({"drop": function})
 
+    def hold_objects(self) -> None:
+        """Make the sidecar keep each object that it has now until `release`."""
+        self._unsent.append({"hold": True})
+
     def release(self, uids: list[int]) -> None:
-        """Make the sidecar let go of objects that it has rebuilt, at the next `flush` or `call`."""
+        """Make the sidecar let go of objects that it holds, at the next `flush` or `call`."""
         self._unsent.append({"release": uids})
 
     def flush(self) -> None:

@@ -93,6 +93,8 @@ class Guest:
             case {"drop": number}, _:
                 del self._functions[number]
                 colocated.collect()  # Here, so that objects are finalized before any later call.
+            case {"hold": True}, _:
+                self._objects.hold_all()
             case {"release": uids}, _:
                 self._objects.release(uids)
                 colocated.collect()

@@ -76,14 +76,18 @@ def plan_replay(
     def failure_of(handle: int) -> Failure | None:
         return made[handle] if handle in made else sources.failure_of(handle)
 
-    possible = []
+    possible, failed = [], dict[int, Failure]()
     for op in chosen:
         failure = sources.obstacle(op) or next(filter(None, map(failure_of, op.reads())), None)
+        failure = failure or next(
+            filter(None, map(failed.get, sources.links.get(op.number, ()))), None
+        )
         made.update((handle, failure) for handle in op.writes() if handle not in given)
         if failure is None:
             possible.append(op)
         else:
             plan.failed_ops.append((op, failure))
+            failed[op.number] = failure
     plan.failed_arrays = {h: failure for h in sorted(arrays) if (failure := failure_of(h))}
     arrays = arrays - plan.failed_arrays.keys()
     chosen, used = dependencies(possible, arrays, ops, given, sources.links)

@@ -169,7 +169,11 @@ class Protector:
         keep.update(n for n, results in self.uncommitted.items() if not needed.isdisjoint(results))
         used = log.trim(snapshotter.covered(), keep, links)
         numbers = {op.number for op in log.history}
-        self.uncommitted = {n: results for n, results in self.uncommitted.items() if n in numbers}
+        self.uncommitted = {
+            number: [h for h in results if h in used or h in snapshotter.by_handle]
+            for number, results in self.uncommitted.items()
+            if number in numbers
+        }
         snapshotter.release(used.union(*self.uncommitted.values()))
         # A snapshot that was given up must be taken again, though the client may be idle.
         unpinned = self._unpinned() - snapshotter.unprotected.keys()
@@ -182,7 +186,9 @@ class Protector:
         uploads = (op for op in (*log.history, *log.held.values()) if type(op) is ops.Upload)
         self._uploads.keep_only({buffer.handle for op in uploads for buffer in op.buffers})
         entries = sum(1 + len(op.writes()) for op in log.history)
-        self.pace.trimmed(entries, self._uploads.bytes_kept() + self.recordings.size)
+        self.pace.trimmed(
+            entries, self._uploads.bytes_kept() + self.recordings.size + self.sidecars.bytes_kept()
+        )
 
     def _bound_history(self) -> None:
         self.trim()

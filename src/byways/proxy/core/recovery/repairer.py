@@ -89,7 +89,9 @@ class Repairer:
         if (repair := self.repair) is not None and not repair.issued:
             if repair.steps and not isinstance(op, ops.Await | ops.Fetch):
                 return False
-            if isinstance(op, ops.ColocatedCall | ops.DropFunction):
+            if isinstance(op, ops.ColocatedCall | ops.DropFunction) and (
+                repair.inspecting or self._log.at_risk or self._sidecars.must_wait(op, repair.lost)
+            ):
                 return False
             if not self._log.absent.isdisjoint(op.reads()):
                 return not repair.steps and self._stand_ins.issue(op)

@@ -5,6 +5,7 @@ taken to have no state. A new sidecar checks that by repeating the function's la
 Either way, each repeated call must return the bytes that it returned the first time.
 """
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -13,25 +14,23 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from byways.base.errors import Code, Failure
-from byways.ifrt import dtypes
-from byways.ifrt.sharding import Sharding
 from byways.protocol import colocated
 from byways.protocol import instructions as ins
-from byways.protocol.colocated import LOAD, POP, PUSH, SAVE, is_method
+from byways.protocol.colocated import POP, PUSH, is_method
 from byways.proxy.core.cluster.device_lists import DeviceLists
 from byways.proxy.core.cluster.workers import Workers
 from byways.proxy.core.dispatch.objects import ColocatedObject
 from byways.proxy.core.dispatch.scheduler import Scheduler
-from byways.proxy.core.ops.arrays import Array
 from byways.proxy.core.ops.log import Log
-from byways.proxy.core.ops.ops import ColocatedCall, DropFunction, Free, Function, Op, SaveObject
-from byways.proxy.core.recovery.copies import HOST_MEMORY
+from byways.proxy.core.ops.ops import ColocatedCall, DropFunction, Function, Op, SaveObject
+from byways.proxy.core.recovery.object_states import Saving, StateSaver
 from byways.proxy.core.recovery.snapshotter import Snapshotter
 
 MAX_CHECKED_BYTES = 64 << 20
 """A function's last call is kept for the check only if it takes no more than this on a device."""
 _REPLAY_STREAM = -1
 _NEVER_REPORTED = -2
+_NAMELESS = "<lambda>", "unknown"
 _SNAPSHOTS_BETWEEN_TRIES = 16
 
 
@@ -46,19 +45,6 @@ class _Call:
     error: Failure | None = None
     checksums: dict[int, int] = field(default_factory=dict)
     vouches_for: int = 0
-
-
-@dataclass(slots=True)
-class _Saving:
-    """The progress of saving one object."""
-
-    load: ColocatedCall | None = None
-    """The call that would load the latest state, until that state has its safe copies."""
-    gap: str | None = None
-    """Why the history cannot rebuild the object, or None if it can."""
-    rest: int = 0
-    dirty: bool = True
-    """Whether the object may have changed since its last saved state."""
 
 
 def _bytes_of(function: Function) -> int:
@@ -79,8 +65,9 @@ class Sidecars:
         device_lists: DeviceLists,
         handles: Iterator[int],
     ) -> None:
-        self._workers, self._log, self._scheduler = workers, log, scheduler
-        self._snapshotter, self._device_lists, self._handles = snapshotter, device_lists, handles
+        self._workers, self._log = workers, log
+        self._snapshotter, self._device_lists = snapshotter, device_lists
+        self._saver = StateSaver(workers, log, scheduler, snapshotter, device_lists, handles)
         self._objects = scheduler.calls.objects
         self._objects.repaired = True
         scheduler.calls.terms, scheduler.calls.on_end = self._terms, self._note_end
@@ -92,7 +79,9 @@ class Sidecars:
         """Each function's last finished call. A first call is filed under the function's name."""
         self._unchecked: set[int | str] = set()
         """The keys of `_last` whose function has yet to be checked in a new sidecar."""
-        self._savings: dict[int, _Saving] = defaultdict(_Saving)
+        self._savings: dict[int, Saving] = defaultdict(Saving)
+        self._refusals: dict[int, Failure] = {}
+        """The functions whose check could not be made, each with the reason."""
         self._lost: set[int] = set()
         """The slices whose sidecars were lost since the last plan."""
         self.redo: set[int] = set()
@@ -122,9 +111,10 @@ class Sidecars:
         if function.name.endswith(PUSH):
             self._pushes[op.stream] = op.number
         if is_method(function.name):
-            for saving in self._savings.values():
+            known = self._owner(call)
+            for uid, saving in self._savings.items():
                 # A call on another stream may run before or during the save.
-                load = saving.load
+                load = saving.load if known is None or known.uid == uid else None
                 if load and load.stream != op.stream and load.number in self._log.pending:
                     saving.load, saving.dirty = None, True
         if owner := self._owner(call):
@@ -134,11 +124,10 @@ class Sidecars:
             self._snapshotter.pin(arguments, urgent=True)  # Otherwise their ops would be kept.
 
     def hear(self, host: int, report: ins.Checksums) -> None:
-        if (call := self._calls.get(report.op)) and not call.uid:
-            if call.ended:
-                call.checksums.setdefault(host, report.values[0])
-            else:
-                call.checksums[host] = report.values[0]
+        if (call := self._calls.get(report.op)) is None or call.uid:
+            return
+        if not call.ended or host not in call.checksums:
+            call.checksums[host] = report.values[0]
 
     def _note_end(self, op: ColocatedCall, error: Failure | None) -> None:
         if (call := self._calls.get(op.number)) is None or call.ended or call.uid:
@@ -150,13 +139,14 @@ class Sidecars:
             saving.dirty |= saving.load is None or saving.load.number < op.number
         elif error is None and function.results and not function.name.endswith(PUSH):
             self._last.pop(_base_name(function), None)
-            if max(_bytes_of(function), _bytes_of(first.op.function)) <= MAX_CHECKED_BYTES:
+            small = max(_bytes_of(function), _bytes_of(first.op.function)) <= MAX_CHECKED_BYTES
+            if small and not (call.push and _base_name(function) in _NAMELESS):
                 self._last[_base_name(function) if call.push else function.number] = op.number
         if error is not None and self._pushes.get(op.stream) == op.number:
             del self._pushes[op.stream]
 
     def _owner(self, call: _Call) -> ColocatedObject | None:
-        objects = self._objects
+        objects, call = self._objects, self._calls.get(call.push, call)
         return objects.by_uid.get(call.uid) or objects.by_function.get(call.op.function.number)
 
     def _terms(self, op: ColocatedCall) -> colocated.Repeatable:
@@ -168,7 +158,8 @@ class Sidecars:
             hosts = () if call.error else op.function.device_list.hosts
             expected = dict.fromkeys(hosts, _NEVER_REPORTED) | call.checksums
         vouches_for = call.vouches_for or op.function.number
-        return colocated.Repeatable(op.number, owner.uid if owner else 0, expected, vouches_for)
+        uid, refusal = owner.uid if owner else 0, self._refusals.get(op.function.number)
+        return colocated.Repeatable(op.number, uid, expected, vouches_for, refusal)
 
     def save_objects(self, usable: int) -> None:
         """Pin the state of each object that has changed, if its slices are in the mask `usable`."""
@@ -189,26 +180,11 @@ class Sidecars:
                 continue
             if not self._device_lists.of(devices).mask & ~usable:
                 stream = streams.pop() if streams else calls[-1].stream if calls else 0
-                saving.load, saving.dirty = self._save(uid, devices, stream), False
+                note = functools.partial(self._note_load, uid)
+                saving.load, saving.dirty = self._saver.save(devices, stream, note), False
 
-    def _save(self, uid: int, devices: tuple[int, ...], stream: int) -> ColocatedCall:
-        """Pin an object's state. Returns the call that would load it, which joins the history.
-
-        The two calls share a number, so a host that has saved the state never loads it.
-        """
-        device_list, shapes = self._device_lists.of(devices), ((1,),) * len(devices)
-        sharding = Sharding(devices, HOST_MEMORY, None, shapes)
-        state = Array(dtypes.STRING, (len(devices),), sharding, device_list, shapes, None)
-        handle, numbers = next(self._handles), self._workers.numbers
-        loader = Function(next(numbers), LOAD, b"-", device_list, [state], [])
-        self._log.record(load := ColocatedCall(None, loader, stream, [handle], []))
+    def _note_load(self, uid: int, load: ColocatedCall) -> None:
         self._calls[load.number] = _Call(load, uid=uid)
-        saver = Function(next(numbers), SAVE, b"-", device_list, [], [state])
-        self._scheduler.issue(SaveObject(None, saver, stream, [], [handle], number=load.number))
-        self._snapshotter.pin({handle: state}, urgent=True)
-        self._scheduler.issue(Free(None, device_list, [handle]))
-        self._scheduler.issue(DropFunction(None, saver.number))
-        return load
 
     def give_up(self, reason: str) -> None:
         """Stop keeping the calls of objects. Each is unprotected until its state is next saved."""
@@ -251,7 +227,8 @@ class Sidecars:
         keep = {*self._last.values(), *self._pushes.values(), *self.redo}
         keep.update(each.load.number for each in self._savings.values() if each.load)
         links = self._links_to_pushes()
-        alive = {owner for number, owner in self._objects.by_function.items() if number in live}
+        methods, doubt = self._objects.by_function.items(), self._has_unknown_method()
+        alive = {owner for number, owner in methods if number in live or doubt}
         for owner, calls in self._members().items():
             if self._savings[owner.uid].gap is None and not owner.lost:
                 for earlier, call in itertools.pairwise(calls):
@@ -260,6 +237,18 @@ class Sidecars:
                 if owner in alive:
                     keep.add(calls[-1].op.number)
         return keep, links
+
+    def _has_unknown_method(self) -> bool:
+        """Whether an unfinished call may turn out to keep an object with no known method alive."""
+        unfinished = (call for call in self._calls.values() if not call.ended)
+        return any(
+            is_method(each.op.function.name) and not self._owner(each) for each in unfinished
+        )
+
+    def bytes_kept(self) -> int:
+        """About how much each host remembers of the results of the history's calls."""
+        results = (array for call in self._calls.values() for array in call.op.function.results)
+        return sum(array.shard_bytes(0) for array in results)
 
     def _links_to_pushes(self) -> dict[int, list[int]]:
         return defaultdict(list, {n: [call.push] for n, call in self._calls.items() if call.push})
@@ -272,7 +261,8 @@ class Sidecars:
 
     def keep_only(self, ops: set[int]) -> None:
         gone = [self._calls.pop(number).op for number in list(self._calls) if number not in ops]
-        uids = self._objects.keep_only({call.op.function.number for call in self._calls.values()})
+        functions = {call.op.function.number for call in self._calls.values()}
+        uids = [] if self._has_unknown_method() else self._objects.keep_only(functions)
         for uid in uids:
             self._savings.pop(uid, None)
         if gone or uids:
@@ -316,11 +306,32 @@ class Sidecars:
         self.redo.update(n for n in self._pushes.values() if was_there(self._calls[n]))
         self._unchecked.update(k for k, n in self._last.items() if was_there(self._calls[n]))
 
+    def must_wait(self, op: ColocatedCall | DropFunction, lost: int) -> bool:
+        """Whether a new op must wait for the replay, since that may call its object or stream."""
+        earlier = [self._calls[n] for n in (*self._log.broken, *self.redo) if n in self._calls]
+        if isinstance(op, DropFunction):
+            return bool(self._lost) or any(
+                call.op.function.number == op.function or is_method(call.op.function.name)
+                for call in earlier
+            )
+        method = is_method(op.function.name)
+        return bool(self._lost or op.function.device_list.mask & lost) or any(
+            call.op.stream == op.stream or (method and is_method(call.op.function.name))
+            for call in earlier
+        )
+
     def check_before(self, op: ColocatedCall) -> int:
         """Returns the number of the call that a new sidecar must repeat before `op`, or 0."""
         function = op.function
         if self._unchecked and not function.name.endswith(POP):
-            for key in (function.number, _base_name(function)):
+            name, keys = _base_name(function), list[int | str]([function.number])
+            if function.number not in self._last and name not in _NAMELESS:
+                keys.append(name)
+                if function.name.endswith(PUSH):  # The same function, with other shapes.
+                    keys += [
+                        k for k, n in self._last.items() if self._calls[n].op.function.name == name
+                    ]
+            for key in keys:
                 if key in self._unchecked and 0 < self._last.get(key, 0) < op.number:
                     self._calls[self._last[key]].vouches_for = function.number
                     return self._last[key]
@@ -344,6 +355,8 @@ class Sidecars:
         if op.number in self.redo and (owner := self._owner(call)):
             reason = f"its slice was lost, and its calls cannot be repeated: {error.message}"
             self._objects.lose(owner, list(owner.devices), reason)
+        if call.vouches_for:
+            self._refusals[call.vouches_for] = error
         self.redo.discard(op.number)
         self._unchecked.difference_update(k for k, n in self._last.items() if n == op.number)
         self._note_end(call.op, error)
