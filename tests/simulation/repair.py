@@ -29,7 +29,7 @@ class Store:
 
 def install(monkeypatch):
     monkeypatch.setattr(snapshots, "open_store", Store)
-    monkeypatch.setattr(pace, "MIN_SECONDS", 1.0)
+    monkeypatch.setattr(pace, "MIN_SECONDS_FOR_FILES", 1.0)
     monkeypatch.setattr(pace, "MAX_ENTRIES", 12)
     monkeypatch.setattr(pace, "OVERFLOW_ENTRIES", 120)
     monkeypatch.setattr(copies, "SMALL_BYTES", 4)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from byways.proxy.core.cluster.device_lists import DeviceList
 from byways.proxy.core.dispatch import throttle
 
-MIN_SECONDS = 4.0
+MIN_SECONDS, MIN_SECONDS_FOR_FILES = 1.0, 4.0
 BYTES_PER_SECOND = 20 << 20
 """The bytes that a host may copy for each second between snapshots: a few percent of its time."""
 ARRAYS_PER_SECOND = 100
@@ -46,9 +46,10 @@ class Pace:
         self.trim_due = False
         self.too_long = entries > OVERFLOW_ENTRIES * 7 // 8 or size > OVERFLOW_BYTES * 7 // 8
 
-    def restart(self, copied: int) -> None:
+    def restart(self, copied: int, to_files: bool = False) -> None:
         """Start the next interval. The snapshot just begun copies at most `copied` bytes a host."""
-        self.interval = min(max(MIN_SECONDS, copied / BYTES_PER_SECOND), self._longest)
+        shortest = MIN_SECONDS_FOR_FILES if to_files else MIN_SECONDS
+        self.interval = min(max(shortest, copied / BYTES_PER_SECOND), self._longest)
         self._work.clear()
         self._earlier += self._entries
         self._age, self._entries, self._bytes = 0.0, 0, 0

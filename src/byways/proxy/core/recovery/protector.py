@@ -18,7 +18,7 @@ from byways.proxy.core.recovery.snapshotter import Snapshotter
 
 _FIRST_RETRY_SECONDS = 1.0
 _RECENT_OPS = _SHORT_HISTORY = 256
-_REUSED_BYTES = 1 << 20
+_REUSED_BYTES, _KEEP_SECONDS = 1 << 20, 10.0
 _BEHIND = "snapshots fell so far behind the program that the head gave up its history"
 
 
@@ -102,7 +102,9 @@ class Protector:
             return
         self._retry_in -= elapsed
         if self._retry_in <= 0 and not snapshotter.copying(urgent_too=False):
-            self._retry_in = self._retry_after = min(2 * self._retry_after, self.pace.interval)
+            self._retry_in = self._retry_after = min(
+                2 * self._retry_after, self._outages.policy.max_replay
+            )
             self._may_lack_copies = False
             snapshotter.add_missing_copies()
             self.pace.due |= bool(snapshotter.unprotected)
@@ -134,10 +136,12 @@ class Protector:
         if not self.repairing:
             ready = (n for n, each in enumerate(fleet.slices) if each.state is State.READY)
             self.sidecars.save_objects(sum(1 << index for index in ready))
-        self.pace.restart(max(pinned.values(), default=0))
+        self.pace.restart(max(pinned.values(), default=0), self._outages.needs_scratch)
         for host, size in pinned.items():  # As much again may arrive from another slice.
             if size >= _REUSED_BYTES:
-                keep = snapshots.KeepMemory(workers.session, 2 * size, 3 * self.pace.interval)
+                keep = snapshots.KeepMemory(
+                    workers.session, 2 * size, max(3 * self.pace.interval, _KEEP_SECONDS)
+                )
                 workers.post_later([workers.host_slot(host)], keep)
         snapshotter.changed = True  # Even with nothing new to copy, old copies may now be spare.
 
