@@ -8,6 +8,7 @@ Cutting the head off takes root and iptables, which this uses in a network names
 """
 
 import itertools
+import logging
 import os
 import shutil
 import subprocess
@@ -141,4 +142,5 @@ class RepairSoak(Soak):
 
 
 if __name__ == "__main__":
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns at every save.
     soak.run(RepairSoak, soak.parse(__doc__, RepairSoak, hosts=1))

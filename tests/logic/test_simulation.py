@@ -34,14 +34,16 @@ FEATURES = (
     *("published", "looked up", "detached", "stalled head", "method call"),
 )
 FOUND_AT = {
-    "gangs_form_while_others_still_retire": 23,
-    "the_inbox_takes_what_comes_late": 18,
-    "a_resume_fails_one_launch_too_many": 49,
-    "a_donation_overtakes_a_reader": 64,
-    "a_loss_ends_every_gang": 24,
-    "a_reset_is_taken_for_a_death": 18,
-    "a_write_that_ends_late_stays": 730,
-    "an_interrupt_cancels_every_client": 24,
+    "a_donation_overtakes_a_reader": 39,
+    "a_forwarder_waits_for_members_that_were_not_asked": 3,
+    "a_fetch_is_not_taken_up_again": 46,
+    "a_write_that_ends_late_stays": 1113,
+    "held_ops_outlast_the_loss_of_their_slice": 71,
+    "a_lane_ignores_a_halt": 20,
+    "a_resume_fails_one_launch_too_many": 733,
+    "healthy_arrays_are_rebuilt_too": 208,
+    "a_replay_calls_back_again": 72,
+    "a_survivor_makes_a_call_again": 30,
 }
 """The first seed that finds each planted bug which takes long to find. The search starts there."""
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from striking import frozen, strike, wait_until_safe
-from support import error_of, sharded, wait_until, worker_pid
+from support import error_of, heavy, sharded, wait_until, worker_pid
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def test_a_draw_from_xlas_own_state(cluster):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fate", ["kept", "replaced", "deleted"])
+@pytest.mark.parametrize("fate", [heavy("kept"), "replaced", heavy("deleted")])
 def test_a_restore_whose_checkpoint_is(cluster, tmp_path, fate):
     helper = pytest.importorskip("pathwaysutils.persistence.helper")
     minute, first = datetime.timedelta(minutes=1), sharded(jax.devices()[:1])

@@ -35,8 +35,11 @@ def a_replay_calls_back_again(patch):
     return "a callback was repeated"
 
 
-def a_finished_save_stays_pending(patch):
-    wrap(patch, Log, "finish", lambda real, self, op: type(op) is Save or real(self, op))
+def a_replay_saves_again(patch):
+    def materialize(real, self, ops, sources):
+        return real(self, ops | {op.number for op in self.history if type(op) is Save}, sources)
+
+    wrap(patch, Log, "materialize", materialize)
     return "a save was repeated"
 
 
@@ -57,7 +60,7 @@ WITHOUT_REPAIR = (
 )
 UNDER_REPAIR = (
     a_replay_calls_back_again,
-    a_finished_save_stays_pending,
+    a_replay_saves_again,
     a_survivor_makes_a_call_again,
     a_lost_object_is_constructed_afresh,
 )
