@@ -54,6 +54,8 @@ class Repeatable(msgspec.Struct, frozen=True, array_like=True):
     """The function that must not be called again if this call returns other bytes."""
     refusal: Failure | None = None
     """Why the function must not be called, if so."""
+    error: Failure | None = None
+    """How a finished call failed. It is the answer of a host that had not made the call."""
 
 
 class CallFunction(Scoped):

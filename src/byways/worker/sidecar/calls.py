@@ -269,12 +269,13 @@ class Sidecar:
         skipping = call.at_risk and self._skipping.get(instruction.stream) is call.at_risk
         if skipping and call.function.is_method:
             return call.at_risk
-        if call.expected and self._host.number not in call.expected:
-            return Failure.of(Code.ABORTED, "a colocated call failed before it began here")
+        terms = instruction.repeatable
+        if terms and terms.expected and self._host.number not in terms.expected:
+            return terms.error
         earlier = [call.after] if call.after else []
         if error := self._wait_for(call, [call.function.code, *earlier, *call.arguments]):
             return error
-        refusal = instruction.repeatable.refusal if instruction.repeatable else None
+        refusal = terms.refusal if terms else None
         if error := refusal or self._repeats.ruined.get(instruction.function):
             return error
         call.attempt.answer = self._send(call)

@@ -159,7 +159,7 @@ class Sidecars:
             expected = dict.fromkeys(hosts, _NEVER_REPORTED) | call.checksums
         vouches_for = call.vouches_for or op.function.number
         uid, refusal = owner.uid if owner else 0, self._refusals.get(op.function.number)
-        return colocated.Repeatable(op.number, uid, expected, vouches_for, refusal)
+        return colocated.Repeatable(op.number, uid, expected, vouches_for, refusal, call.error)
 
     def save_objects(self, usable: int) -> None:
         """Pin the state of each object that has changed, if its slices are in the mask `usable`."""
