@@ -50,7 +50,9 @@ def test_each_metric_counts_what_happened(start_cluster, tmp_path):
             name: change for name, change in changes.items() if change and not timed.search(name)
         }
 
-    cluster = start_cluster(hosts=2, devices=2, scratch=tmp_path / "scratch", device_memory="1GiB")
+    cluster = start_cluster(
+        hosts=2, devices=2, scratch=tmp_path / "scratch", device_memory="1GiB", repair=False
+    )
     devices = jax.devices()
     last = [scrape(cluster)]
     assert last[0]['byways_device_memory_limit_bytes{device="3",host="1",slice="0"}'] == 1 << 30

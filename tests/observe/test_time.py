@@ -101,7 +101,7 @@ def test_one_client_cannot_take_the_memory_of_another(start_cluster, processes):
 
 
 def test_programs_are_counted_once_with_their_client_and_times(start_cluster, processes):
-    cluster = start_cluster(2, 2)
+    cluster = start_cluster(2, 2, repair=False)  # Safe copies would keep the idle slice busy.
 
     @jax.jit
     def counted(x):
