@@ -9,6 +9,7 @@ import numpy as np
 from byways.base.errors import Code
 from byways.ifrt import ifrt_pb2 as pb
 from byways.ifrt.wire import PREFIX
+from byways.proxy.core.cluster.fleet import State
 from simulation.devices import ALONE, MODULUS
 from simulation.world import LARGE
 from wire_client import upload_request
@@ -269,11 +270,14 @@ class Client:
             self.judge(array, response.response_metadata.status)
             if not response.response_metadata.status.code:
                 array.was_ready, array.cancellable = True, False
-                # Without repair, only the loss of its own slices could take it now.
-                mask = self.world.proxy.device_lists.of(array.devices).mask
-                array.exposure, array.at_risk = {(mask, asked_at)}, False
+                # Without repair, only the loss of its own slices could take it now. While a slice
+                # is awaited, though, the answer may have come from a safe copy.
+                if whole:
+                    mask = self.world.proxy.device_lists.of(array.devices).mask
+                    array.exposure, array.at_risk = {(mask, asked_at)}, False
 
         array, asked_at = self.arrays[handle], len(self.world.losses)
+        whole = not self.world.proxy.fleet.count(State.WAITING)
         self._call(answered, check_value_ready_request={"value_handles": [handle]})
 
     def fetch(self, handle):
