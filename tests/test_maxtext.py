@@ -176,3 +176,43 @@ def test_gpu_workers_give_the_losses_of_cpu_workers(isolated, tmp_path):
     print(f"on GPUs: {on_gpus}\non CPUs: {on_cpus}")
     assert len(on_gpus) == 5 and on_gpus[-1] < on_gpus[0] - 1
     assert_allclose(on_gpus, on_cpus, rtol=0, atol=1e-5)
+
+
+LOADER = """
+import subprocess, sys, time
+import grain, jax, numpy as np
+from byways.base.address import Address
+from byways.observe import remote
+from maxtext.input_pipeline.multihost_dataloading import RemoteIteratorWrapper
+
+def source(dataloading_host_index, dataloading_host_count):
+    return grain.MapDataset.range(200)[dataloading_host_index::dataloading_host_count]
+
+def preprocess(dataset):
+    return dataset.map(lambda n: {"x": np.full((1, 1), n, np.int32)}).to_iter_dataset()
+
+def repair():
+    return remote.call(Address("127.0.0.1", 29000), None, "/repair")["repair"]
+
+loader = RemoteIteratorWrapper(source, preprocess, jax.sharding.Mesh(jax.devices(), "data"), (2, 1))
+seen = []
+for step in range(8):
+    seen += np.asarray(next(loader)["x"]).ravel().tolist()
+    while step == 3 and (repair()["orders"] or repair()["copying"]):
+        time.sleep(0.1)
+    if step == 5:
+        subprocess.run([sys.executable, "-m", "byways", "chaos", "kill", "--slice=1"], check=True)
+print("read", seen, "with", repair()["repairs"], "repair and trouble", repair()["trouble"])
+"""
+
+
+@pytest.mark.heavy
+def test_its_colocated_loader_goes_on_after_a_loss(processes):
+    with namespace("loader") as name:
+        # The loader kills any orphaned process of `multiprocessing` that it can see.
+        alone = [*inside(name), "unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+        run = "run", "--slices=2", "--port=29000", f"--sidecar-python={PYTHON}"
+        output = processes.start(
+            *alone, *BYWAYS, *run, "--", PYTHON, "-c", LOADER, env=ENV
+        ).finish()
+    assert f"read {list(range(16))} with 1 repair and trouble None" in output
