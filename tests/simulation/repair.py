@@ -76,6 +76,8 @@ class RepairingWorld(World):
             self.seen["unprotected"] += 1
         elif "TMPDIR" in message:
             assert self.disk.written > self.disk.capacity, "an upload was lost on a sound disk"
+        elif "ulimit -n" in message:  # A replay that rebuilds an object met that error itself.
+            assert self.seen["no descriptors"], "descriptors ran out with no shortage"
         elif "is not tried again" in message:
             assert self.doubled >= 2, "a program was blamed without three tries"
             self.seen["blamed"] += 1
