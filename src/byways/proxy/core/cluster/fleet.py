@@ -229,6 +229,10 @@ class Fleet:
     def count(self, state: State) -> int:
         return self._counts[state]
 
+    def mask_of(self, state: State) -> int:
+        """A bit for each slice that is in this state."""
+        return sum(1 << index for index, each in enumerate(self.slices) if each.state is state)
+
     def _become(self, index: int, slice_: Slice) -> None:
         self._counts[self.slices[index].state] -= 1
         self._counts[slice_.state] += 1

@@ -125,17 +125,14 @@ class Protector:
 
     def snapshot(self) -> None:
         log, snapshotter, workers = self._log, self.snapshotter, self._workers
-        fleet, handles = workers.fleet, self._unpinned()
+        handles = self._unpinned()
         known = {h: array for h, (array, _) in snapshotter.unprotected.items() if h in handles}
         arrays = known | log.describe(handles - known.keys())
         recent = (op for op in log.history[-_RECENT_OPS:] if type(op) is Run)
         donors = {h for op in recent if op.program.signature.donated for h in op.results}
-        if fleet.topology.first_cpu:  # On accelerators, a pin is a copy in any case.
-            donors.clear()
         pinned = snapshotter.pin(arrays, donors=donors)
         if not self.repairing:
-            ready = (n for n, each in enumerate(fleet.slices) if each.state is State.READY)
-            self.sidecars.save_objects(sum(1 << index for index in ready))
+            self.sidecars.save_objects(workers.fleet.mask_of(State.READY))
         self.pace.restart(max(pinned.values(), default=0), self._outages.needs_scratch)
         for host, size in pinned.items():  # As much again may arrive from another slice.
             if size >= _REUSED_BYTES:

@@ -303,8 +303,7 @@ class Repairer:
             return self._plan(repair)
         repair.awaited_ops = {op.number for op in plan.steps} & log.pending.keys()
         masks = {each.mask for op in plan.steps for each in op.device_lists()}
-        slices = enumerate(fleet.slices)
-        awaited = sum(1 << index for index, each in slices if each.state is State.WAITING)
+        awaited = fleet.mask_of(State.WAITING)
         if repair.awaited_ops or any(mask & awaited for mask in masks):
             return
         self.protector.recordings.note_ended(log.broken)

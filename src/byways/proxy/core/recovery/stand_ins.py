@@ -48,8 +48,7 @@ class StandIns:
         """Issue an op that reads absent arrays, if their safe copies can serve it."""
         log = self._log
         absent = log.absent.intersection(op.reads())
-        ready = [n for n, each in enumerate(self._fleet.slices) if each.state is State.READY]
-        away = ~sum(1 << index for index in ready)
+        ready = self._fleet.mask_of(State.READY)
         if not (self._fleet.count(State.WAITING) and all(map(self._can_read, absent))):
             return False
         if type(op) is Await:
@@ -63,10 +62,11 @@ class StandIns:
             shard = self._array(op.handle).device_list.hosts[op.device_list.host_of[0]][op.position]
             if not ready:
                 return self._read_on_the_head(op, shard)
-            devices = self._fleet.topology.devices_of_slice[ready[0]]
+            first = (ready & -ready).bit_length() - 1
+            devices = self._fleet.topology.devices_of_slice[first]
             part = self._load(op.handle, shard, devices[shard % len(devices)].id)
             op = replace(op, handle=part.handle, device_list=part.array.device_list, position=0)
-        elif type(op) is Move and not op.array.device_list.mask & away:
+        elif type(op) is Move and not op.array.device_list.mask & ~ready:
             pairs = zip(op.shards, op.array.device_list.devices, strict=True)
             op = replace(op, shards=[[self._source(p, to) for p in parts] for parts, to in pairs])
         else:
