@@ -21,7 +21,7 @@ from byways.protocol.to_worker import ToWorker
 from byways.proxy.core.cluster.fleet import State
 from byways.proxy.core.control.policy import Policy
 from byways.proxy.core.data import downloads
-from byways.proxy.core.dispatch import gangs, throttle
+from byways.proxy.core.dispatch import gangs, prefetch, throttle
 from byways.proxy.core.ops import fused_loops, ops
 from byways.proxy.core.services import callbacks
 from offline import offline_proxy
@@ -69,6 +69,7 @@ class Bench:
     def flush(self):
         self.proxy.flush()
         self.proxy.acknowledge()
+        self.proxy.outbox.catch_up()  # What nobody waits for leaves at the second call.
 
 
 class Client:
@@ -419,8 +420,9 @@ def replay(wire):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_joined_runs_and_spared_aliases_leave_every_array_as_it_would_have_been(
-    bench, client, seed
+    bench, client, seed, monkeypatch
 ):
+    monkeypatch.setattr(prefetch, "_MAX_SHARDS", 0)
     rng, program, x = random.Random(seed), client.compile((0,)), client.upload((0,))
     client.hurried, values, fetched = True, {x: 0}, []
     for _ in range(600):
@@ -449,6 +451,30 @@ def test_joined_runs_and_spared_aliases_leave_every_array_as_it_would_have_been(
     bench.flush()
     assert replay(bench.wires[0]) == (values, fetched)
     assert any(launch.fused_loop for launch in bench.wires[0].of(ins.Launch))
+
+
+def test_a_result_is_asked_for_with_its_launch_while_the_client_fetches_each(bench, client):
+    program, wire, x = client.compile((0,)), bench.wires[0], client.upload((0,))
+
+    def step(fetches, answer_first=False):
+        wire.heard.clear()
+        result, buffer = client.run(program, x), next(client.numbers)
+        early = wire.of(ins.Fetch)
+        if fetches:
+            if answer_first:
+                bench.report(0, ins.Fetched(early[0].query, 4, b"%4d" % buffer))
+            client.call(
+                copy_to_host_buffer_request={"array_handle": result, "host_buffer_handle": buffer}
+            )
+            (asked,) = wire.of(ins.Fetch)
+            if not answer_first:
+                bench.report(0, ins.Fetched(asked.query, 4, b"%4d" % buffer))
+            assert asked.handle == result
+            assert client.session.downloads._buffers[buffer] == b"%4d" % buffer
+        return len(early)
+
+    assert [step(True), step(True), step(True, answer_first=True)] == [0, 1, 1]
+    assert [step(False), step(False), step(True), step(True)] == [1, 0, 0, 1]
 
 
 def test_workers_hear_only_of_the_fetch_of_a_shard_that_is_dropped_again(bench, client):

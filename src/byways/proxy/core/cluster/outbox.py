@@ -9,6 +9,8 @@ from byways.proxy.core.cluster.fleet import Carrier, Fleet, HostSlot
 
 logger = logging.getLogger(__name__)
 
+_NO_QUEUE: list[bytes] = []
+
 
 class Outbox:
     """Writes to each worker directly. A large cluster has a `FanoutOutbox` instead."""
@@ -17,7 +19,8 @@ class Outbox:
         """`wake` asks for a call of `flush`, soon."""
         self._fleet, self._wake = fleet, wake
         self._dirty: list[HostSlot] = []
-        self._behind: set[HostSlot] = set()
+        self._behind: dict[HostSlot, list[bytes]] = {}
+        """The host slots with delayed messages, each with its queue at the last `catch_up`."""
 
     def post(self, host_slots: Iterable[HostSlot], message: Message) -> None:
         encoded = encode(message)
@@ -33,7 +36,7 @@ class Outbox:
         encoded = encode(message)
         for host_slot in host_slots:
             host_slot.queue.append(encoded)
-            self._behind.add(host_slot)
+            self._behind.setdefault(host_slot, _NO_QUEUE)
 
     post_soon = post
     """Posts a launch that nothing waits for yet. A `FanoutOutbox` may delay it a little."""
@@ -77,14 +80,21 @@ class Outbox:
         self._wake()
 
     def catch_up(self) -> bool:
-        """Send the delayed messages. Returns whether this has to be called again in any case."""
-        behind, self._behind = self._behind, set()
-        for host_slot in behind:
-            if host_slot.queue and not host_slot.dirty:
+        """Send the delayed messages. Returns whether this has to be called again in any case.
+
+        Each write wakes a worker. So they go only if nothing was written since the last call.
+        """
+        behind, self._behind = self._behind, {}
+        for host_slot, earlier_queue in behind.items():
+            if not host_slot.queue or host_slot.dirty:
+                continue
+            if host_slot.queue is earlier_queue:
                 host_slot.dirty = True
                 self._dirty.append(host_slot)
+            else:
+                self._behind[host_slot] = host_slot.queue
         self.flush()
-        return False
+        return bool(self._behind)
 
     def flush(self) -> None:
         dirty, self._dirty = self._dirty, []

@@ -50,6 +50,11 @@ class Workers:
     ) -> int:
         return self._queries.ask(host_slots, self.session, subject, listener, last, gathered)
 
+    def redirect(self, number: int, subject: Any, listener: Listener) -> None:
+        """Give an open query another subject and listener."""
+        query = self._queries.open[number]
+        query.subject, query.listener = subject, listener
+
     def inspect(
         self, arrays: Iterable[tuple[int, DeviceList]], then: Callable[[dict[int, Failure]], None]
     ) -> None:

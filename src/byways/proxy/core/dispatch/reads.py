@@ -6,14 +6,22 @@ from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.queries import Listener
 from byways.proxy.core.cluster.workers import Workers
 from byways.proxy.core.data.downloads import Downloads, Staged
+from byways.proxy.core.dispatch.prefetch import Prefetcher
 from byways.proxy.core.ops.channel import Channel
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import Await, Fetch
 
 
 class Reads:
-    def __init__(self, workers: Workers, log: Log, channel: Channel, downloads: Downloads) -> None:
-        self._log = log
+    def __init__(
+        self,
+        workers: Workers,
+        log: Log,
+        channel: Channel,
+        downloads: Downloads,
+        prefetcher: Prefetcher,
+    ) -> None:
+        self._log, self._prefetcher = log, prefetcher
         self._workers, self._channel, self._downloads = workers, channel, downloads
 
     def wait(self, op: Await) -> None:
@@ -44,7 +52,8 @@ class Reads:
         self._log.begin(op)
         if not (op.staged and self._downloads.has_staged(op)):
             self._downloads.expect(op.buffer, op.waiter)
-            self._ask_for(op, self._fetched)
+            if not self._prefetcher.serve(op, self._fetched):
+                self._ask_for(op, self._fetched)
         elif self._downloads.is_stranded(op.buffer):
             self._ask_for(op, self._fetched_again)
         else:

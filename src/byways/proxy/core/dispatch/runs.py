@@ -8,6 +8,7 @@ from byways.proxy.core.cluster.workers import Workers
 from byways.proxy.core.data.uploads import Uploads
 from byways.proxy.core.dispatch import throttle
 from byways.proxy.core.dispatch.gangs import Gang, Gangs
+from byways.proxy.core.dispatch.prefetch import Prefetcher
 from byways.proxy.core.dispatch.shares import Account, TimedRuns
 from byways.proxy.core.ops.channel import Channel
 from byways.proxy.core.ops.log import Log
@@ -28,7 +29,7 @@ class Runs:
     ) -> None:
         self._workers, self._throttle, self._channel = workers, load, channel
         self._uploads, self._gangs, self._callbacks = uploads, gangs, callbacks
-        self._log = log
+        self._log, self.prefetcher = log, Prefetcher(workers)
         self._loaded: dict[int, Gang] = {}
         self._calling: dict[int, set[int]] = {}
         """By program with callbacks: its pending runs' numbers, and 0 until it is unloaded."""
@@ -74,6 +75,9 @@ class Runs:
         )
         awaited = op.waiter is not None or calls_back
         (workers.post if awaited else workers.post_soon)(gang.host_slots, launch)
+        if (prefetcher := self.prefetcher).wanted:
+            prefetcher.ask_after(op)
+        prefetcher.last = op
         return True
 
     def unload(self, op: Unload) -> None:
@@ -81,6 +85,7 @@ class Runs:
         if (gang := self._loaded.pop(number, None)) is not None and gang.open:
             workers.post(gang.host_slots, ins.Unload(workers.session, gang.number, number))
         self.seconds.pop(number, None)
+        self.prefetcher.forget(number)
         self._release_callbacks(op.program, 0)
 
     def _load(self, program: BoundProgram) -> Gang | None:

@@ -36,7 +36,7 @@ class Scheduler:
         self.runs = Runs(workers, log, throttle, channel, uploads, self.gangs, callbacks)
         self.calls = Calls(workers, log, throttle, channel, uploads)
         self.storage = Storage(workers, log, channel)
-        self._reads = reads = Reads(workers, log, channel, downloads)
+        self._reads = reads = Reads(workers, log, channel, downloads, self.runs.prefetcher)
         transfers = Transfers(workers, throttle, uploads)
         self._upload, self._send_to_devices = transfers.upload, transfers.send_to_devices
         self._issuers: dict[type, Callable[[Any], None]] = {

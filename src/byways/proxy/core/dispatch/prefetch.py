@@ -1,0 +1,81 @@
+"""Asks for a run's small results together with its launch, if the client fetched the last ones.
+
+A loop that fetches after every call then costs its workers one message a step. An early answer is
+outside the log: it only stands in for the answer that a later `Fetch` op would have asked for.
+"""
+
+from dataclasses import dataclass
+
+from byways.base.errors import Failure
+from byways.protocol import instructions as ins
+from byways.proxy.core.cluster.queries import Listener
+from byways.proxy.core.cluster.workers import Workers
+from byways.proxy.core.ops.ops import Fetch, Run
+
+_MAX_SHARDS = 16
+
+_Shard = tuple[int, int, int]
+"""A result's index among a run's results, a host, and the position of a shard on that host."""
+
+
+@dataclass(slots=True, eq=False)
+class _Early:
+    shard: _Shard
+    query: int = 0
+    answer: ins.Fetched | Failure | None = None
+
+
+def _keep(early: _Early, answer: ins.Fetched | Failure) -> None:
+    early.answer = answer
+
+
+class Prefetcher:
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self.last: Run | None = None
+        """The run that was issued last."""
+        self.wanted: dict[int, set[_Shard]] = {}
+        """By program: the shards that were fetched after its last run, before any other run."""
+        self._early: dict[tuple[int, int, int], _Early] = {}
+        """The last run's shards that were asked for and not yet taken, with handles for indices."""
+
+    def ask_after(self, run: Run) -> None:
+        """Call this after posting a launch, and before `last` is set, unless `wanted` is empty."""
+        workers = self._workers
+        if self._early:
+            assert self.last is not None
+            unused, self._early = {each.shard for each in self._early.values()}, {}
+            if rest := self.wanted.pop(self.last.program.number) - unused:
+                self.wanted[self.last.program.number] = rest
+        for shard in self.wanted.get(run.program.number, ()):
+            index, host, position = shard
+            if handle := run.results[index]:
+                early = self._early[handle, host, position] = _Early(shard)
+                host_slots = [workers.host_slot(host)]
+                early.query = workers.ask(host_slots, early, _keep)
+                fetch = ins.Fetch(workers.session, early.query, handle, None, 0, position)
+                workers.post(host_slots, fetch)
+
+    def serve(self, op: Fetch, listener: Listener) -> bool:
+        """Give `listener` an early answer to `op`, now or later. False if none was asked for."""
+        if op.staged or op.strides is not None or (run := self.last) is None:
+            return False
+        host = op.device_list.host_of[0]
+        if (early := self._early.pop((op.handle, host, op.position), None)) is None:
+            if op.handle in run.results:
+                shards = self.wanted.setdefault(run.program.number, set())
+                if len(shards) < _MAX_SHARDS:
+                    shards.add((run.results.index(op.handle), host, op.position))
+            return False
+        if early.answer is None:
+            self._workers.redirect(early.query, op, listener)
+        elif isinstance(early.answer, Failure):  # A repair may have made the array since.
+            return False
+        else:
+            listener(op, early.answer)
+        return True
+
+    def forget(self, program: int) -> None:
+        self.wanted.pop(program, None)
+        if self.last is not None and self.last.program.number == program:
+            self.last, self._early = None, {}
