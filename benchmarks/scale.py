@@ -80,6 +80,7 @@ def simulated(hosts, work, env=None):
         head = role(
             *("proxy", f"--port={proxy.port}", f"--resource-manager={manager}"),
             *(f"--slices={slices}", f"--hosts={HOSTS_PER_SLICE}", f"--client-timeout={TIMEOUT}"),
+            "--no-repair",  # Simulated workers hold nothing to copy.
         )
         wait_for(proxy, "/healthz")
         shape = slices, HOSTS_PER_SLICE
