@@ -1,5 +1,6 @@
-"""Trees that travel in packs, and scalars that the workers make, against NumPy."""
+"""Trees that travel in packs, and repeated scalars, against NumPy."""
 
+import gc
 import os
 import signal
 
@@ -28,7 +29,7 @@ SPECS = [(), ("a",), (None, "b"), ("a", "b"), (("a", "b"),), ("b", "a")]
 
 
 def dispatches(cluster):
-    """Each pack, and each scalar that the workers make, counts as one."""
+    """Each pack counts as one."""
     return cluster.status()["dispatches"]
 
 
@@ -67,13 +68,14 @@ def test_a_mixed_tree_goes_up_and_comes_down(cluster, devices, seed):
 
 def test_leaves_are_arrays_of_their_own(cluster, devices):
     sharding, values = sharded(devices, "x"), [np.full(1024, n, np.float32) for n in range(50)]
-    before = sum(bytes_in_use(cluster))
+    gc.collect()
+    wait_until(lambda: not any(bytes_in_use(cluster)), "earlier arrays to be freed")
     first, second, *rest = jax.device_put(values, sharding)
     values[1][:] = -1  # The client may read a lone upload later, but a pack has its own bytes.
     del rest
     assert (jax.jit(lambda x: x + 7, donate_argnums=0)(first) == 7).all() and first.is_deleted()
     assert (np.asarray(second) == 1).all() and second.committed
-    wait_until(lambda: sum(bytes_in_use(cluster)) == before + 4096, "the others to be freed")
+    wait_until(lambda: sum(bytes_in_use(cluster)) == 4096, "the others to be freed")
 
 
 def test_large_and_odd_leaves_go_the_stock_way_beside_a_pack(cluster, devices):
@@ -122,12 +124,11 @@ def test_a_fetch_sees_results_that_are_donated_right_after(devices):
         assert np.array_equal(np.array(jax.device_get(state))[:, 0], np.arange(20) + count)
 
 
-def test_repeated_scalars_keep_their_bits_and_their_weak_types(cluster, devices):
+def test_repeated_scalars_keep_their_bits_and_their_weak_types(devices):
     x = jax.device_put(np.ones(8, np.float16), sharded(devices, "x"))
     for scalar in (0.0, -0.0, 3, float("inf"), 2j):
-        before, expected = dispatches(cluster), np.asarray(jnp.asarray(x * scalar))
+        expected = np.asarray(jnp.asarray(x * scalar))
         results = jax.block_until_ready([x * scalar for _ in range(40)])
-        assert dispatches(cluster) > before + 41
         assert np.asarray(results[-1]).tobytes() == expected.tobytes()
         assert results[-1].dtype == (np.complex64 if scalar == 2j else np.float16)
     made = [jax.device_put(5, sharded(devices)) for _ in range(40)]

@@ -1,5 +1,6 @@
 """An array keeps its values when the NumPy buffer that it came from is refilled at once."""
 
+import math
 import tracemalloc
 
 import jax
@@ -10,11 +11,12 @@ import pytest
 from jax.experimental.layout import Format, Layout
 
 import byways
-from byways.client.internals import uploads
-from byways.client.internals.uploads import LARGE_BYTES, SMALL_BYTES
-from support import sharded
+from byways.client.internals import programs, uploads
+from byways.client.internals.uploads import LARGE_BYTES
+from support import sharded, slow
 
 REFILLS = 4
+SMALL_BYTES = 64 << 10
 MEDIUM = SMALL_BYTES // 16
 UNUSED = np.zeros(3)
 
@@ -118,11 +120,10 @@ def test_a_loader_may_refill_its_buffer_after_a_copy(devices, size):
         assert wrong_batches(routes(devices)[route], buffer, refills=30) == []
 
 
-@pytest.mark.parametrize(
-    "waits", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["copied", "waited for"]
-)
-def test_a_buffer_may_be_refilled_after_any_upload(devices, monkeypatch, waits):
-    if waits:
+@pytest.mark.parametrize("way", ["copied", "sent by the plugin", slow("waited for")])
+def test_a_buffer_may_be_refilled_after_any_upload(devices, monkeypatch, way):
+    monkeypatch.setattr(programs, "WORTH_LOADING", 0 if way == "sent by the plugin" else math.inf)
+    if way == "waited for":
         monkeypatch.setattr(uploads, "LARGE_BYTES", 0)
     wrong = [
         (route, kind, batches)
@@ -195,7 +196,8 @@ def copies(upload, buffer):
         "compiled",
     ],
 )
-def test_an_upload_makes_one_copy(devices, route):
+def test_an_upload_by_the_stock_client_makes_one_copy(devices, monkeypatch, route):
+    monkeypatch.setattr(programs, "WORTH_LOADING", math.inf)
     upload = routes(devices)[route]
     assert [copies(upload, aligned(rows)) for rows in (SMALL_BYTES // 32, 1 << 15)] == [1, 1]
 
@@ -203,7 +205,9 @@ def test_an_upload_makes_one_copy(devices, route):
 @pytest.mark.parametrize(
     "route", ["array", "device_put that may not alias", "jit", "local array to a device"]
 )
-def test_a_large_upload_is_waited_for_and_not_copied(devices, route):
+@pytest.mark.parametrize("worth", [0, math.inf], ids=["by the plugin", "by the stock client"])
+def test_a_large_upload_is_waited_for_and_not_copied(devices, monkeypatch, route, worth):
+    monkeypatch.setattr(programs, "WORTH_LOADING", worth)
     upload, buffer = routes(devices)[route], aligned(LARGE_BYTES // 32 + 4)
     assert wrong_batches(upload, buffer, refills=2) == []
     assert copies(upload, buffer) == 0
@@ -212,22 +216,27 @@ def test_a_large_upload_is_waited_for_and_not_copied(devices, route):
 @pytest.mark.parametrize("dtype", ["bool", "int4", "float8_e5m2", "bfloat16", "float64"])
 def test_an_upload_that_is_waited_for_keeps_its_type(devices, monkeypatch, dtype):
     monkeypatch.setattr(uploads, "LARGE_BYTES", 0)
+    monkeypatch.setattr(programs, "WORTH_LOADING", math.inf)
     value = np.arange(8).reshape(4, 2).astype(dtype)
     with jax.enable_x64():
         for each in value, value.T, value[:0], value[1, 1, ...]:
             np.testing.assert_array_equal(jax.device_put(each), each, strict=True)
 
 
-def test_the_wait_for_an_upload_ends_with_the_proxy(start_client):
+@pytest.mark.parametrize("worth", ["0", "1e9"], ids=["by the plugin", "by the stock client"])
+def test_the_wait_for_an_upload_ends_with_the_proxy(start_client, worth):
     script = f"""
-        def sleep(seconds, stock=time.sleep):
+        from byways.client import sender
+        from byways.client.internals import programs
+        def pause(*_, stock=time.sleep):
             print("waiting")
             stock(0.05)
-        print("connected to", jax.devices())
+        programs.WORTH_LOADING, value = {worth}, np.zeros({LARGE_BYTES + 1}, np.uint8)
+        print("connected to", jax.device_put(value).block_until_ready().device)
         input()
-        time.sleep = sleep
+        time.sleep = sender.Sender._wait_for_room = pause
         try:
-            jax.device_put(np.zeros({LARGE_BYTES + 1}, np.uint8)).block_until_ready()
+            jax.device_put(value).block_until_ready()
         except jax.errors.JaxRuntimeError:
             print("the upload failed")
     """

@@ -8,7 +8,6 @@ import numpy as np
 
 from byways.base.errors import Code
 from byways.ifrt import ifrt_pb2 as pb
-from byways.ifrt.wire import PREFIX
 from byways.proxy.core.cluster.fleet import State
 from simulation.devices import ALONE, MODULUS
 from simulation.world import LARGE
@@ -86,8 +85,8 @@ class Lookup:
     def on_drain(self):
         pass
 
-    def send_framed(self, *parts):
-        data = pb.HostBufferChunk.FromString(b"".join(parts)[PREFIX.size :]).data
+    def send_chunk(self, data):
+        data = bytes(data)
         self.backlog += len(data)
         self._client.world.post(self, self._client, self._take, data)
 

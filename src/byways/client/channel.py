@@ -5,17 +5,17 @@ import itertools
 import logging
 import queue
 import socket
-from typing import Self
 
 from byways.base.address import Address
 from byways.base.errors import BywaysError, Code, Failure, FailureError
 from byways.base.threads import Threads
 from byways.client.callbacks import Callbacks
+from byways.client.transfers import Transfers
 from byways.protocol import plugin
 from byways.transport.admission import StrangerError
 from byways.transport.blocking import Link
 from byways.transport.secret import TOKEN_VARIABLE
-from byways.transport.sockets import tune
+from byways.transport.sockets import tune, unpace
 
 logger = logging.getLogger(__name__)
 
@@ -68,30 +68,47 @@ def _greet(sock: socket.socket, address: Address, token: bytes) -> bytes:
     return rest
 
 
+def _dial(address: Address, token: bytes) -> tuple[socket.socket, bytes]:
+    sock = socket.create_connection(address, _OPENING_SECONDS)
+    try:
+        tune(sock)
+        unpace(sock)
+        return sock, _greet(sock, address, token)
+    except BaseException:
+        sock.close()
+        raise
+
+
 class Channel:
     """The plugin's connection to the proxy, which closes it when the IFRT session ends."""
 
-    def __init__(self, sock: socket.socket, key: bytes) -> None:
-        self.key = key
+    def __init__(self, address: Address, token: bytes) -> None:
+        self._address, self._token = address, token
+        sock, self.key = _dial(address, token)
+        sock.settimeout(None)
         self._link = Link(sock)
         threads = Threads(self._fail)
+        self.transfers = Transfers(self._join, threads)
         self.callbacks = Callbacks(self._link, threads)
         self._numbers = itertools.count(1)
         self._queries: dict[int, queue.SimpleQueue[plugin.Memory]] = {}
         self._closed = False
         threads.start("byways-plugin", self._listen)
 
-    @classmethod
-    def open(cls, address: Address, token: bytes) -> Self:
-        sock = socket.create_connection(address, _OPENING_SECONDS)
+    def _join(self, uploads: bool) -> tuple[Link, int]:
+        """Open a transfer connection. Returns it with its tag, or raises `OSError`."""
         try:
-            tune(sock)
-            key = _greet(sock, address, token)
-            sock.settimeout(None)
+            link = Link(_dial(self._address, self._token)[0])
+        except (BywaysError, OtherVersionError) as error:
+            raise ConnectionError(error) from None
+        try:
+            link.send(plugin.Join(self.key, uploads))
+            (joined,) = link.receive(plugin.decode_transfers)
         except BaseException:
-            sock.close()
+            link.close()
             raise
-        return cls(sock, key)
+        link.socket.settimeout(None)
+        return link, joined.tag
 
     def close(self) -> None:
         self._link.interrupt()
@@ -139,3 +156,4 @@ class Channel:
             for number, waiting in self._queries.copy().items():
                 waiting.put(plugin.Memory(number, {}, _CLOSED))
             self.callbacks.close()
+            self.transfers.close()

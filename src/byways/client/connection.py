@@ -94,7 +94,7 @@ def connect(stock: GetClient, target: str, options: Any) -> Any:
             if encrypt:
                 address = _encrypted(address, token)
                 target, token, encrypt, indirect = f"grpc://{address}", b"", False, False
-            channel = Channel.open(address, token)
+            channel = Channel(address, token)
         except OtherVersionError:
             channel = None
             break

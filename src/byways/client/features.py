@@ -14,6 +14,7 @@ from byways.client.internals import (
     backends,
     callbacks,
     colocated,
+    fetches,
     keras,
     memory,
     orbax,
@@ -29,7 +30,9 @@ logger = logging.getLogger(__name__)
 
 
 # Each feature's name, what installs it, and whether it needs the channel.
+# Host callbacks limit the time of a fetch, and so come after what replaces the fetch.
 _FEATURES: list[tuple[str, Callable[[], None], bool]] = [
+    ("fetches on the plugin's own connections", fetches.patch_fetches, False),
     ("host callbacks", callbacks.patch_callbacks, True),
     ("memory statistics", memory.patch_memory_stats, True),
     ("safe uploads of NumPy arrays", uploads.patch_uploads, False),

@@ -19,6 +19,7 @@ TYPE_NAME = "xla::ifrt::PluginProgram"
 MAX_BYTES = 256 << 20
 MAX_DEPTH = 32
 MAX_NAME = 200
+MAX_RESERVED = 64
 MAX_SECONDS = 10**8
 _PREFIX = b"__serialized_plugin_program "
 _CAPITAL = re.compile("[A-Z]")
@@ -146,10 +147,19 @@ class Packs(Leaves):
     pass
 
 
-class Scalar(Struct):
-    devices: Devices
+class Upload(Placed, kw_only=True):
     dtype: str
-    value: bytes
+    shape: tuple[int, ...]
+    rows: list[int]
+    """For each device, which of the uploaded shards it holds."""
+    reserved: Annotated[int, Meta(ge=0, le=MAX_RESERVED)] = 0
+    """If not 0, a run reserves this many arrays, each of which a later run takes as an argument."""
+
+
+class Fetch(Struct):
+    devices: Devices
+    shards: list[int]
+    """The indices of the shards to fetch, of each argument."""
 
 
 class Named(Struct):
@@ -189,7 +199,7 @@ class Interrupt(Struct):
 
 
 Request = (
-    Writes | Reads | Reshard | Profile | Unpacks | Packs | Scalar
+    Writes | Reads | Reshard | Profile | Unpacks | Packs | Upload | Fetch
     | Offer | Publish | Lookup | Unpublish | Names | Interrupt
 )  # fmt: skip
 _KINDS: dict[str, type[Request | Write | Read]] = {
@@ -203,7 +213,8 @@ _KINDS: dict[str, type[Request | Write | Read]] = {
     "restore_request": Reads,
     "unpack_request": Unpacks,
     "pack_request": Packs,
-    "fill_request": Scalar,
+    "upload_request": Upload,
+    "fetch_request": Fetch,
     "offer_request": Offer,
     "publish_request": Publish,
     "lookup_request": Lookup,

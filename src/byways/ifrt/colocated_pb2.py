@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from byways.ifrt import ifrt_pb2 as byways_dot_ifrt_dot_ifrt__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x62yways/ifrt/colocated.proto\x12\x0b\x62yways.ifrt\x1a\x16\x62yways/ifrt/ifrt.proto\"\xd5\x01\n\x11\x43ustomCallProgram\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x1f\n\x17serialized_program_text\x18\x03 \x01(\x0c\x12(\n\x07\x64\x65vices\x18\x04 \x01(\x0b\x32\x17.byways.ifrt.DeviceList\x12+\n\x0binput_specs\x18\x05 \x03(\x0b\x32\x16.byways.ifrt.ArraySpec\x12,\n\x0coutput_specs\x18\x06 \x03(\x0b\x32\x16.byways.ifrt.ArraySpec\",\n\rStreamOptions\x12\x1b\n\x13\x65xecution_stream_id\x18\x0b \x01(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x62yways/ifrt/colocated.proto\x12\x0b\x62yways.ifrt\x1a\x16\x62yways/ifrt/ifrt.proto\"\xd5\x01\n\x11\x43ustomCallProgram\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x1f\n\x17serialized_program_text\x18\x03 \x01(\x0c\x12(\n\x07\x64\x65vices\x18\x04 \x01(\x0b\x32\x17.byways.ifrt.DeviceList\x12+\n\x0binput_specs\x18\x05 \x03(\x0b\x32\x16.byways.ifrt.ArraySpec\x12,\n\x0coutput_specs\x18\x06 \x03(\x0b\x32\x16.byways.ifrt.ArraySpecb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,6 +24,4 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_CUSTOMCALLPROGRAM']._serialized_start=69
   _globals['_CUSTOMCALLPROGRAM']._serialized_end=282
-  _globals['_STREAMOPTIONS']._serialized_start=284
-  _globals['_STREAMOPTIONS']._serialized_end=328
 # @@protoc_insertion_point(module_scope)

@@ -21,9 +21,3 @@ class CustomCallProgram(_message.Message):
     input_specs: _containers.RepeatedCompositeFieldContainer[_ifrt_pb2.ArraySpec]
     output_specs: _containers.RepeatedCompositeFieldContainer[_ifrt_pb2.ArraySpec]
     def __init__(self, type: _Optional[str] = ..., name: _Optional[str] = ..., serialized_program_text: _Optional[bytes] = ..., devices: _Optional[_Union[_ifrt_pb2.DeviceList, _Mapping]] = ..., input_specs: _Optional[_Iterable[_Union[_ifrt_pb2.ArraySpec, _Mapping]]] = ..., output_specs: _Optional[_Iterable[_Union[_ifrt_pb2.ArraySpec, _Mapping]]] = ...) -> None: ...
-
-class StreamOptions(_message.Message):
-    __slots__ = ("execution_stream_id",)
-    EXECUTION_STREAM_ID_FIELD_NUMBER: _ClassVar[int]
-    execution_stream_id: int
-    def __init__(self, execution_stream_id: _Optional[int] = ...) -> None: ...

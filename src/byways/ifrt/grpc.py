@@ -17,11 +17,12 @@ from byways.base.errors import Code, Failure, FailureError, abridge, refusal
 from byways.ifrt.http2 import connection as http2
 from byways.ifrt.http2.connection import Buffer
 from byways.ifrt.http2.headers import Headers, encode_headers
-from byways.ifrt.wire import PREFIX
+from byways.ifrt.wire import PREFIX, opening
 
 logger = logging.getLogger(__name__)
 
 _MAX_STATUS_BYTES = 7000  # Clients may refuse trailers over 8 KiB.
+_COPIED_BYTES = 16 << 10
 _PLAIN = " " + string.punctuation.replace("%", "")
 HEADERS = encode_headers((b":status", b"200"), (b"content-type", b"application/grpc"))
 _OK_TRAILERS = encode_headers((b"grpc-status", b"0"))
@@ -88,6 +89,15 @@ class Rpc(http2.Stream):
             self.outgoing.extend(parts)
             self.backlog += sum(map(len, parts))
             self.connection.wants_to_write(self)
+
+    def send_chunk(self, data: Buffer) -> None:
+        """Send a message whose only field is `data`, without copying a long one."""
+        head = opening(1, len(data))
+        head = PREFIX.pack(0, len(head) + len(data)) + head
+        if len(data) <= _COPIED_BYTES:
+            self.send_framed(head + data)
+        else:
+            self.send_framed(head, data)
 
     def finish(self, failure: Failure | None = None) -> None:
         if self.over:

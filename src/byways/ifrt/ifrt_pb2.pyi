@@ -1128,12 +1128,14 @@ class IsExecutableDeletedResponse(_message.Message):
 class ExecuteRequest(_message.Message):
     __slots__ = ("loaded_executable_handle", "args_handles", "execute_options", "result_array_handle", "result_status_handle")
     class Options(_message.Message):
-        __slots__ = ("non_donatable_input_indices", "fill_status")
+        __slots__ = ("non_donatable_input_indices", "fill_status", "execution_stream_id")
         NON_DONATABLE_INPUT_INDICES_FIELD_NUMBER: _ClassVar[int]
         FILL_STATUS_FIELD_NUMBER: _ClassVar[int]
+        EXECUTION_STREAM_ID_FIELD_NUMBER: _ClassVar[int]
         non_donatable_input_indices: _containers.RepeatedScalarFieldContainer[int]
         fill_status: bool
-        def __init__(self, non_donatable_input_indices: _Optional[_Iterable[int]] = ..., fill_status: bool = ...) -> None: ...
+        execution_stream_id: int
+        def __init__(self, non_donatable_input_indices: _Optional[_Iterable[int]] = ..., fill_status: bool = ..., execution_stream_id: _Optional[int] = ...) -> None: ...
     LOADED_EXECUTABLE_HANDLE_FIELD_NUMBER: _ClassVar[int]
     ARGS_HANDLES_FIELD_NUMBER: _ClassVar[int]
     EXECUTE_OPTIONS_FIELD_NUMBER: _ClassVar[int]

@@ -6,7 +6,8 @@ leaks its memory, and a release too many aborts it.
 """
 
 import struct
-from typing import NamedTuple
+
+import msgspec
 
 from byways.base.errors import Code, Failure
 from byways.ifrt import ifrt_pb2 as pb
@@ -20,7 +21,7 @@ _BARE = struct.Struct("<BBBQ")
 _RELEASING = struct.Struct("<BBBQBQB")
 
 
-class ReplyTo(NamedTuple):
+class ReplyTo(msgspec.Struct, frozen=True, gc=False):
     """What the proxy keeps of a request in order to reply to it, now or later."""
 
     id: int
@@ -62,7 +63,8 @@ class Replies:
 
     def uncounted(self, reply_to: ReplyTo, body: bytes = b"") -> bytes:
         """A reply without `seq_num`, for Delete, its CheckFuture, and Destruct."""
-        return _BARE.pack(0x0A, 9, 0x09, reply_to.id) + opening(reply_to.field, len(body)) + body
+        tail = opening(reply_to.field, len(body)) + body if body else _EMPTY_BODIES[reply_to.field]
+        return _BARE.pack(0x0A, 9, 0x09, reply_to.id) + tail
 
     def failure(self, reply_to: ReplyTo, failure: Failure) -> bytes:
         """An error reply. It has no body, which would mean success, so its release comes later."""

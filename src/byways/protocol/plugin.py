@@ -1,4 +1,4 @@
-"""The channel between the client plugin and the proxy, and host callbacks on their way through it.
+"""The connections between the client plugin and the proxy, and the messages on them.
 
 The channel shares the proxy's port. It opens with two lines from each side, and frames follow:
 
@@ -8,6 +8,11 @@ The channel shares the proxy's port. It opens with two lines from each side, and
     proxy:  OK <key>, or NO <reason>
 
 The client passes the key in its IFRT session's `initialization_data`, which pairs the two.
+
+A *transfer connection* opens in the same way, and then joins that session with `Join`. It carries
+only the bytes of uploads or fetches. What they belong to is said in the IFRT session, and so in
+program order, by a run of a built-in program. The run's *tag* names the bytes: it is the run's
+execution stream, the only number that Python can put into such a request.
 """
 
 import re
@@ -23,6 +28,9 @@ GREETING = MAGIC + b"%d\n" % VERSION
 MAX_LINE_BYTES = 8 << 10
 MAX_CALLBACK_BYTES = 1 << 30
 """The limit on a callback's arguments, and on its results. The proxy holds both in memory."""
+FIRST_UPLOAD = 1 << 62
+"""The plugin numbers its uploads from here, above the handles of the client and of the proxy."""
+CHUNK_BYTES = 1 << 20
 CHANNEL_KEY = "byways_channel"
 TOKEN_KEY = "byways_token"
 SHARE_KEY = "byways_share"
@@ -100,5 +108,53 @@ class Interrupt(Message):
     serial: int
 
 
-decode_from_plugin = Decoder(Return | AskMemory | Interrupt)
+class Join(Message):
+    """Makes this a transfer connection of the session whose channel has `key`."""
+
+    key: bytes
+    uploads: bool
+    """Whether the connection is for uploads. Otherwise it is for fetches."""
+
+
+class Joined(Message):
+    tag: int
+    """The tag of the runs whose fetches are to come on this connection."""
+
+
+class Push(msgspec.Struct, array_like=True, gc=False):
+    """Asks for some of a run's results, as if they were fetched right after the run."""
+
+    tag: int
+    shards: list[tuple[int, tuple[int, ...]]]
+    """Pairs of a result's index and the indices of its shards."""
+
+
+class SmallUpload(Message):
+    """All the distinct shards of an array, which together have at most `INLINE_BYTES`."""
+
+    number: int
+    rows: list[bytes]
+    push: Push | None = None
+    """For the run that takes this array as an argument."""
+
+
+class UploadChunk(Message):
+    """The payload is the next bytes of one shard. An array's shards have consecutive numbers."""
+
+    number: int
+    size: int
+
+
+class FetchChunk(Message):
+    """The payload is the next bytes of the `index`th shard that this connection has fetched.
+
+    A fetch that fails closes the connection.
+    """
+
+    index: int
+    size: int
+
+
+decode_from_plugin = Decoder(Return | AskMemory | Interrupt | Join | SmallUpload | UploadChunk)
+decode_transfers = Decoder(Joined | FetchChunk)
 decode_to_plugin = Decoder(Call | Forget | Memory)

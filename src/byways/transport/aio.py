@@ -85,6 +85,8 @@ class Link(asyncio.BufferedProtocol):
             buffer[:size], rest = rest[:size], rest[size:]
             self.buffer_updated(size)
 
+    data_received = feed
+
     def give_up_after(self, timeout: float) -> None:
         if not self._transport.is_closing():
             tune(self._transport.get_extra_info("socket"), timeout)

@@ -1,48 +1,33 @@
-"""Uploads and fetches many small arrays in packs, and makes repeated scalars on the workers.
-
-Each of these needs a built-in program, and loading one costs three round trips. So arrays go the
-stock way until a program would have saved about that much.
-"""
+"""Uploads and fetches many small arrays in packs."""
 
 import contextlib
 import functools
-import inspect
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
 from byways.client import packs
-from byways.client.builtin import load_builtin
-from byways.client.internals.backends import channels, private
-from byways.client.packs import Leaf, Spread
-from byways.ifrt.dtypes import BY_NAME
+from byways.client.internals.backends import private
+from byways.client.internals.fetches import fetches
+from byways.client.internals.programs import Program, cache, describer, op_sharding
+from byways.client.internals.pushes import latest
+from byways.client.packs import Leaf
 
-T = TypeVar("T")
-_WORTH_LOADING = 32
-"""The total saving, in RPCs or MiB, from which a built-in program is loaded."""
 _PACKS_AT_ONCE = 4
 _BY_ROW = jax.P("row")  # type: ignore[no-untyped-call]
 
 
-class _Program:
-    """A built-in program for arrays like `leaves`, which is loaded once that would pay off.
+class _Program(Program):
+    """Makes a pack of arrays like `leaves`, or takes one apart. `kind` is "pack" or "unpack"."""
 
-    `kind` is "pack", "unpack" or "fill". `value` is the scalar that "fill" makes.
-    """
-
-    def __init__(self, kind: str, leaves: tuple[Leaf, ...], value: bytes = b"") -> None:
-        self._kind, self._leaves, self._value = kind, leaves, value
-        self._savings = 0
-
-    def is_worth(self, saving: int) -> bool:
-        self._savings += saving
-        return self._savings >= _WORTH_LOADING and self._executable is not None
+    def __init__(self, kind: str, leaves: tuple[Leaf, ...]) -> None:
+        super().__init__(kind, leaves[0].spread.devices)
+        self._leaves = leaves
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        results = self._executable.execute_sharded(arguments)
+        results = self.executable.execute_sharded(arguments)
         return results.consume_with_handlers(self._handlers)  # type: ignore[no-any-return]
 
     @functools.cached_property
@@ -53,25 +38,13 @@ class _Program:
         sharding = jax.NamedSharding(mesh, _BY_ROW, memory_kind="unpinned_host")
         return jax.core.ShapedArray((len(spread.holders), size), np.uint8), sharding
 
-    @functools.cached_property
-    def _executable(self) -> Any:
-        leaves, devices = self._leaves, self._leaves[0].spread.devices
-        request: dict[str, Any] = {"devices": {"device_ids": [device.id for device in devices]}}
-        if self._kind == "fill":
-            request |= {"dtype": leaves[0].dtype.name, "value": self._value}
-        else:
-            numbers: dict[bytes, int] = {}
-            described = {
-                leaf: (
-                    leaf.dtype.name,
-                    leaf.shape,
-                    numbers.setdefault(_op_sharding(leaf), len(numbers)),
-                )
-                for leaf in dict.fromkeys(leaves)
-            }
-            request |= {"shardings": list(numbers), "leaves": [described[leaf] for leaf in leaves]}
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # The proxy may be an older one.
-            return load_builtin(devices[0].client, {f"{self._kind}_request": request})
+    def request(self) -> dict[str, Any]:
+        numbers: dict[bytes, int] = {}
+        described = {
+            leaf: (leaf.dtype.name, leaf.shape, numbers.setdefault(op_sharding(leaf), len(numbers)))
+            for leaf in dict.fromkeys(self._leaves)
+        }
+        return {"shardings": list(numbers), "leaves": [described[leaf] for leaf in self._leaves]}
 
     @functools.cached_property
     def _handlers(self) -> list[Any]:
@@ -86,65 +59,18 @@ class _Program:
         return [by_leaf[leaf] for leaf in self._leaves]
 
 
-def _op_sharding(leaf: Leaf) -> bytes:
-    sharding = leaf.sharding._to_xla_hlo_sharding(len(leaf.shape))
-    return sharding.to_proto().SerializeToString()  # type: ignore[no-any-return]
+def _can_pack(leaf: Leaf | None) -> bool:
+    return leaf is not None and leaf.sharding.memory_kind in (None, "device")
 
 
-def _cache(function: Callable[..., T], size: int) -> Callable[..., T]:
-    """An LRU cache that JAX empties when it drops its backends, so that they can disconnect."""
-    cached = functools.lru_cache(size)(function)
-    private("util").register_cache(cached, __name__)
-    return cached
-
-
-class _Transfers:
+class _Trees:
     def __init__(self) -> None:
-        self._leaf, self._spread = _cache(self._describe, 4096), _cache(Spread, 4096)
-        self._program, self._scalar_program = _cache(_Program, 64), _cache(_Program, 256)
-        # A pack is already a copy, so bypass the copying wrapper of `uploads.py`.
-        self._put = inspect.unwrap(private("lib").xla_client.batched_device_put)
-        self._array_type, self._get = private("array").ArrayImpl, jax.device_get
-        _ = self._array_type._npy_value, private("interpreters.pxla").global_aval_to_result_handler
-
-    def _describe(self, sharding: Any, shape: Any, dtype: Any, weak_type: bool) -> Leaf | None:
-        """A `Leaf` for such an array, or None unless it is a plain one in Byways' device memory."""
-        devices, spec = tuple(sharding._device_assignment), getattr(sharding, "spec", None)
-        if not (
-            devices[0].client in channels
-            and isinstance(dtype, np.dtype)
-            and dtype.isnative
-            and dtype.name in BY_NAME
-            and math.prod(shape)
-            and sharding.memory_kind in (None, "device")
-            and not (spec is not None and (spec.unreduced or spec.reduced))
-            and not getattr(getattr(sharding, "mesh", None), "manual_axes", None)
-        ):
-            return None
-        try:
-            shard_shape = sharding.shard_shape(shape)
-        except ValueError:  # The stock upload raises a better error for this.
-            return None
-        rows, indices = packs.divide(sharding, shape)
-        spread = self._spread(devices, tuple(map(rows.index, range(len(indices)))), rows)
-        size = math.prod(shard_shape) * dtype.itemsize
-        return Leaf(dtype, shape, weak_type, sharding, spread, indices, shard_shape, size)
+        self._describe, self._program, self._fetches = describer(), cache(_Program, 64), fetches()
+        self._put, self._stock_get = private("lib").xla_client.batched_device_put, jax.device_get
+        _ = private("interpreters.pxla").global_aval_to_result_handler
 
     def _leaf_for(self, x: Any, sharding: Any) -> Leaf | None:
-        weak_type = getattr(x, "weak_type", False)
-        return self._leaf(sharding, x.shape, x.dtype, weak_type)
-
-    def upload_scalars(self, stock: Callable[..., Any], xs: Any, shardings: Any, *rest: Any) -> Any:
-        """Upload Python scalars, as in `x + 1`, which JAX sends to every device at every call."""
-        if (
-            len(xs) == 1
-            and rest[0][0] is None
-            and (leaf := self._leaf(shardings[0], (), xs[0].dtype, True))
-        ):
-            program = self._scalar_program("fill", (leaf,), np.array(xs[0], leaf.dtype).tobytes())
-            if program.is_worth(1):
-                return program([])
-        return stock(xs, shardings, *rest)
+        return self._describe(sharding, x.shape, x.dtype, getattr(x, "weak_type", False))
 
     def upload(
         self, stock: Callable[..., Any], xs: Any, shardings: Any, layouts: Any, semantics: Any
@@ -152,7 +78,7 @@ class _Transfers:
         wanted = (
             (number, leaf)
             for number, leaf in enumerate(map(self._leaf_for, xs, shardings))
-            if leaf and layouts[number] is None
+            if leaf and _can_pack(leaf) and layouts[number] is None
         )
         results: dict[int, Any] = {}
         for members in packs.group(wanted):
@@ -177,13 +103,12 @@ class _Transfers:
 
     def device_get(self, x: Any) -> Any:
         arrays, tree = jax.tree.flatten(x)
+        if latest.push is not None:
+            arrays = [array._npy_value if latest.receive(array) else array for array in arrays]
         wanted = (
             (number, leaf)
             for number, array in enumerate(arrays if len(arrays) > 2 else ())
-            if type(array) is self._array_type
-            and array._npy_value is None
-            and not array.is_deleted()
-            and (leaf := self._leaf_for(array, array.sharding))
+            if (leaf := self._fetches.leaf_of(array)) and _can_pack(leaf)
         )
         under_way = []
         for members in packs.group(wanted):
@@ -191,8 +116,6 @@ class _Transfers:
             saving = len(leaves[0].indices) * (len(leaves) - 1)
             if saving > 1 and (program := self._program("pack", leaves)).is_worth(saving):
                 under_way.append((members, *program([arrays[number] for number in members])))
-        if not under_way:
-            return self._get(x)
         # If one array has failed, so has its pack. The stock way then raises that array's error.
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             while under_way:
@@ -203,20 +126,30 @@ class _Transfers:
                     ):
                         arrays[number]._npy_value = value
                         arrays[number] = value
-        return self._get(jax.tree.unflatten(tree, arrays))
+        return jax.tree.unflatten(tree, self._get(arrays))
+
+    def _get(self, arrays: list[Any]) -> Any:
+        if chosen := self._fetches.choose({id(array): array for array in arrays}.values()):
+            own = {id(array) for pairs in chosen.values() for array, _ in pairs}
+            if rest := [array for array in arrays if id(array) not in own]:
+                jax.copy_to_host_async(rest)  # type: ignore[no-untyped-call]
+            self._fetches.fetch(chosen)
+            values = (array._npy_value if id(array) in own else None for array in arrays)
+            arrays = [
+                a if value is None else value for a, value in zip(arrays, values, strict=True)
+            ]
+        return self._stock_get(arrays)
 
 
 def patch_transfers() -> None:
-    transfers, literals = _Transfers(), private("literals")
-    handlers = private("interpreters.pxla").shard_arg_handlers
-    methods = dict.fromkeys((np.ndarray, literals.TypedNdArray), transfers.upload)
-    methods |= dict.fromkeys(literals.typed_scalar_types, transfers.upload_scalars)
+    trees, handlers = _Trees(), private("interpreters.pxla").shard_arg_handlers
+    kinds = np.ndarray, private("literals").TypedNdArray
     # JAX batches the arguments that have the same handler.
     patched = functools.cache(functools.partial)
-    handlers.update({kind: patched(method, handlers[kind]) for kind, method in methods.items()})
+    handlers.update({kind: patched(trees.upload, handlers[kind]) for kind in kinds})
 
     @functools.wraps(jax.device_get)
     def device_get(x: Any) -> Any:
-        return transfers.device_get(x)
+        return trees.device_get(x)
 
     jax.device_get = device_get

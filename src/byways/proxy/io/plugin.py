@@ -15,6 +15,7 @@ from byways.proxy.core import memory_stats as memory
 from byways.proxy.core.proxy import Proxy
 from byways.proxy.core.session.session import Session
 from byways.proxy.io.access import Access
+from byways.proxy.io.transfer_connection import TransferConnection
 from byways.transport.aio import Link
 from byways.transport.sockets import tune
 
@@ -67,8 +68,13 @@ class PluginConnection(asyncio.Protocol):
         if self._session is not None and self._session.admitted:
             return
         self._session, session.callbacks.link = session, self._link
-        # Turn off the TCP timeout, since a busy client may not read this channel for a long time.
-        # The session's pings now detect a dead client.
+        self._wait_for_ever()
+
+    def _wait_for_ever(self) -> None:
+        """Turn off the TCP timeout, since a busy client may not read for a long time.
+
+        The session's pings detect a dead client.
+        """
         with contextlib.suppress(OSError):
             if sock := self._transport.get_extra_info("socket"):
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
@@ -103,6 +109,8 @@ class PluginConnection(asyncio.Protocol):
 
     def _hear(self, messages: list[Any], payload: Buffer) -> None:
         session = self._session
+        if session is None and isinstance(messages[0], plugin.Join):
+            return self._join(messages[0])
         if session is None or session.closed or not session.admitted:
             return self._transport.abort()
         for message in messages:
@@ -110,8 +118,19 @@ class PluginConnection(asyncio.Protocol):
                 session.callbacks.answer(message, payload)
             elif isinstance(message, plugin.Interrupt):
                 session.guard(session.interrupt_until, message.serial)
-            else:
+            elif isinstance(message, plugin.AskMemory):
                 self._measure(session, message)
+
+    def _join(self, join: plugin.Join) -> None:
+        """Turn this connection into a transfer connection of another channel's session."""
+        assert self._link is not None
+        del self._plugins.by_key[self._key]
+        channel = self._plugins.by_key.get(join.key)
+        session = channel._session if channel else None
+        if session is None or session.closed or not session.admitted:
+            return self._transport.abort()
+        self._wait_for_ever()
+        TransferConnection(session, self._transport, self._link, join.uploads)
 
     def _measure(self, session: Session, request: plugin.AskMemory) -> None:
         def answer(stats: memory.Stats | Failure) -> None:

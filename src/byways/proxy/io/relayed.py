@@ -16,6 +16,7 @@ from byways.proxy.core.session.session import Session
 from byways.transport.relay_link import RelayLink
 
 _PIECE_BYTES = 2 << 20
+_HIGH_WATER = 4 << 20
 _MAX_TOLD = 64
 """The most fetches that are answered at a time. Each fetch costs the client a thread, and each
 batch of this many costs a round trip."""
@@ -69,11 +70,15 @@ class _Call(grpc.Rpc):
 
 
 class _Pipe(_Transport):
-    """The transport of a relayed connection that is not gRPC: HTTP, or the plugin's channel."""
+    """The transport of a relayed connection that is not gRPC: HTTP, or one of the plugin's."""
 
-    def __init__(self, owner: "Relayed", port: int, stream: Stream) -> None:
+    def __init__(self, owner: "Relayed", port: int, stream: "_Piped") -> None:
         super().__init__(owner, port)
         self._owner, self._stream = owner, stream
+
+    def set_protocol(self, protocol: Any) -> None:
+        """Only a link takes a connection over, and a link needs no copy of what it receives."""
+        self._stream.protocol, self._stream.bulk = protocol, True
 
     def is_closing(self) -> bool:
         return self._stream.trailers is not None
@@ -86,7 +91,7 @@ class _Pipe(_Transport):
 
     def writelines(self, list_of_data: Iterable[Any]) -> None:
         if not self.is_closing():
-            self._stream.outgoing.extend(list_of_data)
+            self._stream.queue(list(list_of_data))
             self._owner.wants_to_write(self._stream)
 
     def close(self) -> None:
@@ -100,17 +105,30 @@ class _Piped(Stream):
     def __init__(self, connection: RelayedConnection, number: int) -> None:
         super().__init__(connection, number)
         self._owner, self._pipe = connection.owner, _Pipe(connection.owner, connection.port, self)
-        self._protocol: asyncio.Protocol | None = None
+        self.protocol: asyncio.Protocol | None = None
+        self._paused = False
 
     def received(self, data: bytes, start: int, stop: int) -> None:
         if self.trailers is None:
-            if self._protocol is None:
-                self._protocol = self._owner.protocol_for(data)
-                self._protocol.connection_made(self._pipe)
-            self._protocol.data_received(data)
+            if self.protocol is None:
+                self.protocol = self._owner.protocol_for(data)
+                self.protocol.connection_made(self._pipe)
+            self.protocol.data_received(data)
+
+    def queue(self, parts: list[Buffer]) -> None:
+        self.outgoing.extend(parts)
+        self.backlog += sum(map(len, parts))
+        if self.protocol and self.backlog > _HIGH_WATER and not self._paused:
+            self._paused = True
+            self.protocol.pause_writing()
+
+    def drained(self) -> None:
+        if self.protocol and self._paused and not self.backlog:
+            self._paused = False
+            self.protocol.resume_writing()
 
     def reset(self) -> None:
-        protocol, self._protocol, self.trailers = self._protocol, None, b""
+        protocol, self.protocol, self.trailers = self.protocol, None, b""
         if protocol is not None:
             asyncio.get_running_loop().call_soon(protocol.connection_lost, None)
 

@@ -15,7 +15,6 @@ from typing import Protocol
 
 from byways.base.errors import Code, Failure, refusal
 from byways.ifrt.replies import ReplyTo
-from byways.ifrt.wire import PREFIX, opening
 from byways.protocol import instructions as ins
 from byways.protocol.messages import Buffer
 from byways.proxy.core.cluster.fleet import HostSlot
@@ -30,14 +29,16 @@ _MAX_PROMISED = 2
 MAX_TOLD = 16
 
 
-class LookupRpc(Protocol):
-    """The RPC with which the client reads one host buffer."""
+class Lookup(Protocol):
+    """The RPC, or the plugin's connection, with which the client reads one host buffer."""
 
-    backlog: int
     on_drain: Callable[[], None]
     on_cancel: Callable[[], None]
 
-    def send_framed(self, *parts: Buffer) -> None: ...
+    @property
+    def backlog(self) -> int: ...
+
+    def send_chunk(self, data: Buffer) -> None: ...
 
     def finish(self, failure: Failure | None = None) -> None: ...
 
@@ -51,18 +52,9 @@ class Staged:
     handle: int
     size: int
     loss: Failure | None = None
-    stream: LookupRpc | None = None
+    stream: Lookup | None = None
     asked: int = 0
     got: int = 0
-
-
-def _send(stream: LookupRpc, data: Buffer) -> None:
-    head = opening(1, len(data))
-    head = PREFIX.pack(0, len(head) + len(data)) + head
-    if len(data) <= ins.INLINE_BYTES:
-        stream.send_framed(head + data)
-    else:
-        stream.send_framed(head, data)
 
 
 class Downloads:
@@ -75,7 +67,7 @@ class Downloads:
         """Called with the handle of each buffer that the client is told to look up."""
         self.untold: deque[tuple[int, ReplyTo]] = deque()
         self._buffers: dict[int, bytes | Staged | Failure] = {}
-        self._promised: dict[int, LookupRpc | None] = {}
+        self._promised: dict[int, Lookup | None] = {}
         self._queued: deque[Staged] = deque()
         self._active: dict[int, Staged] = {}
 
@@ -86,16 +78,22 @@ class Downloads:
     def bytes_held(self) -> int:
         return sum(len(buffer) for buffer in self._buffers.values() if isinstance(buffer, bytes))
 
-    def expect(self, handle: int, reply_to: ReplyTo) -> None:
+    def push(self, handle: int, stream: Lookup) -> None:
+        """Send a buffer on `stream` once it is offered. The client is not told of the buffer."""
+        self._promised[handle] = stream
+
+    def expect(self, handle: int, reply_to: ReplyTo | None) -> None:
         """Tell the client early, if there is room, of a buffer that a worker is being asked for."""
         room = len(self._promised) < _MAX_PROMISED and len(self._told) < self.max_told
-        if room and self.on_told is None and handle not in self._promised:
+        if reply_to and room and self.on_told is None and handle not in self._promised:
             self._promised[handle] = None
             self._told.add(handle)
             self._channel.reply(reply_to)
 
-    def offer(self, handle: int, reply_to: ReplyTo, buffer: bytes | Staged | Failure) -> None:
-        if handle in self._promised:
+    def offer(
+        self, handle: int, reply_to: ReplyTo | None, buffer: bytes | Staged | Failure
+    ) -> None:
+        if reply_to is None or handle in self._promised:
             self._keep_promise(handle, buffer)
         elif isinstance(buffer, Failure):
             self._channel.reply(reply_to, buffer)
@@ -113,7 +111,7 @@ class Downloads:
     def _keep_promise(self, handle: int, buffer: bytes | Staged | Failure) -> None:
         self._drop(handle)
         self._buffers[handle] = buffer
-        if (stream := self._promised.pop(handle)) is not None:
+        if (stream := self._promised.pop(handle, None)) is not None:
             self.look_up(handle, stream)
 
     def _tell(self) -> None:
@@ -130,7 +128,7 @@ class Downloads:
             self._end(buffer, Failure.of(Code.CANCELLED, "the host buffer was deleted"))
             self._workers.post([buffer.host_slot], ins.Free(self._session, [buffer.handle]))
 
-    def look_up(self, handle: int, stream: LookupRpc) -> None:
+    def look_up(self, handle: int, stream: Lookup) -> None:
         if handle in self._promised and self._promised[handle] is None:
             self._promised[handle] = stream
             return None
@@ -139,7 +137,7 @@ class Downloads:
             return stream.finish(buffer)
         if isinstance(buffer, bytes):
             for start in range(0, len(buffer) or 1, _CHUNK_BYTES):
-                _send(stream, buffer[start : start + _CHUNK_BYTES])
+                stream.send_chunk(buffer[start : start + _CHUNK_BYTES])
             return stream.finish()
         if buffer is None or buffer.stream is not None or buffer.asked:
             raise refusal(f"this client has no unread host buffer with handle {handle}")
@@ -157,7 +155,7 @@ class Downloads:
             staged.got += len(data)
             if staged.got == staged.size:
                 self._log.finish(staged.op)
-            _send(staged.stream, data)
+            staged.stream.send_chunk(data)
 
     def lose(self, error: Failure, everything: bool = False) -> None:
         for handle in list(self._promised) if everything else ():

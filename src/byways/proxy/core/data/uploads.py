@@ -22,7 +22,7 @@ _MAX_GATHERED = 32 << 20
 
 
 class Store(Protocol):
-    """The RPC with which the client stores one host buffer."""
+    """The RPC, or the plugin's connection, with which the client stores one host buffer."""
 
     holding: bool
 
@@ -107,6 +107,13 @@ class Uploads:
         upload.failure = upload.failure or Failure.of(code, message)
         self._discard(upload)
         self._advance(upload)
+
+    def cut_off(self, first_handle: int, message: str) -> None:
+        """Fail the incomplete buffers from `first_handle` on, since their bytes will never come."""
+        for handle, upload in list(self._uploads.items()):
+            if handle >= first_handle and upload.received != upload.size:
+                upload.size = upload.size or 0
+                self.fail(upload, message, Code.UNAVAILABLE)
 
     def name(self, handle: int, host_slots: list[HostSlot], expected: int | None = None) -> int:
         """Send a buffer to these host slots, or drop it if there are none. Returns its transfer."""

@@ -291,7 +291,8 @@ class Await(Op, frozen=True):
 class Fetch(Op, frozen=True):
     """Offer the client a shard from the first device of the list, as host buffer `buffer`."""
 
-    waiter: ReplyTo
+    waiter: ReplyTo | None
+    """The client's request, or None if the buffer is pushed to the plugin."""
     handle: int
     device_list: DeviceList
     strides: Shape | None

@@ -4,7 +4,7 @@ import hashlib
 
 from byways.base.errors import Code, refusal
 from byways.ifrt import ifrt_pb2 as pb
-from byways.ifrt.colocated_pb2 import CustomCallProgram, StreamOptions
+from byways.ifrt.colocated_pb2 import CustomCallProgram
 from byways.proxy.core.ops.arrays import Array
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import ColocatedCall, DropFunction, Function, Waiter
@@ -50,11 +50,8 @@ class ColocatedExecutable:
         self._function = Function(
             number, self.name, code, self.device_list, self._parameters, self._results
         )
-        self._stream = 0
-
-    def choose_stream(self, options: pb.ExecuteRequest.Options) -> None:
-        """Take the execution stream of the next call from its options."""
-        self._stream = StreamOptions.FromString(options.SerializeToString()).execution_stream_id
+        self.stream = 0
+        """The execution stream of the next call. JAX gives each of the client's threads one."""
 
     def donated(self, arguments: list[int], kept: list[int]) -> list[int]:
         return []
@@ -67,7 +64,7 @@ class ColocatedExecutable:
         self._check(arguments)
         if table.memory_accounting.enabled:
             table.charge_results(self.name, zip(results, self._results, strict=True))
-        self._log.append(ColocatedCall(waiter, self._function, self._stream, arguments, results))
+        self._log.append(ColocatedCall(waiter, self._function, self.stream, arguments, results))
         table.entries.update(zip(results, self._results, strict=True))
 
     def unload(self) -> None:

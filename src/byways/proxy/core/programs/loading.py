@@ -6,13 +6,15 @@ from datetime import datetime
 from byways.ifrt import builtin_programs as requests
 from byways.proxy.core.cluster.device_lists import DeviceList
 from byways.proxy.core.data.mover import Mover
+from byways.proxy.core.data.plugin_transfers import PluginTransfers
 from byways.proxy.core.programs.colocated import ColocatedExecutable
 from byways.proxy.core.programs.executable import Executable, XlaExecutable
-from byways.proxy.core.programs.packing import Filling, Packing, Unpacking
+from byways.proxy.core.programs.packing import Packing, Unpacking
 from byways.proxy.core.programs.persistence import Restoring, Saving
 from byways.proxy.core.programs.profiling import Profiling
 from byways.proxy.core.programs.resharding import Resharding
 from byways.proxy.core.programs.sessions import Answered, LookingUp, Offering, Publishing
+from byways.proxy.core.programs.transfers import Fetching, Uploading
 from byways.proxy.core.services.compiling import CompiledProgram
 from byways.proxy.core.services.published import Holder, Published
 
@@ -24,12 +26,14 @@ class Loader:
         published: Published,
         interrupt: Callable[[int], None],
         mover: Mover,
+        transfers: PluginTransfers,
         numbers: Iterator[int],
         handles: Iterator[int],
         now: Callable[[], datetime],
     ) -> None:
         self._table, self._log, self._mover = session.table, session.log, mover
         self._session, self._published, self._interrupt = session, published, interrupt
+        self._transfers = transfers
         self._offers: dict[int, list[int]] = {}
         self._numbers, self._handles, self._now = numbers, handles, now
 
@@ -52,8 +56,10 @@ class Loader:
                 return Unpacking(table, log, self._mover, self._handles, request)
             case requests.Packs():
                 return Packing(table, log, request)
-            case requests.Scalar():
-                return Filling(table, log, request)
+            case requests.Upload():
+                return Uploading(table, log, self._transfers, request)
+            case requests.Fetch():
+                return Fetching(table, log, self._transfers, request)
             case requests.Profile():
                 return Profiling(table, log, next(self._numbers), request, self._now())
             case requests.Offer():

@@ -16,7 +16,7 @@ from byways.ifrt.sharding import Sharding, read_tiling
 from byways.proxy.core.data.mover import Mover
 from byways.proxy.core.ops.arrays import Array, Part
 from byways.proxy.core.ops.log import Log
-from byways.proxy.core.ops.ops import Constant, Pack, Unpack, Waiter
+from byways.proxy.core.ops.ops import Pack, Unpack, Waiter
 from byways.proxy.core.ops.table import Table
 from byways.proxy.core.programs.builtin import NO_DONATION, Builtin, output_of
 
@@ -24,7 +24,7 @@ _BYTE = dtypes.BY_NAME["uint8"]
 _HOST_MEMORY = "unpinned_host"  # A pack uses no device memory.
 
 
-def _describe(table: Table, leaf: requests.Leaf, sharding: Sharding) -> Array:
+def describe_leaf(table: Table, leaf: requests.Leaf, sharding: Sharding) -> Array:
     dtype = dtypes.BY_NAME.get(leaf.dtype)
     if dtype is None or not dtype.itemsize:
         raise refusal(f"an array of {leaf.dtype!r} cannot be packed")
@@ -54,7 +54,7 @@ class _Packed(Builtin):
         if len(patterns) != 1 or not all(0 <= x.sharding < len(shardings) for x in request.leaves):
             raise refusal("the arrays of a pack must all have their replicas on the same devices")
         (self._rows,) = patterns
-        arrays = {x: _describe(table, x, shardings[x.sharding]) for x in set(request.leaves)}
+        arrays = {x: describe_leaf(table, x, shardings[x.sharding]) for x in set(request.leaves)}
         self._leaves = [arrays[leaf] for leaf in request.leaves]
         self._holders = [self._rows.index(row) for row in range(max(self._rows) + 1)]
         count, size = len(self._holders), sum(leaf.shard_bytes(0) for leaf in self._leaves)
@@ -127,28 +127,6 @@ class Packing(_Packed):
             Pack(None, results[0], self._pack, self.device_list, arguments, self._holders)
         )
         self._report(waiter, {self._pack.device_list: results})
-
-
-class Filling(Builtin):
-    """Makes a new array with the same scalar on every device."""
-
-    name = "fill"
-    metadata = NO_DONATION
-
-    def __init__(self, table: Table, log: Log, request: requests.Scalar) -> None:
-        super().__init__(table, log, request.devices.device_ids)
-        leaf, self._data = requests.Leaf(request.dtype, (), 0), request.value
-        self._array = _describe(table, leaf, Sharding(self.device_list.devices))
-        if len(self._data) != self._array.dtype.itemsize:
-            raise refusal(f"{len(self._data)} bytes are not one {request.dtype}")
-        self.outputs = [output_of(self._array, b"")]
-
-    def run(
-        self, arguments: list[int], results: list[int], kept: list[int], waiter: Waiter
-    ) -> None:
-        self._table.admit(results[0], self._array)
-        self._log.append(Constant(None, results[0], self._array, self._data))
-        self._report(waiter, {self.device_list: results})
 
 
 def _check_fit(name: str, given: Array, wanted: Array) -> None:

@@ -12,6 +12,7 @@ from byways.ifrt.sharding import Sharding, read_sharding
 from byways.protocol.instructions import INLINE_BYTES
 from byways.proxy.core.cluster.device_lists import DeviceList
 from byways.proxy.core.data.mover import Mover
+from byways.proxy.core.data.plugin_transfers import PluginTransfers
 from byways.proxy.core.data.uploads import Uploads
 from byways.proxy.core.ops.arrays import Array
 from byways.proxy.core.ops.channel import DELETION_FUTURE, Channel
@@ -57,10 +58,16 @@ def _fit(
 
 class HostRequests:
     def __init__(
-        self, table: Table, log: Log, mover: Mover, channel: Channel, uploads: Uploads
+        self,
+        table: Table,
+        log: Log,
+        mover: Mover,
+        channel: Channel,
+        uploads: Uploads,
+        transfers: PluginTransfers,
     ) -> None:
         self._table, self._log, self._mover = table, log, mover
-        self._channel, self._uploads = channel, uploads
+        self._channel, self._uploads, self._transfers = channel, uploads, transfers
         self.handlers = {
             "make_array_from_host_buffer": self.make_array,
             "make_arrays_from_host_buffer_shards": self.make_sharded_arrays,
@@ -150,7 +157,10 @@ class HostRequests:
         self._channel.acknowledge_batched(reply_to, _DELETED_REPLY)
 
     def destruct_arrays(self, reply_to: ReplyTo, request: pb.DropArraysRequest) -> None:
-        self._table.drop(request.array_handle, None)
+        handles = request.array_handle[:]
+        if self._transfers.reserved:
+            self._transfers.drop_reserved(handles)
+        self._table.drop(handles, None)
         self._channel.acknowledge_batched(reply_to)
 
     def is_deleted(self, reply_to: ReplyTo, request: pb.ArrayHandle) -> None:

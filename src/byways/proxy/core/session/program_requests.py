@@ -10,26 +10,29 @@ from byways.ifrt.layout import default_layout, identity_program, read_shape, wri
 from byways.ifrt.replies import ReplyTo
 from byways.protocol.programs import Source
 from byways.proxy.core.cluster.device_lists import DeviceList
+from byways.proxy.core.data.plugin_transfers import PluginTransfers
 from byways.proxy.core.ops.channel import READY_FUTURE, Channel
 from byways.proxy.core.ops.table import DELETED, Table
 from byways.proxy.core.programs import colocated
 from byways.proxy.core.programs.executable import Executable, XlaExecutable
 from byways.proxy.core.programs.loading import Loader
 from byways.proxy.core.programs.sessions import LookingUp
+from byways.proxy.core.programs.transfers import Fetching, Uploading
 from byways.proxy.core.services.compiling import CompiledProgram, Compiling
 from byways.proxy.core.session.compile_options import ONE_DEVICE, default_assignment, read_options
 
 
 class ProgramRequests:
     def __init__(
-        self, table: Table, loader: Loader, channel: Channel, compiling: Compiling
+        self,
+        table: Table,
+        loader: Loader,
+        channel: Channel,
+        compiling: Compiling,
+        transfers: PluginTransfers,
     ) -> None:
-        self._table, self._loader, self._channel, self._compiling = (
-            table,
-            loader,
-            channel,
-            compiling,
-        )
+        self._table, self._loader, self._channel = table, loader, channel
+        self._compiling, self._transfers = compiling, transfers
         self._available = len(table.device_lists.topology.devices)
         self.dispatches = 0
         self.cancelled: Failure | None = None
@@ -51,6 +54,7 @@ class ProgramRequests:
         }
         self._executables: dict[int, Executable] = {}
         self._deleted: set[int] = set()
+        self._has_run: set[int] = set()
         # Equal programs share one executable, since a client may compile the same program
         # endlessly, as pathwaysutils' health check does.
         self._shared: dict[tuple[bytes, DeviceList], XlaExecutable] = {}
@@ -137,14 +141,25 @@ class ProgramRequests:
         That holds even for a first run, since elastic clients catch errors only where they wait.
         """
         table, channel = self._table, self._channel
-        executable = self._get(request.loaded_executable_handle)
+        executable = self._get(own_handle := request.loaded_executable_handle)
         arguments, results = request.args_handles[:], request.result_array_handle[:]
         options, status = request.execute_options, request.result_status_handle
         kept, fill_status = options.non_donatable_input_indices[:], options.fill_status
-        self.dispatches += 1
+        push = self._transfers.make_reserved(arguments) if self._transfers.reserved else None
+        if type(executable) is XlaExecutable:
+            self.dispatches += 1
+        elif isinstance(executable, Uploading | Fetching):
+            executable.begin(options.execution_stream_id)
+        else:
+            self.dispatches += 1
+            if type(executable) is colocated.ColocatedExecutable:
+                executable.stream = options.execution_stream_id
         # Until the client has seen one reply for this executable, the proxy chooses the handles.
-        first = not results and not status
+        first = not (results or status) and bool(
+            executable.outputs or fill_status or own_handle not in self._has_run
+        )
         if first:
+            self._has_run.add(own_handle)
             results = [next(channel.handles) for _ in executable.outputs]
             status = next(channel.handles) if fill_status else 0
         waiter = status if fill_status else None
@@ -153,14 +168,12 @@ class ProgramRequests:
         try:
             if len(results) != len(executable.outputs):
                 raise refusal(f"{executable.name} has {len(executable.outputs)} results")
-            if self._deleted and request.loaded_executable_handle in self._deleted:
+            if self._deleted and own_handle in self._deleted:
                 raise refusal(f"the executable {executable.name} has been deleted")
             if self.cancelled and type(executable) is XlaExecutable:
                 raise FailureError(self.cancelled)
             if kept:
                 kept = [index for index in kept if 0 <= index < len(arguments)]
-            if type(executable) is colocated.ColocatedExecutable:
-                executable.choose_stream(options)
             executable.run(arguments, results, kept, waiter)
         except FailureError as error:
             table.drop(executable.donated(arguments, kept), DELETED)
@@ -168,6 +181,8 @@ class ProgramRequests:
                 raise  # The results' types come from the arguments, so the reply cannot list them.
             table.poison(results, error.failure)
             channel.settle(waiter, error.failure)
+        if push is not None:
+            self._transfers.fetch(push.tag, [(results[at], shards) for at, shards in push.shards])
         if not first:
             return channel.acknowledge(reply_to)
         response = pb.ExecuteResponse(status_handle=status, outputs=executable.outputs)
@@ -212,6 +227,7 @@ class ProgramRequests:
         if executable is not None and handle not in self._deleted:
             self._release(executable)
         self._deleted.discard(handle)
+        self._has_run.discard(handle)
         # Reply at once: a client that exits without this reply logs an error.
         self._channel.reply(reply_to)
 

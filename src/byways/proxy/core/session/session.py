@@ -27,6 +27,7 @@ from byways.proxy.core.cluster.memory_accounting import MemoryAccounting
 from byways.proxy.core.cluster.workers import Workers
 from byways.proxy.core.data.downloads import Downloads
 from byways.proxy.core.data.mover import Mover
+from byways.proxy.core.data.plugin_transfers import EarlyRequestError, PluginTransfers
 from byways.proxy.core.data.spill_buffer import SpillBuffer
 from byways.proxy.core.data.uploads import Uploads
 from byways.proxy.core.dispatch import throttle
@@ -127,6 +128,9 @@ class Session:
         self.channel = channel = Channel(owner.wake)
         self.uploads = uploads = Uploads(workers, owner.spill_buffer, owner.wake)
         self.downloads = Downloads(workers, log, channel)
+        self.transfers = transfers = PluginTransfers(
+            table, log, uploads, self.downloads, channel.handles, owner.wake
+        )
         self.callbacks = Callbacks(owner.wake)
         self.throttle = throttle.Throttle(workers, self.callbacks, owner.wake)
         self.scheduler = Scheduler(
@@ -154,17 +158,18 @@ class Session:
             owner.published,
             self._end_interrupt,
             mover,
+            transfers,
             workers.numbers,
             channel.handles,
             owner.now,
         )
-        self.programs = ProgramRequests(table, loader, channel, self.compiling)
+        self.programs = ProgramRequests(table, loader, channel, self.compiling, transfers)
         self._once_admitted: dict[str, Any] = {
             "check_future": channel.check_future,
             "loaded_executable_fetch_execute_result": channel.check_execution,
             **self.programs.handlers,
             **ArrayRequests(table, log, mover, channel).handlers,
-            **HostRequests(table, log, mover, channel, uploads).handlers,
+            **HostRequests(table, log, mover, channel, uploads, transfers).handlers,
         }
 
     def admit(self) -> None:
@@ -219,7 +224,7 @@ class Session:
         if repairer is not None:
             repairer.protector.snapshot_if_due()
         if self._unread:
-            while self._unread and not self.held_back:
+            while self._unread and not (self.held_back or self.transfers.awaited):
                 self._handle(self._unread.popleft())
             if not self._unread:
                 self.client.release()
@@ -268,7 +273,6 @@ class Session:
         self._owner.close(self, Failure.of(Code.INVALID_ARGUMENT, text))
 
     def _handle(self, data: bytes) -> None:
-        self.requests += 1
         try:
             request = pb.Request.FromString(data)
             name, metadata = request.WhichOneof("request"), request.request_metadata
@@ -281,6 +285,10 @@ class Session:
                 handler(reply_to, getattr(request, name))
             except FailureError as error:
                 self.channel.reply(reply_to, error.failure)
+            except EarlyRequestError:
+                self.client.holding = True
+                return self._unread.appendleft(data)
+            self.requests += 1
             if self.repairer is not None:
                 self.repairer.protector.snapshot_if_due()
         except Exception as error:
@@ -337,7 +345,7 @@ class Session:
         if self.repairer is not None:
             self.repairer.interrupt(_INTERRUPTED)
         programs.cancelled = _INTERRUPTED
-        while self._unread and programs.cancelled:
+        while self._unread and programs.cancelled and not self.transfers.awaited:
             self._handle(self._unread.popleft())
         programs.cancelled = programs.cancelled and before
         self.client.release()
@@ -374,6 +382,7 @@ class Session:
         self.compiling.close()
         self.programs.close()
         self.table.close()
+        self.transfers.close()
         self.uploads.close()
         self.downloads.lose(Failure.of(Code.CANCELLED, "the session has ended"), everything=True)
         if self.admitted:

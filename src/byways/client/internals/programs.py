@@ -1,0 +1,131 @@
+"""Describes arrays to the built-in programs that transfer them, and loads those that pay off.
+
+Loading a program costs three round trips. So arrays go the stock way until it would have saved
+about that much.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from byways.client import packs
+from byways.client.builtin import load_builtin
+from byways.client.internals.backends import channels, private
+from byways.client.packs import Leaf, Spread
+from byways.client.transfers import Transfers
+from byways.ifrt.dtypes import BY_NAME
+
+T = TypeVar("T")
+WORTH_LOADING = 32
+"""The total saving, in RPCs or MiB, from which a built-in program is loaded."""
+
+
+def cache(function: Callable[..., T], size: int) -> Callable[..., T]:
+    """An LRU cache that JAX empties when it drops its backends, so that they can disconnect."""
+    cached = functools.lru_cache(size)(function)
+    private("util").register_cache(cached, __name__)
+    return cached
+
+
+@functools.cache
+def describer() -> Callable[[Any, tuple[int, ...], Any, bool], Leaf | None]:
+    """A function from a sharding, shape, dtype and weak type to a `Leaf`.
+
+    It returns None unless such an array is on Byways, is not empty, and has plain numbers in
+    shards that are parts of it.
+    """
+    spread_of = cache(Spread, 4096)
+
+    def describe(sharding: Any, shape: Any, dtype: Any, weak_type: bool) -> Leaf | None:
+        devices, spec = tuple(sharding._device_assignment), getattr(sharding, "spec", None)
+        if not (
+            devices[0].client in channels
+            and isinstance(dtype, np.dtype)
+            and dtype.isnative
+            and dtype.name in BY_NAME
+            and math.prod(shape)
+            and not (spec is not None and (spec.unreduced or spec.reduced))
+            and not getattr(getattr(sharding, "mesh", None), "manual_axes", None)
+        ):
+            return None
+        try:
+            shard_shape = sharding.shard_shape(shape)
+        except ValueError:  # The stock upload raises a better error for this.
+            return None
+        rows, indices = packs.divide(sharding, shape)
+        spread = spread_of(devices, tuple(map(rows.index, range(len(indices)))), rows)
+        size = math.prod(shard_shape) * dtype.itemsize
+        return Leaf(dtype, shape, weak_type, sharding, spread, indices, shard_shape, size)
+
+    return cache(describe, 4096)
+
+
+def op_sharding(leaf: Leaf) -> bytes:
+    sharding = leaf.sharding._to_xla_hlo_sharding(len(leaf.shape))
+    return sharding.to_proto().SerializeToString()  # type: ignore[no-any-return]
+
+
+class Program:
+    """A built-in program on some devices, which is loaded once that would pay off."""
+
+    def __init__(self, kind: str, devices: Sequence[Any]) -> None:
+        self._kind, self._devices, self._savings = kind, devices, 0
+
+    def request(self) -> dict[str, Any]:
+        """The fields of the program's request, other than its devices."""
+        raise NotImplementedError
+
+    def is_worth(self, saving: int) -> bool:
+        self._savings += saving
+        return self._savings >= WORTH_LOADING and self.executable is not None
+
+    @functools.cached_property
+    def executable(self) -> Any:
+        devices = {"device_ids": [device.id for device in self._devices]}
+        request = {f"{self._kind}_request": {"devices": devices, **self.request()}}
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # The proxy may be an older one.
+            return load_builtin(self._devices[0].client, request)
+
+
+class TaggedProgram(Program):
+    """A built-in program whose bytes travel on the plugin's transfer connections."""
+
+    transfers: Transfers
+
+    def __init__(self, kind: str, devices: Sequence[Any], guard: Any) -> None:
+        """`guard` is the option of JAX's transfer guard, which only the stock way applies."""
+        super().__init__(kind, devices)
+        self._guard, self._has_channel = guard, False
+        if channel := channels[devices[0].client]:
+            self.transfers, self._has_channel = channel.transfers, True
+        extension = private("lib")._jax
+        self._tag, self._set_tag = (
+            extension.get_execution_stream_id,
+            extension.set_execution_stream_id,
+        )
+
+    def is_worth(self, saving: int) -> bool:
+        unguarded = self._guard.value in (None, "allow")
+        return (
+            unguarded and self._has_channel and self.transfers.usable and super().is_worth(saving)
+        )
+
+    def run(self, tag: int, arguments: Sequence[Any] = ()) -> Any:
+        stream = self._tag()
+        try:
+            self._set_tag(tag)
+            return self.executable.execute_sharded(arguments)
+        finally:
+            self._set_tag(stream)
+
+
+def require_tags() -> Any:
+    """Raise unless this jax has what a `TaggedProgram` needs. Returns JAX's private options."""
+    extension = private("lib")._jax
+    _ = extension.get_execution_stream_id, extension.set_execution_stream_id
+    return private("config")

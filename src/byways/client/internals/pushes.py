@@ -1,0 +1,135 @@
+"""Has a call's small results pushed to the client, if the program fetched those of the last call.
+
+The fetch then needs no request. Only a call with a small argument from the host can ask for a push,
+since the plugin has no other means to name a run.
+"""
+
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from byways.client.packs import Leaf
+from byways.client.transfers import Receiver, Transfers
+from byways.protocol import plugin
+
+_MAX_RESULTS = 16
+
+
+def receive(
+    transfers: Transfers, receiver: Receiver, arrays: list[Any], leaves: list[Leaf]
+) -> None:
+    """Read arrays from `receiver`, and give each its value on the host, as JAX would keep it.
+
+    After a failure no array has a value, and the receiver is not used again.
+    """
+    values, targets, scattered = [], [], []
+    for leaf in leaves:
+        values.append(value := np.empty(leaf.shape, leaf.dtype))
+        for index in leaf.indices:
+            part = value[index] if len(leaf.indices) > 1 else value
+            if not part.flags.c_contiguous:
+                scattered.append((part, part := np.empty(leaf.shard_shape, leaf.dtype)))
+            targets.append(part.reshape(-1).view(np.uint8).data)
+    try:
+        receiver.read(targets)
+    except OSError:
+        return
+    transfers.give_back(receiver, len(targets))
+    for part, shard in scattered:
+        part[...] = shard
+    for array, value in zip(arrays, values, strict=True):
+        value.flags.writeable = False
+        if array is not None and not array.is_deleted():
+            array._npy_value = value
+
+
+class Pushable:
+    """Which results of one jitted function are worth pushing."""
+
+    def __init__(self, transfers: Transfers, leaves: Sequence[Leaf | None], guard: Any) -> None:
+        """`leaves` describes the small results. `guard` is the option of JAX's transfer guard."""
+        self.transfers, self.leaves, self.guard = transfers, leaves, guard
+        self.wanted: dict[int, Leaf] = {}
+        self.arguments: list[Any] = []
+        """A call's arguments, until its push is read. They are then freed with one request."""
+        self.weak = weakref.ref(self)
+        """What a thread refers to, so that it does not keep a dropped backend connected."""
+
+
+class _Push(NamedTuple):
+    function: weakref.ref[Pushable]
+    receiver: Receiver
+    indices: list[int]
+    results: list[weakref.ref[Any]]
+    era: object
+
+
+class _Latest(threading.local):
+    """A thread's latest call that could have asked for a push."""
+
+    era: ClassVar[object] = None
+    """Changes whenever any array gets other contents, as the buffer of a `Ref` does."""
+    call: tuple[weakref.ref[Pushable], list[int]] | None = None
+    """The call's function, and the ids of its results."""
+    asked: _Push | None = None
+    """The push that a call has asked for, until that call returns."""
+    push: _Push | None = None
+
+    def ask(self, function: Pushable, arguments: list[Any]) -> plugin.Push | None:
+        """Begin a call. Returns the push to ask for with its last argument, if any."""
+        self.forget()
+        wanted = function.wanted
+        if not wanted or (receiver := function.transfers.idle_receiver()) is None:
+            return None
+        function.arguments = arguments
+        self.asked = _Push(function.weak, receiver, list(wanted), [], self.era)
+        return plugin.Push(receiver.tag, [(at, leaf.spread.holders) for at, leaf in wanted.items()])
+
+    def returned(self, function: Pushable, results: Sequence[Any]) -> None:
+        asked, self.asked = self.asked, None
+        self.call = function.weak, list(map(id, results))
+        if asked is not None and asked.function is function.weak:
+            asked.results.extend([weakref.ref(results[at]) for at in asked.indices])
+            self.push = asked
+
+    def forget(self) -> None:
+        """Give up a push that the program has not wanted."""
+        push, self.push, self.asked = self.push, None, None
+        if push is not None and (function := push.function()) is not None:
+            function.wanted, function.arguments = {}, []
+            shards = sum(len(leaf.indices) for leaf in _leaves_of(function, push))
+            function.transfers.give_back(push.receiver, shards)
+
+    def learn(self, fetched: Iterable[Any]) -> None:
+        """Note arrays that are fetched by request. An id that was reused only costs a push."""
+        if self.call is not None and (function := self.call[0]()) is not None:
+            for at in map(self.call[1].index, set(map(id, fetched)).intersection(self.call[1])):
+                if (leaf := function.leaves[at]) and len(function.wanted) < _MAX_RESULTS:
+                    function.wanted = function.wanted | {at: leaf}
+
+    def receive(self, array: Any) -> bool:
+        """Read the push that has `array`, if there is one. Returns whether it has its value now."""
+        if (push := self.push) is None or (function := push.function()) is None:
+            return False
+        results = [result() for result in push.results]
+        is_pushed = array is not None and id(array) in map(id, results)
+        if not is_pushed or push.era is not self.era or function.guard.value not in (None, "allow"):
+            return False
+        self.push = None
+        receive(function.transfers, push.receiver, results, _leaves_of(function, push))
+        function.arguments = []
+        return array._npy_value is not None
+
+
+def _leaves_of(function: Pushable, push: _Push) -> list[Leaf]:
+    return [leaf for at in push.indices if (leaf := function.leaves[at])]
+
+
+def begin_new_era() -> None:
+    _Latest.era = object()
+
+
+latest = _Latest()

@@ -1,0 +1,135 @@
+"""The plugin's transfer connections, which carry arrays' bytes in place of the stock client's RPCs.
+
+Small uploads have a connection of their own, since a request may wait for one. A fetch takes a
+connection for itself, and is read by the thread that wants it, which saves a wake-up.
+"""
+
+import itertools
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+from byways.base.errors import LinkError
+from byways.base.threads import Threads
+from byways.client.sender import Sender
+from byways.protocol import plugin
+from byways.protocol.messages import Buffer, encode
+from byways.transport.blocking import Link
+from byways.transport.frames import frame
+from byways.transport.sockets import tune
+
+logger = logging.getLogger(__name__)
+
+LARGE_BYTES = 32 << 20
+"""An upload over this size is waited for instead of copied, to save time and memory."""
+_COPIED_BYTES_PER_SECOND = 1e9
+"""A smaller upload is waited for about as long as it would take to copy."""
+_NUMBERS_AT_ONCE = 1 << 24
+_SILENCE_SECONDS = 60.0
+_MAX_IDLE = 8
+
+
+class Receiver:
+    """A connection for fetches, which one fetch at a time has. It closes once it is dropped."""
+
+    def __init__(self, link: Link, tag: int) -> None:
+        self._link, self.tag = link, tag
+        self.asked = 0
+        """How many shards earlier fetches have asked for. Those that they left are skipped."""
+        weakref.finalize(self, link.close).atexit = False
+
+    def read(self, targets: list[memoryview]) -> None:
+        """Fill `targets` with the next shards."""
+        link, filled, missing = self._link, [0] * len(targets), len(targets)
+        while missing:
+            (chunk,) = link.receive(plugin.decode_transfers)
+            if (at := chunk.index - self.asked) < 0:
+                link.read(link.payload_size)
+                continue
+            if chunk.size != len(target := targets[at]):
+                raise LinkError(f"a shard has {chunk.size} bytes, and not {len(target)}")
+            start, filled[at] = filled[at], filled[at] + link.payload_size
+            link.read_into(target[start : filled[at]])
+            missing -= filled[at] == chunk.size
+
+
+class Transfers:
+    """A method raises `OSError` if its connection fails. The stock client then takes over."""
+
+    def __init__(self, join: Callable[[bool], tuple[Link, int]], threads: Threads) -> None:
+        self._join, self._threads = join, threads
+        self.numbers = itertools.count(plugin.FIRST_UPLOAD, _NUMBERS_AT_ONCE)
+        """Each is the first of more unused upload numbers than one run can need."""
+        self._senders: dict[bool, Sender] = {}
+        self._idle: list[Receiver] = []
+        self._opening = threading.Lock()
+        self.usable = True
+
+    def small_sender(self) -> Sender:
+        return self._senders.get(True) or self._open_sender(True)
+
+    def send_small(self, uploads: list[plugin.SmallUpload]) -> None:
+        self.small_sender().send(frame(list(map(encode, uploads))))
+
+    def sending(self, number: int, rows: Sequence[memoryview]) -> AbstractContextManager[None]:
+        """Upload `rows` after a block that makes the request, so that the proxy need not spill."""
+        parts: list[Buffer] = []
+        size = len(rows[0])
+        for at, row in enumerate(rows):
+            head = [encode(plugin.UploadChunk(number + at, size))]
+            for start in range(0, size, plugin.CHUNK_BYTES):
+                chunk = row[start : start + plugin.CHUNK_BYTES]
+                parts += frame(head, len(chunk)), chunk
+        total, sender = size * len(rows), self._senders.get(False) or self._open_sender(False)
+        return sender.sending(
+            parts, None if total > LARGE_BYTES else total / _COPIED_BYTES_PER_SECOND
+        )
+
+    def idle_receiver(self) -> Receiver | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def receiver(self) -> Receiver:
+        """A receiver for one fetch. Unless the fetch calls `give_back`, it is closed."""
+        if (receiver := self.idle_receiver()) is None:
+            link, tag = self._open(uploads=False)
+            receiver = Receiver(link, tag)
+            tune(link.socket, _SILENCE_SECONDS)
+        return receiver
+
+    def give_back(self, receiver: Receiver, shards: int) -> None:
+        """Take a receiver back from a fetch that has asked for this many shards."""
+        receiver.asked += shards
+        if self.usable and len(self._idle) < _MAX_IDLE:
+            self._idle.append(receiver)
+
+    def close(self) -> None:
+        with self._opening:
+            self.usable = False
+            for sender in self._senders.values():
+                sender.close()
+        self._idle.clear()
+
+    def _open(self, uploads: bool) -> tuple[Link, int]:
+        try:
+            if not self.usable:
+                raise LinkError("the session has ended")
+            return self._join(uploads)
+        except OSError as error:
+            logger.debug("transfers go the stock way, since a connection failed: %s", error)
+            self._give_up()
+            raise
+
+    def _give_up(self) -> None:
+        self.usable = False
+
+    def _open_sender(self, small: bool) -> Sender:
+        with self._opening:
+            if small not in self._senders:
+                link, _ = self._open(uploads=True)
+                self._senders[small] = Sender(link, self._threads, self._give_up)
+            return self._senders[small]
