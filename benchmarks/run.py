@@ -76,15 +76,28 @@ class Suites:
             enter(rows, *against(peer, FOR_JAX, on_byways(slices, hosts, *workloads)))
 
     def spmd(self):
-        rows = {
-            "decode": Row("Decoding: 2 ms a call, a token in and out", JAX, 0.75),
-            "decode_argmax": Row("Decoding with a sharded `argmax`", JAX, 0.5),
-            "op_by_op": Row("All-reduce and add, a call each", JAX, 0.9),
-            "fused": Row("128 of those in one call", JAX, 0.95),
-            "train_step": Row("Training step, 226 arrays", JAX, 0.9),
+        decoding = {
+            "decode": ("Decoding: 2 ms a call, a token in and out", 0.9, 0.75),
+            "decode_argmax": ("Decoding with a sharded `argmax`", 0.75, 0.5),
         }
-        workloads = f"decode:{self._seconds_per_round}", *list(rows)[1:]
-        self._against_controllers("spmd", 1, 2, rows, *workloads)
+        plugin = {n: Row(f"{work}, plugin", JAX, aim) for n, (work, aim, _) in decoding.items()}
+        stock = {
+            n: Row(f"{work}, stock client", JAX, aim) for n, (work, _, aim) in decoding.items()
+        }
+        workloads = f"decode:{self._seconds_per_round}", "decode_argmax"
+        peer = partial(controllers, 2, "workloads.py", *workloads, env=TURNS)
+        for _ in self._rounds("spmd, decoding"):
+            ours = on_byways(1, 2, *workloads, env=PLUGIN), on_byways(1, 2, *workloads)
+            with_plugin, without, theirs = against(peer, FOR_JAX, *ours)
+            enter(plugin, with_plugin, theirs)
+            enter(stock, without, theirs)
+        self.rows += [rows[name] for name in decoding for rows in (plugin, stock)]
+        rows = {
+            "op_by_op": Row("All-reduce and add, a call each", JAX, 1.3),
+            "fused": Row("128 of those in one call", JAX, 0.95),
+            "train_step": Row("Training step, 226 arrays", JAX, 1.0),
+        }
+        self._against_controllers("spmd", 1, 2, rows, *rows)
         self.rows += rows.values()
 
     def demo(self):
@@ -120,7 +133,7 @@ class Suites:
             ):
                 return harness.result_of(child)
 
-        cold = Row("First calls of 60 small eager programs", LOCAL, 1 / 1.3)
+        cold = Row("First calls of 60 small eager programs", LOCAL, 0.9)
         warm = Row("The same, with a warm `--scratch`", LOCAL, 1)
         with tempfile.TemporaryDirectory() as scratch:
             ours(scratch)
@@ -161,21 +174,28 @@ class Suites:
                     yield child
 
         between = {"slice_to_slice": Row("256 MiB from slice to slice", "plain TCP socket", 0.6)}
-        rows = {
-            f"{way}_{name}": Row(f"{way.title()} {size}", "server that does no work", 0.8)
+        works = {
+            f"{way}_{name}": f"{way.title()} {size}"
             for way in ("upload", "fetch")
             for name, size in (("one", "256 MiB"), ("many", "200 x 1 MiB"))
         }
+        idle = "stock client of a server that does no work"
+        plugin = {name: Row(f"{work}, plugin", idle, 0.85) for name, work in works.items()}
+        stock = {name: Row(f"{work}, stock client", idle) for name, work in works.items()}
         for _ in self._rounds("transfers"):
             plain = partial(started, "peers/plain_socket.py", env=TURNS)
             enter(between, *against(plain, FOR_SOCKETS, on_byways(2, 1, "slice_to_slice")))
             with mock.patch.dict(os.environ, BYWAYS_SHARED_MEMORY="0"):  # A real cluster's route.
-                enter(rows, *against(null_server, FOR_SOCKETS, on_byways(1, 1, "host_transfers")))
-        self.rows += [*between.values(), *rows.values()]
+                ours = (on_byways(1, 1, "host_transfers", env=env) for env in (PLUGIN, None))
+                with_plugin, without, theirs = against(null_server, FOR_SOCKETS, *ours)
+            enter(plugin, with_plugin, theirs)
+            enter(stock, without, theirs)
+        self.rows += between.values()
+        self.rows += [rows[name] for name in works for rows in (plugin, stock)]
 
     def relay(self):
         @contextlib.contextmanager
-        def from_afar(relayed):
+        def from_afar(relayed, env):
             token = secrets.token_hex(16) if relayed else None
             with (
                 harness.cluster(1, 2, token=token) as cluster,
@@ -185,20 +205,21 @@ class Suites:
                 near = Address("127.0.0.1", int(line.stdout.readline()))
                 if relayed:
                     near = stack.enter_context(harness.relay(near, token))
-                env = TURNS | client_variables(near)
+                env = TURNS | client_variables(near) | env
                 yield stack.enter_context(harness.client(env, "workloads.py", "from_afar"))
 
         works = {
             "far_call": ("a call and a small fetch", "one round trip", 1 / 1.5),
             "far_tree": ("a call and a tree of 8", "one round trip", 1 / 1.8),
             "far_upload": ("upload 256 MiB", "plain TCP socket", None),
-            "far_fetch": ("fetch 256 MiB", "plain TCP socket", None),
+            "far_fetch": ("fetch 256 MiB", "plain TCP socket", 0.5),
         }
-        relayed = {n: Row(f"40 ms away, {w}, relay with TLS", *to) for n, (w, *to) in works.items()}
-        direct = {n: Row(f"40 ms away, {w}, no relay", peer) for n, (w, peer, _) in works.items()}
+        relayed = {n: Row(f"40 ms away, {w}, plugin, TLS", *to) for n, (w, *to) in works.items()}
+        direct = {n: Row(f"40 ms away, {w}, stock client", to) for n, (w, to, _) in works.items()}
         for _ in self._rounds("relay"):
             plain = partial(started, "peers/far_socket.py", env=TURNS)
-            through, without, peer = against(plain, FOR_SOCKETS, from_afar(True), from_afar(False))
+            ours = from_afar(True, PLUGIN), from_afar(False, {})
+            through, without, peer = against(plain, FOR_SOCKETS, *ours)
             enter(relayed, through, peer)
             enter(direct, without, peer)
         self.rows += [rows[name] for name in works for rows in (relayed, direct)]
