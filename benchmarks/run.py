@@ -126,14 +126,15 @@ class Suites:
         self.rows += [rows[name] for name in works for rows in (plugin, stock)]
 
     def first_calls(self):
-        def ours(scratch=None):
+        def ours(scratch=None, env=None):
             with (
                 harness.cluster(1, 2, devices=2, scratch=scratch) as cluster,
-                harness.client(cluster.env, "first_calls.py") as child,
+                harness.client(cluster.env | (env or {}), "first_calls.py") as child,
             ):
                 return harness.result_of(child)
 
-        cold = Row("First calls of 60 small eager programs", LOCAL, 0.9)
+        plugin = Row("First calls of 60 small eager programs, plugin", LOCAL, 0.9)
+        cold = Row("First calls of 60 small eager programs, stock client", LOCAL, 0.9)
         warm = Row("The same, with a warm `--scratch`", LOCAL, 1)
         with tempfile.TemporaryDirectory() as scratch:
             ours(scratch)
@@ -141,8 +142,9 @@ class Suites:
                 peer = partial(run_script, "first_calls.py", env=FOUR_DEVICES)
                 first, local = ours(), {settings: peer(settings=settings) for settings in FOR_JAX}
                 enter({"first_calls": cold}, first, local)
+                enter({"first_calls": plugin}, ours(env=PLUGIN), local)
                 enter({"first_calls": warm}, ours(scratch), local)
-        self.rows += cold, warm
+        self.rows += plugin, cold, warm
 
     def ray(self):
         rows = {
@@ -307,6 +309,10 @@ class Suites:
             large, small = in_turns(*(scale.simulated(n, "calls", TURNS) for n in (512, 8)))
             row.add(large["cpu"], small["cpu"])
         self.rows.append(row)
+        growth = Row("The first step on 4,096 simulated hosts", "the same on 512", 1 / 8)
+        for _ in self._rounds("scale, first step") if scale.fits(4096) else ():
+            growth.add(*([scale.measure(hosts)["time"]] for hosts in (4096, 512)))
+        self.rows += [growth] * scale.fits(4096)
         if not self._quick:
             live = scale.measure(8, "live_arrays")
             self.rows.append(Row("Proxy CPU for a call with 100,000 live arrays", "with none"))

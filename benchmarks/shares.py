@@ -1,8 +1,10 @@
 """How clients divide the same devices, and what that costs. Prints a table as JSON."""
 
+import collections
 import contextlib
 import json
 import multiprocessing
+import operator
 import os
 import statistics
 import sys
@@ -14,11 +16,13 @@ from byways.observe import remote
 
 WEIGHTS = 1, 2, 4, 8
 SECONDS, SETTLE = 4.0, 1.5
+SINGLY = 8
+"""Up to this many calls in flight are waited for one by one, and more as a batch."""
 CONTEXT = multiprocessing.get_context("spawn")
 
 
 def serve(env, rounds, pipe):
-    """Calls a program on all devices: `ahead` at a time, or else one, and fetches its result."""
+    """Keeps `ahead` calls of a program on all devices in flight, or else fetches each result."""
     os.environ.update(harness.ENV | env)
     sys.path.insert(0, str(harness.HERE.parent / "examples"))
     import numpy as np
@@ -32,12 +36,15 @@ def serve(env, rounds, pipe):
         )
     pipe.send(np.asarray(x := step(x)))
     while (ahead := pipe.recv()) is not None:
-        times = []
+        times, stride = [], 1 if ahead <= SINGLY else ahead
+        marks = collections.deque([x] * max(ahead // stride - 1, 1))
         while not pipe.poll():
-            began, earlier = time.perf_counter(), x
-            for _ in range(ahead or 1):
+            began = time.perf_counter()
+            for _ in range(stride):
                 x = step(x)
-            earlier.block_until_ready() if ahead else np.asarray(x)
+            marks.append(x)
+            oldest = marks.popleft()
+            oldest.block_until_ready() if ahead else np.asarray(x)
             times.append(time.perf_counter() - began)
         pipe.recv()
         x.block_until_ready()
@@ -45,7 +52,7 @@ def serve(env, rounds, pipe):
 
 
 class Bench:
-    def __init__(self, stack, hosts, seconds_per_round, *milliseconds):
+    def __init__(self, stack, hosts, seconds_per_round, *milliseconds, ahead=None):
         """A client for each length of program."""
         self.cluster, self._clients = stack.enter_context(harness.cluster(1, hosts)), []
         env = self.cluster.env | {process.PARENT_VARIABLE: str(os.getpid())}
@@ -56,7 +63,7 @@ class Bench:
             stack.callback(child.join)
             stack.callback(ours.send, None)
             ours.recv()
-            self._clients.append((ours, ms and max(round(50 / ms), 2)))
+            self._clients.append((ours, ahead or (ms and max(round(50 / ms), 2))))
 
     def weigh(self, *weights):
         for client, weight in enumerate(weights):
@@ -89,13 +96,23 @@ class Bench:
         ]
 
 
+def against_weights(amounts, weights):
+    parts = [sum(weights) * each / sum(amounts) for each in amounts]
+    worst = max(abs(part / weight - 1) for part, weight in zip(parts, weights, strict=True))
+    return " : ".join(f"{part:.2f}" for part in parts) + f", off by at most {worst:.0%}"
+
+
 def division(pace, hosts, lengths):
     with contextlib.ExitStack() as stack:
         (bench := Bench(stack, hosts, pace, *lengths)).weigh(*WEIGHTS)
-        seconds = [each[1] for each in bench.run(0, 1, 2, 3, seconds=25)]
-    parts = [sum(WEIGHTS) * each / sum(seconds) for each in seconds]
-    worst = max(abs(part / weight - 1) for part, weight in zip(parts, WEIGHTS, strict=True))
-    return " : ".join(f"{part:.2f}" for part in parts) + f", off by at most {worst:.0%}"
+        calls = [each[0] for each in bench.run(0, 1, 2, 3, seconds=25)]
+    return against_weights(list(map(operator.mul, calls, lengths)), WEIGHTS)
+
+
+def finished_work(pace, weights=(1, 3, 6)):
+    with contextlib.ExitStack() as stack:
+        (bench := Bench(stack, 1, pace, 10, 10, 10, ahead=8)).weigh(*weights)
+        return against_weights([each[0] for each in bench.run(0, 1, 2, seconds=12)], weights)
 
 
 def together(pace):
@@ -128,9 +145,11 @@ if __name__ == "__main__":
     pace, rows = float(sys.argv[1]), [("Work", "Measured", "Target")]
     for hosts, lengths in ((1, (1, 1, 1, 1)), (2, (100, 1, 100, 1)), (2, (1, 100, 1, 100))):
         work = (
-            f"Device time at 1:2:4:8, programs of {', '.join(map(str, lengths))} ms, {hosts} host"
+            f"Finished work at 1:2:4:8, programs of {', '.join(map(str, lengths))} ms, {hosts} host"
         )
         rows.append((work + "s" * (hosts > 1), division(pace, hosts, lengths), "10%"))
+    work = "Finished calls at 1:3:6, each with 8 calls of 10 ms in flight, 1 host"
+    rows.append((work, finished_work(pace), "10%"))
     four, lone = together(pace)
     rows.append(("Calls of those four, against one busy client", four, "90%"))
     rows.append(("Calls of one busy client, while idle ones have other weights", lone, ""))

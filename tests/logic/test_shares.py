@@ -90,8 +90,37 @@ def test_who_waits_for_the_turn_of_another():
     busy.charge(place, 0.015, False)
     assert not queued.may_run(place, 0.001)
     assert lone.may_run(place, 0.01) and not lone.may_run(place, 0.1)
-    now = 0.012  # Its runs are about to end.
+    now = 0.0145  # Its runs are about to end.
     assert queued.may_run(place, 0.001)
+
+
+@pytest.mark.parametrize(
+    ("side_by_side", "slower", "extra"),
+    [(True, 0.008, 0), (True, 0.03, 0.02), (False, 0.008, 0.008)],
+)
+def test_a_run_on_cpu_is_not_charged_for_waiting_for_a_core(side_by_side, slower, extra):
+    place, account = DeviceLists(TOPOLOGY).of((0,)), Account(Shares(float, side_by_side), bool)
+    for seconds in (0.01, 0.017):
+        account.note_run(7, seconds)
+    estimate = account.estimate(7, 0.017)
+    assert estimate == (0.01 if side_by_side else 0.017)
+    account.settle(account.charge(place, estimate, True), estimate + slower)
+    assert account._standing == pytest.approx(estimate + extra)
+
+
+@pytest.mark.parametrize(("pause", "waits"), [(0.01, False), (0.002, True)])
+def test_small_calls_wait_only_if_they_take_more_than_their_share(pause, waits):
+    now, place = 0.0, DeviceLists(TOPOLOGY).of((0, 1))
+    shares = Shares(lambda: now, side_by_side=True)
+    small, flood = shares.accounts = [Account(shares, bool) for _ in range(2)]
+    flood.weight, held = 8, 0
+    for _ in range(200):  # The flood wants the devices, and is never charged.
+        now, flood.waiting, flood._wanted = now + pause, True, place.device_mask
+        if small.may_run(place, 0.001):
+            small.settle(small.charge(place, 0.001, False), 0.001)
+        else:
+            held += 1
+    assert (held > 100) if waits else not held
 
 
 def named(*hosts):

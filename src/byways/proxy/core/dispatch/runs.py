@@ -46,7 +46,7 @@ class Runs:
         end: Listener = self.end
         # A held client may be stuck holding the GIL, which its callback needs.
         if (account := self.account) is not None and not load.lenient:
-            estimate = self.seconds.get(program.number)
+            estimate = account.estimate(program.number, self.seconds.get(program.number))
             if not account.may_run(program.device_list, estimate):
                 return False
             if runs := account.charge(program.device_list, estimate, watched):
@@ -86,6 +86,8 @@ class Runs:
             workers.post(gang.host_slots, ins.Unload(workers.session, gang.number, number))
         self.seconds.pop(number, None)
         self.prefetcher.forget(number)
+        if self.account is not None:
+            self.account.forget(number)
         self._release_callbacks(op.program, 0)
 
     def _load(self, program: BoundProgram) -> Gang | None:
@@ -98,6 +100,8 @@ class Runs:
 
     def _settle(self, account: Account, runs: TimedRuns, op: Run, outcome: object) -> None:
         account.settle(runs, outcome.busy if type(outcome) is ins.Done else None)
+        if type(outcome) is ins.Done and op.program.number in self._loaded:
+            account.note_run(op.program.number, outcome.seconds)
         self.end(op, outcome)
 
     def end(self, op: Run, outcome: object) -> None:

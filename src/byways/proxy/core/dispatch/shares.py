@@ -5,10 +5,12 @@ ahead of another that wants the same devices, its next run is held in its log. W
 runs, so all members of a gang still agree on their order.
 
 On CPU, clients' programs run side by side, which is already fair. So there clients take turns only
-if their weights differ.
+if their weights differ. A run's time there also includes its waits for a core, which are not the
+client's use. So a run is charged as the fastest recent run of its program, unless it is far slower.
 """
 
 import math
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -22,10 +24,15 @@ _WATCH_SECONDS = 0.005
 """Workers report the end of a run about once in this much device time."""
 _HANDOVER_SECONDS = 0.005
 """About how long it takes to hear of one run's end, and to get the next to the workers."""
+_CPU_HANDOVER_SECONDS = 0.001
+"""Less on CPU, where runs that overlap slow each other down and so cannot be timed."""
 _THINK_SECONDS = 0.005
 """A client still counts as wanting the devices for this long after its last run has ended."""
 _CREDIT_SECONDS = 0.25
 """The most device time that a client can be owed, and its longest wait for a rival's run."""
+_CONTENTION_SECONDS = 0.01
+"""On CPU, a reported time may be this much too long because of other programs."""
+_RECENT_RUNS = 128
 
 
 def read_weight(given: object) -> float:
@@ -58,6 +65,20 @@ class Account:
         """The mask of the devices of the client's held run, or else of its last run."""
         self.waiting = False
         self._unwatched: dict[int, float] = {}
+        self._allowance = self._earned_at = 0.0
+        """The client's unspent share of recent time, and when that was last added to."""
+        self._recent: dict[int, deque[float]] = {}
+
+    def estimate(self, program: int, last: float | None) -> float | None:
+        """The time that a program's next run will be charged, given that of its `last` run."""
+        return min(recent) if (recent := self._recent.get(program)) else last
+
+    def note_run(self, program: int, seconds: float) -> None:
+        if self._shares.side_by_side:
+            self._recent.setdefault(program, deque(maxlen=_RECENT_RUNS)).append(seconds)
+
+    def forget(self, program: int) -> None:
+        self._recent.pop(program, None)
 
     def _overdue(self, now: float) -> float:
         return (
@@ -80,7 +101,18 @@ class Account:
         """Whether the client still has its turn. A turn ends early, so that devices do not idle."""
         running = now - self._progress
         left = sum(runs.seconds or math.inf for runs in self._queued_on(devices)) - running
-        return left > _HANDOVER_SECONDS and running < _CREDIT_SECONDS
+        handover = _CPU_HANDOVER_SECONDS if self._shares.side_by_side else _HANDOVER_SECONDS
+        return left > handover and running < _CREDIT_SECONDS
+
+    def _can_afford(self, seconds: float, rivals: list["Account"], now: float) -> bool:
+        """Whether a short run is within the client's share of the time that has passed.
+
+        Such a run need not wait for rivals to catch up, which they do only in whole turns.
+        """
+        share = self.weight / (self.weight + sum(rival.weight for rival in rivals))
+        earned, self._earned_at = (now - self._earned_at) * share, now
+        self._allowance = min(max(self._allowance, -_TURN_SECONDS) + earned, _WATCH_SECONDS)
+        return 0 < seconds <= self._allowance
 
     def may_run(self, device_list: DeviceList, estimate: float | None) -> bool:
         now, devices, seconds = self._shares.clock(), device_list.device_mask, estimate or 0.0
@@ -92,7 +124,10 @@ class Account:
         if rivals:
             last = min(rival._standing_at(now) for rival in rivals)
             self._standing = max(self._standing, last - _CREDIT_SECONDS / self.weight)
-            self.waiting |= (self._standing_at(now) - last) * self.weight > _TURN_SECONDS
+            if self._can_afford(seconds, rivals, now) and not own:
+                self._standing = min(self._standing, last + _TURN_SECONDS / self.weight)
+            else:
+                self.waiting |= (self._standing_at(now) - last) * self.weight > _TURN_SECONDS
             # Programs that overlap slow each other down. A small call alone hardly does.
             if not (own or self.waiting) and (seconds > _TURN_SECONDS or self._backlogged()):
                 self.waiting = any(rival._occupies(devices, now) for rival in rivals)
@@ -104,6 +139,7 @@ class Account:
         """Charge for a run that is being issued. Returns None unless its end must be reported."""
         devices, seconds = device_list.device_mask, estimate or 0.0
         self._standing += seconds / self.weight
+        self._allowance -= seconds
         seconds += self._unwatched.pop(devices, 0.0)
         if not watched and estimate and seconds < _WATCH_SECONDS and self._queued_on(devices):
             self._unwatched[devices] = seconds
@@ -119,6 +155,7 @@ class Account:
         self._standing, self.waiting = 0.0, False
         self._unreported.clear()
         self._unwatched.clear()
+        self._recent.clear()
 
     def settle(self, runs: TimedRuns, seconds: float | None) -> None:
         """Correct the charge for runs that have ended. `seconds` is None if they failed."""
@@ -128,16 +165,20 @@ class Account:
         self._progress = self._reported_at = self._shares.clock()
         if seconds is not None:  # The time may include runs from before turns began.
             seconds = min(seconds, self._reported_at - runs.issued + runs.seconds + _CREDIT_SECONDS)
-            self._standing += (seconds - runs.seconds) / self.weight
+            excess = seconds - runs.seconds
+            if excess > 0 and runs.seconds and self._shares.side_by_side:
+                excess = max(excess - _CONTENTION_SECONDS, 0.0)
+            self._standing += excess / self.weight
+            self._allowance -= excess
 
 
 class Shares:
     def __init__(self, clock: Callable[[], float], side_by_side: bool) -> None:
         """`side_by_side` is whether a device runs the programs of several clients at once."""
-        self.clock, self._side_by_side = clock, side_by_side
+        self.clock, self.side_by_side = clock, side_by_side
         self.accounts: list[Account] = []
 
     @property
     def enforced(self) -> bool:
         weights = {account.weight for account in self.accounts}
-        return len(weights if self._side_by_side else self.accounts) > 1
+        return len(weights if self.side_by_side else self.accounts) > 1
