@@ -1,18 +1,17 @@
 """Where a GPU's bytes go, as pretend GPUs count them beneath XLA: 2 hosts with 2 GPUs each."""
 
-import contextlib
 import datetime
 import gc
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 import pytest
 from jax.experimental.layout import Format, Layout
 from numpy.testing import assert_array_equal
 
 import byways
+from gpu_counters import MIB, Hosts, about, large
 from support import (
     bytes_in_use,
     error_of,
@@ -20,7 +19,6 @@ from support import (
     sharded,
     slow,
     wait_until,
-    worker_pid,
 )
 
 reshard = pytest.importorskip("pathwaysutils.reshard").reshard
@@ -29,41 +27,9 @@ from pathwaysutils.persistence import helper  # noqa: E402
 
 pytestmark = pytest.mark.pretend_gpus
 
-MIB = 1 << 20
-# In the order of the mock's pretend.h. All but the kernels are bytes.
-COUNTERS = ["to_device", "to_host", "within_devices", "kernels", "peak_in_host"]
 X = np.arange(256 * 512, dtype=np.int32).reshape(256, 512)
 add_one = jax.jit(lambda x: x + 1)
 step = jax.jit(lambda x: x + 1, donate_argnums=0)
-
-
-class Hosts:
-    """`hosts[name]` is a counter of each host."""
-
-    def __init__(self, cluster, folder):
-        self.cluster, self.hold = cluster, folder / "hold"
-        self.pids = [worker_pid(cluster, 0, host) for host in (0, 1)]
-        self._counters = [np.memmap(folder / str(pid), np.int64, "r+") for pid in self.pids]
-
-    def __getitem__(self, name):
-        return [int(each[COUNTERS.index(name)]) for each in self._counters]
-
-    def in_host(self):
-        """Like `peak_in_host`, this is all of a worker's own memory, and none of its GPUs'."""
-        memories = [psutil.Process(pid).memory_info() for pid in self.pids]
-        return np.array([memory.rss - memory.shared for memory in memories])
-
-    def reset(self):
-        for each in self._counters:
-            each[:] = 0
-
-    @contextlib.contextmanager
-    def held(self):
-        self.hold.touch()
-        try:
-            yield
-        finally:
-            self.hold.unlink()
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +37,7 @@ def shared_hosts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("counters")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BYWAYS_PLUGIN", "1")
+        patch.setenv("BYWAYS_DIRECT_COPIES", "0")
         patch.setenv("PRETEND_GPUS", "4")
         patch.setenv("PRETEND_GPU_MIB", "512")  # XLA takes three quarters of it.
         patch.setenv("PRETEND_GPU_COUNTERS", str(folder))
@@ -91,15 +58,6 @@ def hosts(shared_hosts):
         array.delete()
     gc.collect()  # So that this test's programs are not unloaded in the middle of the next.
     wait_until(lambda: not any(bytes_in_use(shared_hosts.cluster)), "the workers to hold nothing")
-
-
-def about(*sizes):
-    """Workers also copy a few bytes of their own, such as the offsets of chunks."""
-    return pytest.approx(list(sizes), abs=2000)
-
-
-def large(mebibytes):
-    return np.arange(mebibytes * MIB // 4, dtype=np.int32).reshape(-1, 1024)
 
 
 def test_nothing_within_a_host_goes_through_its_memory(hosts):

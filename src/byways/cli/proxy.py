@@ -1,5 +1,6 @@
 import argparse
 import logging
+import os
 from typing import Any
 
 import uvloop
@@ -18,7 +19,7 @@ from byways.cli import compilation, flags
 from byways.cli import options as shared
 from byways.launch.spec.local import LocalSpec
 from byways.launch.spec.settings import PROXY
-from byways.protocol.hardware import CPU, TPU, read_platform
+from byways.protocol.hardware import CPU, CUDA, TPU, read_platform
 from byways.protocol.membership import DEFAULT_CLIENT_TIMEOUT
 from byways.proxy.core.control.policy import Policy
 from byways.proxy.core.recovery.outages import RepairPolicy
@@ -98,6 +99,10 @@ def run(options: argparse.Namespace) -> int:
             spec.platform,
             repair,
             None if spec.client_memory is None else parse_size(spec.client_memory),
+            # Memory accounting does not know of the arrays that such a copy needs meanwhile.
+            direct_moves=spec.platform == CUDA
+            and not (memory or spec.client_memory)
+            and os.environ.get("BYWAYS_DIRECT_COPIES") != "0",
         ),
         Access(token, spec.allow_anyone, read_monitor_token(token), spec.require_tls),
         Address.parse(options.resource_manager, MANAGER_PORT),

@@ -78,13 +78,18 @@ def default_layout(dtype: DType, rank: int) -> bytes:
     return write_layout(pb.XlaLayout(minor_to_major=range(rank)[::-1], element_size_in_bits=bits))
 
 
-def identity_program(dtype: DType, shape: Shape) -> bytes:
-    """An identity function in MLIR. Compiling it shows a TPU's default layout for this shape."""
+def tensor_type(dtype: DType, shape: Shape) -> str:
+    """MLIR's name for the type of such an array."""
     if match := re.fullmatch(r"(u?i|b?f)(?:nt|loat)([0-9]+)_?(.*)", dtype.name):
         element = match[1] + match[2] + match[3].upper()
     else:
         element = "i1" if dtype.name == "bool" else f"complex<f{dtype.bits // 2}>"
-    tensor = f"tensor<{''.join(f'{size}x' for size in shape)}{element}>"
+    return f"tensor<{''.join(f'{size}x' for size in shape)}{element}>"
+
+
+def identity_program(dtype: DType, shape: Shape) -> bytes:
+    """An identity function in MLIR. Compiling it shows a TPU's default layout for this shape."""
+    tensor = tensor_type(dtype, shape)
     return f"func.func @main(%x: {tensor}) -> {tensor} {{ return %x : {tensor} }}".encode()
 
 

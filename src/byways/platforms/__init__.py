@@ -85,7 +85,8 @@ class Draft(Protocol):
         This waits while many earlier copies are unfinished.
         """
 
-    def finish(self) -> DeviceShard: ...
+    def finish(self) -> DeviceShard:
+        """The shard. It has zeros wherever nothing was written."""
 
 
 class Port(Protocol):

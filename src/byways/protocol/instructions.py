@@ -139,6 +139,7 @@ class Assemble(Scoped):
     itemsize: int
     shapes: list[Shape]
     shards: list[list[Held | Arriving]]
+    """Each shard's pieces. On an accelerator, a shard with none is all zeros."""
     residence: Residence | None = None
     """The accelerators to put the shards on. With None, the shards are made in host memory."""
 

@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
+#include <time.h>
 
 bool takes_fault(void) {
   const char *prefix = getenv("PRETEND_GPU_FAULT");
@@ -48,6 +49,23 @@ bool is_counting(void) {
 
 void add_to_counter(Counter counter, size_t amount) {
   if (is_counting()) counters[counter] += amount;
+}
+
+// A stream's waits for work count as idle time at its next kernel, if it has run one before.
+static _Thread_local s64 idle_time = -1, idle_since;
+
+void note_idle(bool idle) {
+  if (idle_time < 0) return;
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  s64 microseconds = now.tv_sec * 1000000 + now.tv_nsec / 1000;
+  if (idle) idle_since = microseconds;
+  else idle_time += microseconds - idle_since;
+}
+
+void note_kernel(void) {
+  if (idle_time > 0) add_to_counter(IDLE_MICROSECONDS, idle_time);
+  idle_time = 0;
 }
 
 static void raise_counter(Counter counter, s64 value) {

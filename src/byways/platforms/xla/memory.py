@@ -206,6 +206,11 @@ class Share:
             return Share.of(_reinterpret(array, source_order, dtype, shape, order), self.device)
 
 
+@functools.cache
+def _zeros_on(sharding: Any) -> Any:
+    return jax.jit(jax.numpy.zeros, static_argnums=(0, 1), out_shardings=sharding)
+
+
 class DeviceDraft:
     """A shard that is being assembled on a device. It implements `Draft`."""
 
@@ -239,6 +244,9 @@ class DeviceDraft:
 
     def finish(self) -> Share:
         array, self._array = self._array, None
+        if array is None:
+            with launching():
+                array = _zeros_on(sharding_on(self._device))(self._shape, self._dtype)
         return Share.of(array, self._index)
 
 

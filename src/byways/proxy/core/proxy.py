@@ -60,6 +60,7 @@ class Proxy:
         self.wake, self.now, self.clock = wake, now, clock
         self.shares = Shares(clock, side_by_side=policy.platform == CPU)
         self.time_accounting = TimeAccounting(topology)
+        self.direct_moves = policy.direct_moves
         self.builds = Builds(compiler)
         self._numbers = itertools.count(1)
         """Numbers the host slots, sessions, gangs, programs, transfers and queries."""

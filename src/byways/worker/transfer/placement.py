@@ -49,6 +49,8 @@ class Placement:
         assert result is not None
         arriving: dict[int, list[tuple[int, Arriving]]] = defaultdict(list)
         for shard, parts in enumerate(self._instruction.shards):
+            if not parts:
+                self._thread_pools.writer(self._devices[shard]).submit(self._leave_blank, shard)
             for part in parts:
                 if isinstance(part, Arriving):
                     arriving[part.transfer].append((shard, part))
@@ -107,7 +109,15 @@ class Placement:
     def _submit(self, shard: int, *piece: Any) -> None:
         self._thread_pools.writer(self._devices[shard]).submit(self._write_part, shard, *piece)
 
-    # The next two methods run on the thread that writes to the shard's device.
+    # The next three methods run on the thread that writes to the shard's device.
+
+    def _leave_blank(self, shard: int) -> None:
+        shape, device = self._instruction.shapes[shard], self._devices[shard]
+        try:
+            blank = self._platform.draft(device, self._dtype, shape).finish()
+        except Exception as error:
+            return self._fail_on(shard, error)
+        self._complete(shard, blank)
 
     def _write_part(
         self, shard: int, piece: AnyShard | None, box: Box | None, into: Box | None
@@ -128,10 +138,11 @@ class Placement:
                 draft = self._drafts[shard] = self._platform.draft(device, self._dtype, shape)
             draft.write(shards.dense(piece) if isinstance(piece, np.ndarray) else piece, box, into)
         except Exception as error:
-            context = (
-                f"copying an array to device {self._devices[shard]} of {self._thread_pools.where}"
-            )
-            self._fail(explain(error, context, running=False))
+            self._fail_on(shard, error)
+
+    def _fail_on(self, shard: int, error: Exception) -> None:
+        context = f"copying an array to device {self._devices[shard]} of {self._thread_pools.where}"
+        self._fail(explain(error, context, running=False))
 
     def _complete(self, shard: int, made: AnyShard) -> None:
         with self._lock:

@@ -19,3 +19,5 @@ class Policy:
     platform: str = CPU
     repair: RepairPolicy | None = None
     client_memory: int | None = None
+    direct_moves: bool = False
+    """Whether large copies between hosts go from device to device."""

@@ -42,6 +42,8 @@ class Gang:
         self.launches = self.unmarked = self.last_used = 0
         self.idle, self.launches_seen = 0.0, 0
         """The seconds since the gang's last launch, and its count of launches at the last tick."""
+        self.joined: dict[tuple[tuple[int, int], ...], bool] = {}
+        """The pairs of devices that were tried for a direct copy, and whether that has worked."""
         self._begin_epoch(0)
         ranks = {host: rank for rank, host in enumerate(device_list.hosts)}
         devices = [workers.fleet.topology.devices[device] for device in device_list.devices]

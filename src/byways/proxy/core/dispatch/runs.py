@@ -80,6 +80,21 @@ class Runs:
         prefetcher.last = op
         return True
 
+    def run_unlogged(
+        self, program: BoundProgram, argument: int, result: int, subject: object, then: Listener
+    ) -> None:
+        """Launch a run that is only a part of an op. The program's gang must be open already."""
+        workers, gang = self._workers, self._loaded.get(program.number)
+        if gang is None or not gang.open:
+            gang = self._load(program)
+            assert gang is not None
+        gang.launches += 1
+        gang.last_used = next(workers.numbers)
+        query = self._throttle.mark(gang.host_slots, 1, subject, then)
+        scope = workers.session, gang.number, program.number
+        launch = ins.Launch(*scope, gang.launches, [argument], [result], [], query)
+        workers.post(gang.host_slots, launch)
+
     def unload(self, op: Unload) -> None:
         number, workers = op.program.number, self._workers
         if (gang := self._loaded.pop(number, None)) is not None and gang.open:

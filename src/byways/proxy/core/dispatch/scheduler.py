@@ -8,6 +8,7 @@ from byways.proxy.core.cluster.workers import Workers
 from byways.proxy.core.data.downloads import Downloads
 from byways.proxy.core.data.uploads import Uploads
 from byways.proxy.core.dispatch.calls import Calls
+from byways.proxy.core.dispatch.direct_moves import DirectMoves
 from byways.proxy.core.dispatch.gangs import Gangs
 from byways.proxy.core.dispatch.reads import Reads
 from byways.proxy.core.dispatch.runs import Runs
@@ -30,6 +31,7 @@ class Scheduler:
         uploads: Uploads,
         downloads: Downloads,
         callbacks: Callbacks,
+        direct_moves: bool,
     ) -> None:
         self._log, self._channel, self._uploads = log, channel, uploads
         self.gangs = Gangs(workers, throttle)
@@ -39,6 +41,11 @@ class Scheduler:
         self._reads = reads = Reads(workers, log, channel, downloads, self.runs.prefetcher)
         transfers = Transfers(workers, throttle, uploads)
         self._upload, self._send_to_devices = transfers.upload, transfers.send_to_devices
+        self._direct = (
+            DirectMoves(workers, throttle, self.gangs, self.runs, transfers)
+            if direct_moves
+            else None
+        )
         self._issuers: dict[type, Callable[[Any], None]] = {
             ops.Unload: self.runs.unload,
             ops.ColocatedCall: self.calls.call,
@@ -71,6 +78,8 @@ class Scheduler:
             return self.runs.run(op)
         if type(op) is ops.Upload:
             return self._upload(op)
+        if self._direct is not None and type(op) is ops.Move:
+            return self._direct.issue(op)
         self._issuers[type(op)](op)
         return True
 

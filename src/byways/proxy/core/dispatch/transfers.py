@@ -1,11 +1,14 @@
 """Issues the ops that make arrays from uploads or from other arrays, and that free them."""
 
+from collections.abc import Mapping
+
 from byways.ifrt.sharding import DEFAULT_MEMORY, Box, box_shape
 from byways.protocol import instructions as ins
 from byways.protocol import packs, sessions
 from byways.protocol.snapshots import ReadSnapshot
 from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.workers import Workers
+from byways.proxy.core.data.permutes import Piece
 from byways.proxy.core.data.uploads import Uploads
 from byways.proxy.core.dispatch import throttle
 from byways.proxy.core.ops.arrays import Array
@@ -65,7 +68,7 @@ class Transfers:
             piece = ins.Arriving(transfer, ins.PROXY_HOST_SLOT, buffer.shape, buffer.strides)
             pieces.update(dict.fromkeys(buffer.shards, piece))
         for host, indices in device_list.hosts.items():
-            self._assemble(op.handle, op.array, host, [[pieces[at]] for at in indices])
+            self.assemble(op.handle, op.array, host, [[pieces[at]] for at in indices])
 
     def read_snapshot(self, op: Make, folder: str, keys: list[str]) -> None:
         """Make the op's array from files in `folder`. `keys` names the file of each shard."""
@@ -76,7 +79,7 @@ class Transfers:
                 [ins.Arriving(transfer, ins.PROXY_HOST_SLOT, shapes[at])]
                 for at, transfer in transfers.items()
             ]
-            self._assemble(op.handle, op.array, host, pieces)
+            self.assemble(op.handle, op.array, host, pieces)
             for at, transfer in transfers.items():
                 read = ReadSnapshot(workers.session, transfer, folder, keys[at])
                 workers.post([workers.host_slot(host)], read)
@@ -121,11 +124,12 @@ class Transfers:
 
     def send_to_devices(self, handle: int, array: Array) -> None:
         """Move an array that workers made in host memory onto accelerators, if it belongs there."""
-        for host, indices in array.device_list.hosts.items() if self._is_resident(array) else ():
+        for host, indices in array.device_list.hosts.items() if self.is_resident(array) else ():
             pieces: Pieces = [[ins.Held(handle, position)] for position in range(len(indices))]
-            self._assemble(handle, array, host, pieces)
+            self.assemble(handle, array, host, pieces)
 
-    def move(self, op: Move) -> None:
+    def move(self, op: Move, received: Mapping[Piece, tuple[int, int]] = {}) -> None:
+        """`received` has the handle and position of each piece that a permute has brought over."""
         workers, target, sent = self._workers, op.array, 0
         for host, indices in target.device_list.hosts.items():
             transfers: dict[tuple[int, int, Box | None], int] = {}
@@ -140,6 +144,9 @@ class Transfers:
                     if origin == host:
                         pieces[-1].append(ins.Held(source, position, box, into))
                         continue
+                    if received:
+                        pieces[-1].append(ins.Held(*received[host, source, at, box], None, into))
+                        continue
                     sender = workers.host_slot(origin)
                     if (transfer := transfers.get((source, at, box))) is None:
                         transfer = transfers[source, at, box] = next(workers.numbers)
@@ -149,7 +156,7 @@ class Transfers:
                         sent = max(sent, 1 + (target.shard_bytes(index) >> 20))
                     shape = box_shape(box) if box else array.shard_shapes[at]
                     pieces[-1].append(ins.Arriving(transfer, sender.number, shape, None, into))
-            self._assemble(op.handle, target, host, pieces)
+            self.assemble(op.handle, target, host, pieces)
         if sent:
             self._weigh(op, sent)
 
@@ -185,7 +192,7 @@ class Transfers:
             workers.host_slots_of(op.device_list), ins.Free(workers.session, op.handles)
         )
 
-    def _is_resident(self, array: Array) -> bool:
+    def is_resident(self, array: Array) -> bool:
         """Whether the array takes up an accelerator's own memory."""
         return (
             array.device_list.devices[0] < self._topology.first_cpu
@@ -194,7 +201,7 @@ class Transfers:
             and all(map(array.shard_bytes, range(len(array.shard_shapes))))
         )
 
-    def _assemble(self, handle: int, array: Array, host: int, pieces: Pieces) -> None:
+    def assemble(self, handle: int, array: Array, host: int, pieces: Pieces) -> None:
         workers, indices, post = (
             self._workers,
             array.device_list.hosts[host],
@@ -202,7 +209,7 @@ class Transfers:
         )
         shapes = [array.shard_shapes[index] for index in indices]
         assemble = ins.Assemble(workers.session, handle, array.dtype.itemsize, shapes, pieces)
-        if self._is_resident(array):
+        if self.is_resident(array):
             devices = [
                 self._topology.devices[array.device_list.devices[at]].local for at in indices
             ]

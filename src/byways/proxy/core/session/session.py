@@ -94,6 +94,7 @@ class Owner(Protocol):
     outages: Outages | None
     published: Published
     shares: Shares
+    direct_moves: bool
     clock: Callable[[], float]
     compiler: Compiler
     wake: Callable[[], None]
@@ -134,7 +135,14 @@ class Session:
         self.callbacks = Callbacks(owner.wake)
         self.throttle = throttle.Throttle(workers, self.callbacks, owner.wake)
         self.scheduler = Scheduler(
-            workers, log, self.throttle, channel, uploads, self.downloads, self.callbacks
+            workers,
+            log,
+            self.throttle,
+            channel,
+            uploads,
+            self.downloads,
+            self.callbacks,
+            owner.direct_moves,
         )
         self.repairer: Repairer | None = None
         if owner.outages is not None:

@@ -1,0 +1,85 @@
+"""Plans a copy between GPU hosts as collective permutes, and writes the programs for those."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from byways.ifrt import ifrt_pb2 as pb
+from byways.ifrt.dtypes import DType
+from byways.ifrt.layout import Shape, tensor_type
+from byways.ifrt.sharding import Box, box_shape
+from byways.protocol.messages import encode
+from byways.protocol.programs import Binary, Signature, Slot, Source
+from byways.proxy.core.ops.arrays import Part
+from byways.proxy.core.ops.ops import Move
+
+Pairs = tuple[tuple[int, int], ...]
+Piece = tuple[int, int, int, Box | None]
+"""A host that needs a piece, and the piece's array, shard and box."""
+
+
+def piece_of(host: int, part: Part) -> Piece:
+    return host, part.handle, part.shard, part.box
+
+
+@dataclass(slots=True)
+class Permute:
+    """Pieces of one shape that travel at once. A device sends at most one, and gets at most one."""
+
+    shape: Shape
+    sent: dict[int, Part] = field(default_factory=dict)
+    """By sending device."""
+    received: dict[int, tuple[int, Piece]] = field(default_factory=dict)
+    """By receiving device: the sender, and the piece."""
+
+    def pairs(self, devices: Sequence[int]) -> Pairs:
+        ranks = {device: rank for rank, device in enumerate(devices)}
+        return tuple((ranks[sender], ranks[to]) for to, (sender, _) in self.received.items())
+
+
+def plan_permutes(op: Move, most: int) -> list[Permute] | None:
+    """Bring each host the pieces that it lacks, once. None if that takes more than `most`."""
+    permutes: list[Permute] = []
+    planned: set[Piece] = set()
+    places = op.array.device_list
+    for receiver, host, parts in zip(places.devices, places.host_of, op.shards, strict=True):
+        for part in parts:
+            origin, piece = part.array.device_list, piece_of(host, part)
+            if origin.host_of[part.shard] == host or piece in planned:
+                continue
+            planned.add(piece)
+            sender = origin.devices[part.shard]
+            shape = box_shape(part.box) if part.box else part.array.shard_shapes[part.shard]
+            for permute in permutes:
+                is_free = sender not in permute.sent and receiver not in permute.received
+                if is_free and permute.shape == shape:
+                    break
+            else:
+                if len(permutes) == most:
+                    return None
+                permutes.append(permute := Permute(shape))
+            permute.sent[sender], permute.received[receiver] = part, (sender, piece)
+    return permutes
+
+
+def permute_program(
+    dtype: DType, shape: Shape, devices: int, pairs: Pairs
+) -> tuple[Signature, bytes]:
+    """A program's signature and encoded `Binary`. GPU workers compile it, so the head need not."""
+    tensor, listed = tensor_type(dtype, shape), [list(pair) for pair in pairs]
+    module = (
+        f"module @transfer {{ func.func @main(%x: {tensor}) -> {tensor} {{ "
+        f'%y = "stablehlo.collective_permute"(%x) {{source_target_pairs = dense<{listed}> : '
+        f"tensor<{len(pairs)}x2xi64>}} : ({tensor}) -> {tensor} return %y : {tensor} }} }}"
+    )
+    options = pb.CompileOptions(
+        executable_build_options={
+            "num_replicas": devices,
+            "num_partitions": 1,
+            "device_ordinal": -1,
+        }
+    )
+    source = Source(module.encode(), options.SerializeToString(), devices, 1)
+    slots = (Slot(dtype.name, shape, None),)
+    binary = Binary(source, b"", "", hashlib.sha256(encode(source)).hexdigest())
+    return Signature("transfer", slots, slots, (), collective=True), encode(binary)
