@@ -44,6 +44,7 @@ FOUND_AT = {
     "healthy_arrays_are_rebuilt_too": 208,
     "a_replay_calls_back_again": 72,
     "a_survivor_makes_a_call_again": 30,
+    "a_lost_object_is_constructed_afresh": 61,
 }
 """The first seed that finds each planted bug which takes long to find. The search starts there."""
 
