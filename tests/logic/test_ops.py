@@ -477,6 +477,14 @@ def test_a_result_is_asked_for_with_its_launch_while_the_client_fetches_each(ben
     assert [step(False), step(False), step(True), step(True)] == [1, 0, 0, 1]
 
 
+def test_a_buffer_that_is_named_after_its_connection_was_cut_off_fails(bench, client):
+    uploads, host_slot = client.session.uploads, bench.proxy.fleet.host_slots[0]
+    uploads.cut_off(1000, "it has closed")
+    transfers = [uploads.name(handle, [host_slot], 4) for handle in (999, 1000)]
+    bench.flush()
+    assert [failed.transfer for failed in bench.wires[0].of(ins.FailTransfer)] == transfers[1:]
+
+
 def test_workers_hear_only_of_the_fetch_of_a_shard_that_is_dropped_again(bench, client):
     x, shards = client.upload((0, 1)), [next(client.numbers) for _ in range(2)]
     wire = bench.wires[0]

@@ -2,9 +2,6 @@
 
 import gc
 import itertools
-import sys
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -13,22 +10,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from byways.base.address import Address
-from byways.client.environment import client_variables, pointed_at
-from byways.client.internals import programs
-from byways.client.internals.backends import channels
-from byways.client.transfers import Receiver, Transfers
-from striking import frozen, replayed, strike
+from decoding import count_transfers, decode, pushes
 from support import (
-    assert_lost,
     bytes_in_use,
     fail_if,
-    free_port,
     sharded,
-    slice_devices,
     wait_until,
-    wait_until_ready,
-    worker_pid,
 )
 
 DTYPES = [np.float32, np.int8, np.bool_, np.complex64, ml_dtypes.bfloat16, ml_dtypes.int4]
@@ -37,54 +24,7 @@ SPECS = [(), ("a",), (None, "b"), ("a", "b"), (("a", "b"),), ("b", "a")]
 
 @pytest.fixture(autouse=True)
 def seen(monkeypatch):
-    """Loads every program at its first use, and counts what takes the plugin's connections."""
-    counts = dict.fromkeys(("send_small", "sending", "read", "receiver"), 0)
-
-    def count(kind, name):
-        stock = getattr(kind, name)
-
-        def counted(*arguments):
-            result = stock(*arguments)
-            counts[name] += 1
-            return result
-
-        monkeypatch.setattr(kind, name, counted)
-
-    monkeypatch.setenv("BYWAYS_PLUGIN", "1")
-    monkeypatch.setattr(programs, "WORTH_LOADING", 0)
-    for name in counts:
-        count(Receiver if name == "read" else Transfers, name)
-    return counts
-
-
-def pushes(seen):
-    return seen["read"] - seen["receiver"]
-
-
-def transfers():
-    return channels[jax.devices()[0].client].transfers
-
-
-def decoder(devices):
-    """A step from a state on the devices and a token on the host to the next of each."""
-    rows, whole = sharded(devices, "x"), sharded(devices)
-    step = jax.jit(
-        lambda state, token: (state + token, (state.sum() + 3 * token + 1) % 101),
-        in_shardings=(rows, whole),
-        out_shardings=(rows, whole),
-        donate_argnums=0,
-    )
-    return step, jax.device_put(np.zeros(len(devices), np.int32), rows)
-
-
-def decode(devices, steps, before_step=lambda _: None, is_fetched=lambda _: True):
-    (step, state), token, total = decoder(devices), 0, 0
-    for number in range(steps):
-        before_step(number)
-        state, result = step(state, np.int32(token))
-        token, total = (total * len(devices) + 3 * token + 1) % 101, total + token
-        assert not is_fetched(number) or int(result) == token
-    assert np.asarray(state).tolist() == [total] * len(devices)
+    return count_transfers(monkeypatch)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -226,125 +166,3 @@ def test_a_loop_leaves_no_array_behind(cluster, devices):
     gc.collect()
     assert not jax.live_arrays()
     wait_until(lambda: not any(bytes_in_use(cluster)), "the workers to be empty")
-
-
-def test_a_request_waits_for_bytes_that_come_after_it(devices, seen, monkeypatch):
-    send = Transfers.send_small
-    with ThreadPoolExecutor(1) as later:
-
-        def send_late(*arguments):
-            later.submit(lambda: (time.sleep(0.01), send(*arguments)))
-
-        monkeypatch.setattr(Transfers, "send_small", send_late)
-        decode(devices[:4], 10)
-        assert jax.device_put(np.int32(7), devices[1]) + 1 == 8
-    assert pushes(seen) > 5
-
-
-def test_ctrl_c_at_any_moment_in_the_plugin_leaves_later_values_right(devices):
-    rows = sharded(devices[:2], "x")
-    step = jax.jit(lambda a, b: a * 2 + b, in_shardings=rows, out_shardings=rows)
-
-    def work(number):
-        small, large = np.int32([number, 1]), np.full(1 << 14, number, np.int32)
-        assert np.asarray(step(small, small + 1)).tolist() == [3 * number + 1, 4]
-        assert np.array_equal(jax.device_put(large, rows), large)
-
-    def interrupt(frame, event, _):
-        """Python handles a signal as a function begins, or after a call of a built-in one."""
-        is_ours = "byways/client/" in frame.f_code.co_filename
-        if is_ours and event in ("call", "c_return") and next(moments) == chosen:
-            raise KeyboardInterrupt
-
-    for chosen in itertools.count():
-        work(-1)
-        work(-2)
-        moments = itertools.count()
-        sys.setprofile(interrupt)
-        try:
-            work(chosen)
-        except KeyboardInterrupt:
-            continue
-        finally:
-            sys.setprofile(None)
-        if next(moments) <= chosen:
-            break
-    assert chosen > 150 and transfers().usable
-
-
-def test_an_upload_to_a_stalled_cluster_returns_and_keeps_its_values(start_cluster, seen):
-    cluster, buffer, arrays = start_cluster(1, 1), np.zeros(1 << 20, np.int32), []
-    jax.device_put(buffer).block_until_ready()
-    with frozen(cluster.pids["proxy"]):
-        for number in range(12):
-            buffer[:] = number
-            arrays.append(jax.device_put(buffer))
-    assert [np.unique(array).tolist() for array in arrays] == [[n] for n in range(12)]
-    assert seen["sending"] == 13
-
-
-def test_the_stock_client_takes_over_from_connections_that_break(start_cluster, seen):
-    start_cluster(1, 2)
-
-    def cut(number):
-        if number == 10:
-            for receiver in transfers()._idle:
-                receiver._link.interrupt()
-        if number == 20:
-            assert pushes(seen) > 12
-            transfers().small_sender().close()
-
-    decode(jax.devices(), 30, cut)
-    value = np.arange(1 << 20)
-    assert np.array_equal(jax.device_put(value), value)
-
-
-def test_an_upload_whose_connection_breaks_fails_by_name(start_cluster):
-    cluster, value = start_cluster(1, 1), np.ones(4 << 20, np.int32)
-    jax.device_put(value).block_until_ready()
-    with frozen(cluster.pids["proxy"]):
-        array = jax.device_put(value)
-        transfers()._senders[False].close()
-    with pytest.raises(jax.errors.JaxRuntimeError, match="an upload did not arrive"):
-        array.block_until_ready()
-    assert np.array_equal(jax.device_put(value), value)
-
-
-def test_a_decoding_loop_outlives_a_lost_slice_under_repair(start_cluster, seen):
-    cluster = start_cluster(2, 1)
-    value = np.arange(1 << 20)
-    large = jax.device_put(value, sharded(jax.devices(), "x"))
-    decode(jax.devices(), 60, lambda number: number == 30 and strike(cluster, 1))
-    assert len(replayed(cluster)) == 1 and pushes(seen) > 50
-    assert np.array_equal(large, value)
-
-
-def test_without_repair_a_lost_slice_fails_the_fetch_and_no_later_call(start_cluster, seen):
-    cluster = start_cluster(2, 1, elastic_slices=1)
-    step = jax.jit(lambda x: x + 1, out_shardings=sharded(slice_devices(1)))
-    assert [int(step(np.int32(n))) for n in range(3)] == [1, 2, 3]
-    with frozen(worker_pid(cluster, 1)):
-        result = step(np.int32(3))
-        threading.Timer(0.05, strike, (cluster, 1)).start()
-        with pytest.raises(jax.errors.JaxRuntimeError, match="DATA_LOSS"):
-            int(result)
-    assert_lost(result, 1)
-    wait_until_ready(cluster)
-    assert [int(step(np.int32(n))) for n in range(40)] == list(range(1, 41))
-
-
-def test_transfers_pass_through_a_relay(start_cluster, processes, seen):
-    value = np.random.default_rng(0).integers(1 << 30, size=(3 << 10, 8 << 10), dtype=np.int32)
-    target, port = start_cluster(1, 2, activate=False).address, free_port()
-    processes.byways("connect", f"--target={target}", f"--port={port}").wait_for(str(port))
-    with pointed_at(client_variables(Address("127.0.0.1", port))):
-        assert np.array_equal(jax.device_put(value, sharded(jax.devices(), None, "x")), value)
-        decode(jax.devices(), 20)
-    assert seen["sending"] == 1 and pushes(seen) > 15
-
-
-def test_a_client_that_has_decoded_can_leave(start_cluster):
-    cluster = start_cluster(1, 1)
-    decode(jax.devices(), 10, is_fetched=lambda number: number < 9)
-    jax.extend.backend.clear_backends()
-    wait_until(lambda: gc.collect() * 0 or not cluster.status()["clients"], "the client to leave")

@@ -58,6 +58,7 @@ class Sender:
         self._writing, self._queued = threading.Lock(), threading.Event()
         self.closed = False
         threads.start("byways-upload", self._write_in_background)
+        threads.start("byways-upload-watch", self._watch)
 
     def send(self, data: bytes) -> None:
         """Send a small message. Raises `OSError` if the connection has closed."""
@@ -70,9 +71,10 @@ class Sender:
 
     @contextlib.contextmanager
     def sending(self, parts: list[Buffer], seconds: float | None) -> Iterator[None]:
-        """Send `parts` after the block, even if it raises. Unless it does, they may change then.
+        """Queue `parts` now, and write them after the `with` block.
 
-        This writes for up to `seconds`, and then leaves a copy of the rest to the thread.
+        That goes on for up to `seconds`, and leaves a copy of the rest to the thread, so the caller
+        may change the parts afterwards. After an exception, the thread writes the parts themselves.
         """
         if self.closed:
             raise LinkError(_CLOSED)
@@ -134,17 +136,20 @@ class Sender:
         poll.poll(milliseconds)
 
     def _write_in_background(self) -> None:
-        try:
+        with contextlib.suppress(OSError):
             while self._queued.wait() and not self.closed:
                 self._queued.clear()
                 self._write()
                 while self._queue:
                     self._wait_for_room(_POLL_MS)
                     self._write()
-        except OSError:
-            pass
-        finally:
-            with self._writing:
-                self.closed = True
-                self._queue.clear()
-                self._link.close()
+
+    def _watch(self) -> None:
+        """Notice at once that the connection has closed, so that no later upload is lost on it."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)  # The proxy sends nothing.
+        poll.poll()
+        self.close()
+        with self._writing:
+            self._queue.clear()
+            self._link.close()

@@ -4,8 +4,11 @@ Small uploads have a connection of their own, since a request may wait for one. 
 connection for itself, and is read by the thread that wants it, which saves a wake-up.
 """
 
+import contextlib
 import itertools
 import logging
+import os
+import socket
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -30,6 +33,24 @@ _NUMBERS_AT_ONCE = 1 << 24
 _SILENCE_SECONDS = 60.0
 _MAX_IDLE = 8
 
+upload_numbers = itertools.count(plugin.FIRST_UPLOAD, _NUMBERS_AT_ONCE)
+"""Yields the starts of ranges of unused numbers. One range is enough for any run's uploads."""
+_all: "weakref.WeakSet[Transfers]" = weakref.WeakSet()
+
+
+def _give_up_in_child() -> None:
+    """A forked child must not use the connections or the upload numbers of its parent."""
+    for transfers in _all:
+        transfers.usable = False
+
+
+os.register_at_fork(after_in_child=_give_up_in_child)
+
+
+def _close_unless_inherited(link: Link, owner: int) -> None:
+    if os.getpid() == owner:
+        link.close()
+
 
 class Receiver:
     """A connection for fetches, which one fetch at a time has. It closes once it is dropped."""
@@ -38,7 +59,8 @@ class Receiver:
         self._link, self.tag = link, tag
         self.asked = 0
         """How many shards earlier fetches have asked for. Those that they left are skipped."""
-        weakref.finalize(self, link.close).atexit = False
+        self.close = weakref.finalize(self, _close_unless_inherited, link, os.getpid())
+        self.close.atexit = False
 
     def read(self, targets: list[memoryview]) -> None:
         """Fill `targets` with the next shards."""
@@ -60,12 +82,11 @@ class Transfers:
 
     def __init__(self, join: Callable[[bool], tuple[Link, int]], threads: Threads) -> None:
         self._join, self._threads = join, threads
-        self.numbers = itertools.count(plugin.FIRST_UPLOAD, _NUMBERS_AT_ONCE)
-        """Each is the first of more unused upload numbers than one run can need."""
         self._senders: dict[bool, Sender] = {}
         self._idle: list[Receiver] = []
         self._opening = threading.Lock()
         self.usable = True
+        _all.add(self)
 
     def small_sender(self) -> Sender:
         return self._senders.get(True) or self._open_sender(True)
@@ -89,16 +110,15 @@ class Transfers:
 
     def idle_receiver(self) -> Receiver | None:
         try:
-            return self._idle.pop()
+            receiver = self._idle.pop()
         except IndexError:
             return None
+        return receiver if receiver.close.alive else None
 
     def receiver(self) -> Receiver:
         """A receiver for one fetch. Unless the fetch calls `give_back`, it is closed."""
         if (receiver := self.idle_receiver()) is None:
-            link, tag = self._open(uploads=False)
-            receiver = Receiver(link, tag)
-            tune(link.socket, _SILENCE_SECONDS)
+            receiver = Receiver(*self._open(uploads=False))
         return receiver
 
     def give_back(self, receiver: Receiver, shards: int) -> None:
@@ -118,7 +138,13 @@ class Transfers:
         try:
             if not self.usable:
                 raise LinkError("the session has ended")
-            return self._join(uploads)
+            link, tag = self._join(uploads)
+            # Keepalives stop a firewall from forgetting an idle connection.
+            with contextlib.suppress(AttributeError):  # Clients need not be on Linux.
+                tune(link.socket, _SILENCE_SECONDS)
+                if uploads:  # The proxy may pause an upload for any time.
+                    link.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+            return link, tag
         except OSError as error:
             logger.debug("transfers go the stock way, since a connection failed: %s", error)
             self._give_up()

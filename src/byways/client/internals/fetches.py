@@ -58,14 +58,16 @@ class Fetches:
         transfers = next(iter(chosen)).transfers
         latest.learn(array for pairs in chosen.values() for array, _ in pairs)
         own = {each: pairs for each, pairs in chosen.items() if each.transfers is transfers}
-        try:
-            receiver = transfers.receiver()
-            for program, pairs in own.items():
-                program.run(receiver.tag, [array for array, _ in pairs])
-        except (OSError, jax.errors.JaxRuntimeError):
-            return
         arrays, leaves = zip(*(pair for pairs in own.values() for pair in pairs), strict=True)
-        receive(transfers, receiver, list(arrays), list(leaves))
+        with contextlib.suppress(OSError, jax.errors.JaxRuntimeError):
+            receiver = transfers.receiver()
+            try:
+                for program, pairs in own.items():
+                    program.run(receiver.tag, [array for array, _ in pairs])
+                receive(transfers, receiver, list(arrays), list(leaves))
+            except BaseException:
+                receiver.close()  # A traceback would keep it, and its unread bytes stall others.
+                raise
 
 
 @functools.cache

@@ -16,6 +16,7 @@ import numpy as np
 from byways.client import packs
 from byways.client.builtin import load_builtin
 from byways.client.internals.backends import channels, private
+from byways.client.internals.waits import in_callback
 from byways.client.packs import Leaf, Spread
 from byways.client.transfers import Transfers
 from byways.ifrt.dtypes import BY_NAME
@@ -110,10 +111,10 @@ class TaggedProgram(Program):
         )
 
     def is_worth(self, saving: int) -> bool:
-        unguarded = self._guard.value in (None, "allow")
-        return (
-            unguarded and self._has_channel and self.transfers.usable and super().is_worth(saving)
-        )
+        # A host callback's waits need the time limit that the stock way has.
+        if self._guard.value not in (None, "allow") or in_callback():
+            return False
+        return self._has_channel and self.transfers.usable and super().is_worth(saving)
 
     def run(self, tag: int, arguments: Sequence[Any] = ()) -> Any:
         stream = self._tag()

@@ -36,6 +36,7 @@ def receive(
     try:
         receiver.read(targets)
     except OSError:
+        receiver.close()
         return
     transfers.give_back(receiver, len(targets))
     for part, shard in scattered:
@@ -116,7 +117,8 @@ class _Latest(threading.local):
             return False
         results = [result() for result in push.results]
         is_pushed = array is not None and id(array) in map(id, results)
-        if not is_pushed or push.era is not self.era or function.guard.value not in (None, "allow"):
+        is_valid = push.era is self.era and function.transfers.usable
+        if not (is_pushed and is_valid) or function.guard.value not in (None, "allow"):
             return False
         self.push = None
         receive(function.transfers, push.receiver, results, _leaves_of(function, push))

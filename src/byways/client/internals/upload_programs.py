@@ -10,6 +10,7 @@ import numpy as np
 from byways.client.internals.backends import private
 from byways.client.internals.programs import TaggedProgram, op_sharding, require_tags
 from byways.client.packs import Leaf, Value
+from byways.client.transfers import upload_numbers
 from byways.protocol.instructions import INLINE_BYTES
 from byways.protocol.plugin import SmallUpload
 
@@ -53,7 +54,7 @@ class Upload(_Program):
         size = self.leaf.shard_bytes
         if not self.is_worth(len(shards) * (1 + (size >> 20))):
             return None
-        transfers, number = self.transfers, next(self.transfers.numbers)
+        transfers, number = self.transfers, next(upload_numbers)
         # The bytes are queued first, so that Ctrl-C cannot leave a request waiting for them.
         try:
             if size * len(shards) <= INLINE_BYTES:
@@ -101,5 +102,5 @@ class ArgumentUpload(_Program):
 
     def _reserve(self) -> tuple[Any, int, int]:
         self.transfers.small_sender()
-        number = next(self.transfers.numbers)
+        number = next(upload_numbers)
         return self.run(number), number, _RESERVED

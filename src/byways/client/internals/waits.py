@@ -37,6 +37,10 @@ def holding(devices: Collection[int]) -> Iterator[None]:
         _thread.held = ()
 
 
+def in_callback() -> bool:
+    return bool(_thread.held)
+
+
 def limiting_waits() -> Callable[[], None]:
     """Return a function that installs the time limit, to call once a program has callbacks."""
     kind, client = private("array").ArrayImpl, private("lib").xla_client

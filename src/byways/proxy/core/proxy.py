@@ -35,7 +35,8 @@ from byways.proxy.core.recovery.outages import Outages
 from byways.proxy.core.services.builds import Builds
 from byways.proxy.core.services.compiling import Compiler
 from byways.proxy.core.services.published import Holder, Published
-from byways.proxy.core.session.session import Client, Nobody, Session
+from byways.proxy.core.session.client import Client, Nobody
+from byways.proxy.core.session.session import Session
 
 logger = logging.getLogger(__name__)
 

@@ -28,7 +28,7 @@ class EarlyRequestError(Exception):
 
 class TransferConnection(Protocol):
     def lookup(self, size: int, done: Callable[[], None]) -> Lookup:
-        """A stream for the next shard. It calls `done` once the shard is sent or not."""
+        """A stream for the next shard. It calls `done` once the shard is sent or has failed."""
 
     def close(self) -> None: ...
 

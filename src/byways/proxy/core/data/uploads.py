@@ -65,13 +65,16 @@ class Uploads:
         self.may_wait = True
         """Whether a small upload's op may be held until its bytes arrive."""
         self._had_disk_error = False
+        self._cut_off: tuple[int, Failure] | None = None
         self._choked: list[Store] = []
         self._uploads: dict[int, Upload] = {}
         self._blocked: dict[Upload, None] = {}
 
     def _upload(self, handle: int) -> Upload:
         if handle not in self._uploads:
-            self._uploads[handle] = Upload(handle)
+            self._uploads[handle] = upload = Upload(handle)
+            if self._cut_off is not None and handle >= self._cut_off[0]:
+                upload.size, upload.failure = 0, self._cut_off[1]
         return self._uploads[handle]
 
     def open(self, handle: int, size: int, store: Store | None = None) -> Upload:
@@ -110,6 +113,7 @@ class Uploads:
 
     def cut_off(self, first_handle: int, message: str) -> None:
         """Fail the incomplete buffers from `first_handle` on, since their bytes will never come."""
+        self._cut_off = first_handle, Failure.of(Code.UNAVAILABLE, message)
         for handle, upload in list(self._uploads.items()):
             if handle >= first_handle and upload.received != upload.size:
                 upload.size = upload.size or 0

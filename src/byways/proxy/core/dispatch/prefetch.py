@@ -37,7 +37,7 @@ class Prefetcher:
         self.wanted: dict[int, set[_Shard]] = {}
         """By program: the shards that were fetched after its last run, before any other run."""
         self._early: dict[tuple[int, int, int], _Early] = {}
-        """The last run's shards that were asked for and not yet taken, with handles for indices."""
+        """The last run's shards that no op has taken yet, by array handle, host and position."""
 
     def ask_after(self, run: Run) -> None:
         """Call this after posting a launch, and before `last` is set, unless `wanted` is empty."""

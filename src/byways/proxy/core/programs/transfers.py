@@ -81,8 +81,10 @@ class Uploading(Builtin):
     def _make_small(self, handle: int, number: int, rows: list[bytes]) -> None:
         if list(map(len, rows)) != [self._size] * len(self._shards):
             raise refusal(f"an upload does not have {len(self._shards)} x {self._size} bytes")
+        if not (is_constant := len(rows) == 1 and self._size <= _CONSTANT_BYTES):
+            self._transfers.require_connected()
         self._table.admit(handle, self._array)
-        if len(rows) == 1 and self._size <= _CONSTANT_BYTES:
+        if is_constant:
             return self._log.append(Constant(None, handle, self._array, rows[0]))
         uploads = self._transfers.uploads
         for row, data in enumerate(rows):

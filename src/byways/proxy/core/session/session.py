@@ -45,6 +45,7 @@ from byways.proxy.core.services.callbacks import Callbacks
 from byways.proxy.core.services.compiling import Compiler, Compiling
 from byways.proxy.core.services.published import Published
 from byways.proxy.core.session.array_requests import ArrayRequests
+from byways.proxy.core.session.client import Client
 from byways.proxy.core.session.host_requests import HostRequests
 from byways.proxy.core.session.program_requests import ProgramRequests
 
@@ -56,33 +57,6 @@ _INTERRUPTED = Failure.of(
     Code.CANCELLED, "its program was interrupted, with `byways interrupt` or `byways.interrupt()`"
 )
 _FIELDS = {field.name: field.number for field in pb.Request.DESCRIPTOR.fields}
-
-
-class Client(Protocol):
-    """The gRPC stream on which a client sends requests and receives replies."""
-
-    holding: bool
-
-    def send(self, *messages: bytes) -> None: ...
-
-    def release(self) -> None: ...
-
-    def finish(self, failure: Failure | None = None) -> None: ...
-
-
-class Nobody:
-    """A `Client` that does nothing, for the session that owns the published arrays."""
-
-    holding = False
-
-    def send(self, *messages: bytes) -> None:
-        pass
-
-    def release(self) -> None:
-        pass
-
-    def finish(self, failure: Failure | None = None) -> None:
-        pass
 
 
 class Owner(Protocol):
@@ -118,6 +92,8 @@ class Session:
         self.detached: float | None = None
         """Seconds since the client's relay lost its connection, or None while connected."""
         self._unread: deque[bytes] = deque()
+        self._interrupted_requests = 0
+        """How many of the unread requests came before the last interrupt."""
         self._interrupts = 0
         """The serial number of the client's last completed interrupt."""
         self._handlers: dict[str | None, Handler] = {
@@ -232,6 +208,8 @@ class Session:
         if repairer is not None:
             repairer.protector.snapshot_if_due()
         if self._unread:
+            if self._interrupted_requests:
+                self._handle_interrupted()
             while self._unread and not (self.held_back or self.transfers.awaited):
                 self._handle(self._unread.popleft())
             if not self._unread:
@@ -344,7 +322,7 @@ class Session:
 
     def interrupt(self) -> None:
         """Cancel every run that this client has requested so far, whether running or waiting."""
-        workers, programs, before = self._workers, self.programs, self.programs.cancelled
+        workers = self._workers
         self.scheduler.gangs.lose(-1)
         self.account.reset()
         workers.post(workers.fleet.in_use(), Interrupt(self.number, _INTERRUPTED))
@@ -352,13 +330,20 @@ class Session:
         self._fail_arrays(self._withdraw(lambda op: type(op) is Run, _INTERRUPTED), _INTERRUPTED)
         if self.repairer is not None:
             self.repairer.interrupt(_INTERRUPTED)
-        programs.cancelled = _INTERRUPTED
-        while self._unread and programs.cancelled and not self.transfers.awaited:
-            self._handle(self._unread.popleft())
-        programs.cancelled = programs.cancelled and before
+        self._interrupted_requests = len(self._unread)
+        self._handle_interrupted()
         self.client.release()
         self.resume()
         self._owner.wake()
+
+    def _handle_interrupted(self) -> None:
+        """Handle the requests that were paused at an interrupt, and cancel their runs."""
+        programs, later = self.programs, len(self._unread) - self._interrupted_requests
+        before, programs.cancelled = programs.cancelled, _INTERRUPTED
+        while len(self._unread) > later and programs.cancelled and not self.transfers.awaited:
+            self._handle(self._unread.popleft())
+        self._interrupted_requests = max(len(self._unread) - later, 0) if programs.cancelled else 0
+        programs.cancelled = programs.cancelled and before
 
     def interrupt_until(self, serial: int) -> None:
         """Interrupt now, and cancel arriving runs until the interrupt request `serial` arrives."""
