@@ -52,6 +52,7 @@ def place(value, sharding):
 def chained(step, state, calls, samples=SAMPLES):
     """Returns the samples and the final state. The first batch of calls warms up."""
     times = []
+    jax.block_until_ready(state)  # gRPC gives up on a connection that is stopped while it opens.
     for _ in range(samples + 1):
         give_way()
         started = time.perf_counter()
@@ -221,7 +222,7 @@ def round_trips(call):
 
 
 def round_trip():
-    step, x = jax.jit(add_one), jnp.int32(0)
+    step, x = jax.jit(add_one), jnp.int32(0).block_until_ready()
 
     def call():
         nonlocal x
