@@ -59,7 +59,7 @@ def plot(rows, curves, path):
     labels = [f"{row.work} / {row.peer}" for row in rows]
     bars.barh(labels, [row.ratio for row in rows], color="#4c78a8")
     for label, row in zip(labels, rows, strict=True):
-        bars.text(0.11, label, f"{row.ratio:.2f}x", va="center", color="white", fontsize=8)
+        bars.text(0.032, label, f"{row.ratio:.2f}x", va="center", color="white", fontsize=8)
     bars.scatter(
         [row.target for row in rows],
         labels,
@@ -70,7 +70,7 @@ def plot(rows, curves, path):
         zorder=3,
     )
     bars.axvline(1, color="gray", linewidth=0.8)
-    bars.set(xscale="log", xlim=(0.1, 10), xlabel="speed, as a multiple of the peer's")
+    bars.set(xscale="log", xlim=(0.03, 10), xlabel="speed, as a multiple of the peer's")
     bars.tick_params(axis="y", labelsize=8)
     bars.legend()
     for hosts, curve in curves.items():
