@@ -11,7 +11,8 @@ from byways.client.internals.backends import private
 
 
 def op_sharding(array: Any) -> bytes:
-    sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
+    """The encoded `OpSharding` of an array, or of anything else with a sharding and a shape."""
+    sharding = array.sharding._to_xla_hlo_sharding(len(array.shape))
     return sharding.to_proto().SerializeToString()  # type: ignore[no-any-return]
 
 

@@ -66,11 +66,6 @@ def describer() -> Callable[[Any, tuple[int, ...], Any, bool], Leaf | None]:
     return cache(describe, 4096)
 
 
-def op_sharding(leaf: Leaf) -> bytes:
-    sharding = leaf.sharding._to_xla_hlo_sharding(len(leaf.shape))
-    return sharding.to_proto().SerializeToString()  # type: ignore[no-any-return]
-
-
 class Program:
     """A built-in program on some devices, which is loaded once that would pay off."""
 

@@ -11,7 +11,8 @@ import numpy as np
 from byways.client import packs
 from byways.client.internals.backends import private
 from byways.client.internals.fetches import fetches
-from byways.client.internals.programs import Program, cache, describer, op_sharding
+from byways.client.internals.leaves import op_sharding
+from byways.client.internals.programs import Program, cache, describer
 from byways.client.internals.pushes import latest
 from byways.client.packs import Leaf
 
@@ -59,8 +60,8 @@ class _Program(Program):
         return [by_leaf[leaf] for leaf in self._leaves]
 
 
-def _can_pack(leaf: Leaf | None) -> bool:
-    return leaf is not None and leaf.sharding.memory_kind in (None, "device")
+def _can_pack(leaf: Leaf) -> bool:
+    return leaf.sharding.memory_kind in (None, "device")
 
 
 class _Trees:

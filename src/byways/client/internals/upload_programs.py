@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from byways.client.internals.backends import private
-from byways.client.internals.programs import TaggedProgram, op_sharding, require_tags
+from byways.client.internals.leaves import op_sharding
+from byways.client.internals.programs import TaggedProgram, require_tags
 from byways.client.packs import Leaf, Value
 from byways.client.transfers import upload_numbers
 from byways.protocol.instructions import INLINE_BYTES

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
-from byways.base.errors import Code, Failure, FailureError, refusal
+from byways.base.errors import Code, FailureError, refusal
 from byways.protocol.instructions import INLINE_BYTES
 from byways.protocol.messages import Buffer
 from byways.protocol.plugin import FIRST_UPLOAD, Push, SmallUpload, UploadChunk
@@ -114,7 +114,7 @@ class PluginTransfers:
 
     def take_small(self, number: int) -> list[bytes]:
         if number not in self._small:
-            raise FailureError(Failure.of(Code.UNAVAILABLE, _CUT_OFF))
+            raise refusal(_CUT_OFF, Code.UNAVAILABLE)
         return self._small.pop(number).rows
 
     def require_connected(self) -> None:

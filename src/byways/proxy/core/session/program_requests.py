@@ -21,6 +21,8 @@ from byways.proxy.core.programs.transfers import Fetching, Uploading
 from byways.proxy.core.services.compiling import CompiledProgram, Compiling
 from byways.proxy.core.session.compile_options import ONE_DEVICE, default_assignment, read_options
 
+_TRANSFERS = (Uploading, Fetching)
+
 
 class ProgramRequests:
     def __init__(
@@ -146,14 +148,12 @@ class ProgramRequests:
         options, status = request.execute_options, request.result_status_handle
         kept, fill_status = options.non_donatable_input_indices[:], options.fill_status
         push = self._transfers.make_reserved(arguments) if self._transfers.reserved else None
-        if type(executable) is XlaExecutable:
-            self.dispatches += 1
-        elif isinstance(executable, Uploading | Fetching):
+        if isinstance(executable, _TRANSFERS):
             executable.begin(options.execution_stream_id)
         else:
             self.dispatches += 1
-            if type(executable) is colocated.ColocatedExecutable:
-                executable.stream = options.execution_stream_id
+        if type(executable) is colocated.ColocatedExecutable:
+            executable.stream = options.execution_stream_id
         # Until the client has seen one reply for this executable, the proxy chooses the handles.
         first = not (results or status) and bool(
             executable.outputs or fill_status or own_handle not in self._has_run
