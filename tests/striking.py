@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 
-from support import wait_until, wait_until_ready, worker_pid
+from support import freeze, send_fault, wait_until, wait_until_ready, worker_pid
 
 
 def losses(cluster):
@@ -16,7 +16,7 @@ def strike(cluster, index, number=signal.SIGKILL, host=0):
     """Returns once the proxy knows that the slice is lost."""
     wait_until_ready(cluster)
     before = losses(cluster)
-    os.kill(worker_pid(cluster, index, host), number)
+    send_fault(worker_pid(cluster, index, host), number)
     wait_until(lambda: losses(cluster) > before, f"slice {index} to be lost")
 
 
@@ -40,13 +40,13 @@ def strike_together(cluster, *indices):
     before, victims = losses(cluster), [worker_pid(cluster, index) for index in indices]
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for victim in victims:
-            os.kill(victim, number)
+            send_fault(victim, number)
     wait_until(lambda: losses(cluster) == before + len(indices), "every loss")
 
 
 @contextlib.contextmanager
 def frozen(pid):
-    os.kill(pid, signal.SIGSTOP)
+    freeze(pid)
     try:
         yield
     finally:

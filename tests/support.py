@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -81,6 +82,22 @@ def running(processes):
             if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                 alive.append(process)
     return alive
+
+
+def freeze(pid):
+    """Stop a process. SIGSTOP alone returns while its threads may still answer a request."""
+    os.kill(pid, signal.SIGSTOP)
+
+    def is_stopped(thread):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            return (thread / "stat").read_text().rpartition(")")[2].split()[0] in "TZX"
+        return True
+
+    wait_until(lambda: all(map(is_stopped, Path(f"/proc/{pid}/task").iterdir())), f"{pid} to stop")
+
+
+def send_fault(pid, number):
+    freeze(pid) if number == signal.SIGSTOP else os.kill(pid, number)
 
 
 def client_command(script):

@@ -21,6 +21,7 @@ from support import (
     error_of,
     fail_if,
     per_device,
+    send_fault,
     sharded,
     total,
     wait_until,
@@ -101,7 +102,7 @@ def test_the_proxy_alone_names_the_host_that_is_gone(processes, host, signum):
     client = processes.client(proxy.env, script)
     client.wait_for("placed")
     manager.kill()
-    workers[host].send_signal(signum)
+    send_fault(workers[host].pid, signum)
     if signum == signal.SIGSTOP:
         usage = [worker["bytes_in_use"] for worker in proxy.status()["workers"]]
         assert [n for n, each in enumerate(usage) if each is None] == [host]

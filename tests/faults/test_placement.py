@@ -18,6 +18,7 @@ from support import (
     assert_ordinary,
     client_command,
     error_of,
+    freeze,
     running,
     states,
     total,
@@ -70,7 +71,7 @@ def test_a_fenced_worker_that_wakes_rejoins_empty(roles):
     with pointed_at(proxy.env):
         x = jax.device_put(np.zeros(1000, np.uint8)).block_until_ready()
         assert proxy.status()["workers"][0]["bytes_in_use"] == 1000
-        worker.send_signal(signal.SIGSTOP)
+        freeze(worker.pid)
         assert "no heartbeat for 2 s" in assert_lost(x + 1, 0)
         worker.send_signal(signal.SIGCONT)
         worker.wait_for("fenced off")
@@ -110,7 +111,7 @@ def test_a_manager_that_stalls_gives_nobody_up(roles):
     proxy = roles.proxy()
     with pointed_at(proxy.env):
         x = jax.device_put(1).block_until_ready()
-        manager.send_signal(signal.SIGSTOP)
+        freeze(manager.pid)
         with pytest.raises(AssertionError, match="waited"):
             wait_until(lambda: states(proxy) != ["ready"], "a loss", timeout=3)
         manager.send_signal(signal.SIGCONT)
@@ -230,7 +231,7 @@ def test_the_local_launcher_restarts_the_manager(start_cluster):
 def test_a_worker_that_freezes_while_the_manager_restarts_is_replaced(start_cluster):
     cluster = start_cluster(worker_timeout=3)
     x, pids = jax.device_put(1).block_until_ready(), cluster.pids
-    os.kill(pids["worker-0-0"], signal.SIGSTOP)
+    freeze(pids["worker-0-0"])
     os.kill(pids["rm"], signal.SIGKILL)
     assert "did not answer the proxy" in assert_lost(x + 1, 0)
     wait_until(lambda: not running([pids["worker-0-0"]]), "the frozen worker to be ended")
@@ -246,7 +247,7 @@ def test_nothing_is_left_when_the_head_or_the_launcher_is_killed(processes, targ
     run.wait_for('"clients"')
     proxy, frozen, _ = map(int, re.findall(r'"pid": (\d+)', run.output))
     tree = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
-    os.kill(frozen, signal.SIGSTOP)
+    freeze(frozen)
     os.kill(run.pid if target == "launcher" else proxy, signal.SIGKILL)
     wait_until(lambda: not running(tree), "every process to end", 15)
     assert run.wait() != 0

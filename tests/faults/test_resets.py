@@ -25,7 +25,9 @@ from support import (
     assert_lost,
     bytes_in_use,
     free_port,
+    freeze,
     heavy,
+    send_fault,
     sharded,
     slice_devices,
     states,
@@ -152,7 +154,7 @@ def test_a_reset_during_attachment_costs_no_lease(processes):
     manager, worker = roles.manager(NEVER), roles.worker(0)
     manager.wait_for("joined")
     ports = {port_of(worker)}
-    worker.send_signal(signal.SIGSTOP)  # The kernel takes the connection, and nobody answers.
+    freeze(worker.pid)  # The kernel takes the connection, and nobody answers.
     proxy = roles.proxy()
     for _ in range(3):
         wait_until(lambda: resets.reset_all(proxy.process.pid, ports), "a connection to reset")
@@ -169,7 +171,7 @@ def test_a_stalled_role_keeps_its_lease_through_a_reset(processes):
     with pointed_at(proxy.env):
         x = jax.device_put(1).block_until_ready()
         for stalled, count in ((proxy.process, 3), (worker, 1)):
-            stalled.send_signal(signal.SIGSTOP)
+            freeze(stalled.pid)
             assert resets.reset_all(stalled.pid, ports) == count
             # The manager's knocks pile up at a port that is open, and is not served.
             wait_until(lambda pid=stalled.pid: backlog(pid) >= 3, "the manager to knock")
@@ -197,7 +199,7 @@ def test_deaths_are_noticed_by_proof(processes):
     spare.kill()
     manager.wait_for("slice 1 host 0 is gone")
     for number, signum in enumerate((signal.SIGKILL, signal.SIGTERM), 1):
-        proxy.process.send_signal(signum)
+        send_fault(proxy.process.pid, signum)
         wait_until(
             lambda n=number: worker.output.count("every array is dropped") == n, "the worker"
         )

@@ -1,7 +1,6 @@
 """Several clients on the same devices."""
 
 import gc
-import signal
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import psutil
 import pytest
 
 from byways.proxy.core.dispatch import throttle
-from support import assert_ordinary, bytes_in_use, error_of, sharded, total, wait_until
+from support import assert_ordinary, bytes_in_use, error_of, freeze, sharded, total, wait_until
 
 SUMS = """
     offset = int(os.environ["OFFSET"])
@@ -74,7 +73,7 @@ def test_a_client_that_vanishes_without_closing_its_socket_frees_all(start_clust
     for client in (idle, vanishing):
         client.wait_for("holding")
     assert bytes_in_use(cluster) == [2000]
-    vanishing.send_signal(signal.SIGSTOP)
+    freeze(vanishing.pid)
     wait_until(lambda: bytes_in_use(cluster) == [1000], "its array to be freed")
     idle.proceed()
     assert "still 0" in idle.finish()

@@ -19,8 +19,10 @@ from support import (
     endless,
     error_of,
     fail_if,
+    freeze,
     per_device,
     running,
+    send_fault,
     sharded,
     slice_devices,
     total,
@@ -32,8 +34,8 @@ from support import (
 
 
 def faults(*marks_of_freezing):
-    freeze = pytest.param(signal.SIGSTOP, marks=marks_of_freezing)
-    return pytest.mark.parametrize("fault", [signal.SIGKILL, freeze], ids=["kill", "freeze"])
+    stop = pytest.param(signal.SIGSTOP, marks=marks_of_freezing)
+    return pytest.mark.parametrize("fault", [signal.SIGKILL, stop], ids=["kill", "freeze"])
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +69,7 @@ def test_during_a_collective(victim, fault):
     stuck = loop(jax.device_put(np.ones(8), sharding))
     dependent = jax.device_put(stuck.addressable_shards[0].data, jax.devices()[2]) + 1
     wait_until_busy(victim)
-    os.kill(victim, fault)
+    send_fault(victim, fault)
     assert total(slice_devices(0))
     assert_lost(stuck, 1)
     assert_lost(dependent, 1)
@@ -88,7 +90,7 @@ def test_during_transfers_uploads_and_fetches(victim, fault):
     here, there = jax.devices()[0], jax.devices()[7]
     value = np.ones(32 << 20, np.uint8)
     ours, theirs = jax.block_until_ready([jax.device_put(value, d) for d in (here, there)])
-    os.kill(victim, signal.SIGSTOP)  # So that each of these has begun, and none can end.
+    freeze(victim)  # So that each of these has begun, and none can end.
     moving = [
         jax.device_put(ours, there),
         jax.device_put(theirs, here),
@@ -98,7 +100,7 @@ def test_during_transfers_uploads_and_fetches(victim, fault):
         fetch = pool.submit(np.asarray, theirs)
         assert int(ours.max()) == 1
         if fault == signal.SIGKILL:
-            os.kill(victim, fault)
+            send_fault(victim, fault)
         assert "DATA_LOSS" in str(fetch.exception())
     for array in moving:
         assert_lost(array, 1)
@@ -118,7 +120,7 @@ def test_during_a_compile(cluster, victim, fault):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         compiling = pool.submit(program.compile)
         try:
-            os.kill(victim, fault)
+            send_fault(victim, fault)
             wait_until(lambda: not running([victim]), "the victim to be gone")
             assert not compiling.done()
         finally:
@@ -138,11 +140,11 @@ def test_while_a_gang_forms(cluster, victim, fault):
         return {c.laddr for c in survivor.net_connections() if c.status == psutil.CONN_LISTEN}
 
     before = listeners()
-    os.kill(victim, signal.SIGSTOP)
+    freeze(victim)
     result = program(np.ones(4))
     wait_until(lambda: listeners() - before, "the gang to begin forming")
     if fault == signal.SIGKILL:
-        os.kill(victim, fault)
+        send_fault(victim, fault)
     assert_lost(result, 1)
     wait_until(lambda: listeners() <= before, "the gang's sockets to close")
 

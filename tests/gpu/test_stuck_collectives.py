@@ -7,7 +7,7 @@ import pytest
 
 from namespaces import Network, inside, needs_namespaces
 from roles import Roles
-from support import ROOT, client_command, wait_until, wait_until_busy
+from support import ROOT, client_command, freeze, wait_until, wait_until_busy
 
 pytestmark = [pytest.mark.slow, pytest.mark.pretend_gpus]
 
@@ -46,7 +46,7 @@ def start(processes, monkeypatch, tmp_path):
 def test_a_gpu_that_ignores_an_abort_costs_its_worker_a_new_process(start, tmp_path):
     (survivor, peer), proxy, client = start()
     (hold := tmp_path / "hold-0").touch()
-    peer.send_signal(signal.SIGSTOP)
+    freeze(peer.pid)
     client.wait_for("it failed: DATA_LOSS")
     assert "slice 1 " in client.output
     proxy.wait_for("still held its devices 9 s after it was aborted")

@@ -8,7 +8,16 @@ import sys
 import psutil
 import pytest
 
-from support import client_command, compilers, running, template_of, wait_until, wait_until_ready
+from support import (
+    client_command,
+    compilers,
+    freeze,
+    running,
+    send_fault,
+    template_of,
+    wait_until,
+    wait_until_ready,
+)
 
 SUM = "print('sum', jax.jit(lambda x: x.sum() * {})(np.ones(4)), 'on', jax.device_count())"
 
@@ -45,7 +54,7 @@ def test_a_cluster_outlives_its_template_and_still_replaces_its_processes(
     assert "sum 12.0 on 2" in processes.client(cluster.env, SUM.format(3)).finish()
 
     everyone = [*cluster.pids.values(), *compilers(cluster), template_of(cluster)]
-    os.kill(pids["worker-0-1"], signal.SIGSTOP)  # It is an orphan, and cannot end by itself.
+    freeze(pids["worker-0-1"])  # It is an orphan, and cannot end by itself.
     cluster.stop()
     wait_until(lambda: not running(everyone), "every process to end", 5)
 
@@ -77,7 +86,7 @@ def test_a_command_starts_at_once_and_gets_a_whole_cluster_or_ends(processes, tm
     run.wait_for("begun")
     template = wait_until(lambda: _template_under(run), "the template")
     wait_until(lambda: template.status() == psutil.STATUS_STOPPED, "the template to stop")
-    template.send_signal(signum)
+    send_fault(template.pid, signum)
     if signum == signal.SIGCONT:
         assert "2/2 slices ready" in run.finish()
     else:

@@ -23,7 +23,7 @@ from byways.ifrt import DISK_THRESHOLD_VARIABLE
 from byways.proxy.admin.reach import peers_of
 from namespaces import Network, inside, namespace, needs_namespaces
 from roles import Proxy, Roles
-from support import BYWAYS, ROOT, free_port, wait_until, worker_pid
+from support import BYWAYS, ROOT, free_port, freeze, wait_until, worker_pid
 
 PLAIN = "IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"
 TOKEN = "a-token-of-some-length"
@@ -228,7 +228,7 @@ def test_a_token_a_scratch_location_and_a_silent_worker(
     doctor(cluster.address).only("scratch", str(scratch), "Not a directory")
     scratch.unlink()
 
-    os.kill(pid := worker_pid(cluster, 0), signal.SIGSTOP)
+    freeze(pid := worker_pid(cluster, 0))
     doctor(cluster.address).only("silent-worker", "slice 0 host 0")
     os.kill(pid, signal.SIGCONT)
 

@@ -22,6 +22,7 @@ from support import (
     assert_lost,
     endless,
     free_port,
+    freeze,
     running,
     sharded,
     slice_devices,
@@ -123,7 +124,7 @@ def test_the_page_follows_a_loss_and_a_return(start_cluster, browser):
         wait_until(lambda: "none yet" not in browser.text("plots"), "every kind of latency")
         wait_until(lambda: browser.count("#plots rect.bar") >= 7, "their bars")
 
-        os.kill(cluster.pids["rm"], signal.SIGSTOP)  # So that the slice stays lost for a look.
+        freeze(cluster.pids["rm"])  # So that the slice stays lost for a look.
         os.kill(worker_pid(cluster, 1, 1), signal.SIGKILL)
         browser.wait_for("slice-1", "Lost because host 1")
         assert browser.text("health") == "2 of 3 slices ready"
@@ -226,7 +227,7 @@ def test_a_frozen_host_is_a_warning_and_then_a_whole_outage(start_cluster, brows
     x, pid = jnp.ones(8, device=sharded(jax.devices(), "x")), worker_pid(cluster, 1)
     browser.get(cluster.status()["page_url"])
     browser.wait_for("clients", "32 B")
-    os.kill(pid, signal.SIGSTOP)
+    freeze(pid)
     browser.wait_for("trouble", "Slice 1 host 0 does not answer")
     assert browser.count("#health.waiting") and "16 B (partial)" in browser.text("clients")
     wait_until(lambda: cluster.status()["events"][-1]["event"] == "silent", "an event")
@@ -234,7 +235,7 @@ def test_a_frozen_host_is_a_warning_and_then_a_whole_outage(start_cluster, brows
     browser.wait_for("events", "s of silence")
     assert browser.count("#health.ready") and x.sum() == 8
 
-    os.kill(pid, signal.SIGSTOP)
+    freeze(pid)
     browser.wait_for("events", "after its loss")
     assert float(re.search(r"(\S+) s after its loss", browser.text("events"))[1]) > 7
     os.kill(worker_pid(cluster, 1), signal.SIGKILL)

@@ -14,7 +14,16 @@ import pytest
 
 from scraping import scrape
 from striking import throttled
-from support import BYWAYS, client_command, error_of, per_device, sharded, wait_until, worker_pid
+from support import (
+    BYWAYS,
+    client_command,
+    error_of,
+    freeze,
+    per_device,
+    sharded,
+    wait_until,
+    worker_pid,
+)
 
 # Its calls are long, so that it has a backlog even if its own process gets little of the processor.
 FLOOD = """
@@ -138,7 +147,7 @@ def test_waiting_for_uploads_transfers_and_repair_shows_as_such(start_cluster):
     jax.device_put(x, second).block_until_ready()
     wait_until(lambda: share(1, "transfers"), "the transfer to show", 20)
     assert not share(0, "repair")
-    os.kill(cluster.pids["rm"], signal.SIGSTOP)  # So that the repair lasts for a tick.
+    freeze(cluster.pids["rm"])  # So that the repair lasts for a tick.
     os.kill(worker_pid(cluster, 0), signal.SIGKILL)
     wait_until(lambda: share(0, "repair") and share(1, "repair"), "both slices to wait")
     os.kill(cluster.pids["rm"], signal.SIGCONT)

@@ -16,6 +16,7 @@ from striking import frozen, losses, strike, strike_together, wait_for_trouble, 
 from support import (
     endless,
     error_of,
+    freeze,
     sharded,
     slice_devices,
     wait_until,
@@ -83,7 +84,7 @@ def test_an_interrupted_loop_is_not_replayed(cluster):
     w = jax.device_put(np.ones(2, np.float32), sharded(slice_devices(0), "x"))
     loop, before = endless(slice_devices(0))(w), losses(cluster)
     wait_until_busy(victim := worker_pid(cluster, 0, host=1))
-    os.kill(victim, signal.SIGSTOP)
+    freeze(victim)
     (killer := threading.Timer(1, os.kill, (victim, signal.SIGKILL))).start()
     byways.interrupt()
     killer.join()

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from striking import replayed, strike, wait_until_safe
-from support import heavy, per_device, sharded, slice_devices, wait_until, worker_pid
+from support import freeze, heavy, per_device, sharded, slice_devices, wait_until, worker_pid
 
 
 def train(faults, steps=30):
@@ -66,9 +66,9 @@ def test_a_loss_during_a_snapshot_and_another_during_its_repair(start_cluster):
 
     def twice():
         survivor, frozen = worker_pid(cluster, 0), worker_pid(cluster, 1)
-        os.kill(frozen, signal.SIGSTOP)
+        freeze(frozen)
         wait_until(lambda: cluster.status()["repair"]["copying"], "a cut to begin")
-        os.kill(survivor, signal.SIGSTOP)  # So the repair cannot end.
+        freeze(survivor)  # So the repair cannot end.
         strike(cluster, 1)
         assert cluster.status()["repair"]["under_way"]
         strike(cluster, 1)
@@ -108,7 +108,7 @@ def test_a_fetch_outlives_its_worker(cluster):
     x = jax.jit(lambda: jnp.arange(size), out_shardings=sharded(slice_devices(1)[:1]))()
     x.block_until_ready()
     before = len(replayed(cluster))
-    os.kill(victim := worker_pid(cluster, 1), signal.SIGSTOP)
+    freeze(victim := worker_pid(cluster, 1))
     with ThreadPoolExecutor(1) as pool:
         fetching = pool.submit(np.asarray, x)
         wait_until(fetching.running, "the fetch to begin")
@@ -127,7 +127,7 @@ def test_an_interrupted_save_is_done_again_and_a_finished_one_is_not(cluster, tm
     helper.write_arrays(str(tmp_path), ["early"], [x], minute).result()
     written = {path: path.stat().st_mtime_ns for path in (tmp_path / "early").iterdir()}
 
-    os.kill(victim := worker_pid(cluster, 1), signal.SIGSTOP)
+    freeze(victim := worker_pid(cluster, 1))
     saving = helper.write_arrays(str(tmp_path), ["late"], [x], minute)
     x = double(x)
     wait_until((tmp_path / "late/0").exists, "the other hosts to write")

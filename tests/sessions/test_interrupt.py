@@ -14,6 +14,7 @@ import byways
 from support import (
     endless,
     error_of,
+    freeze,
     heavy,
     per_device,
     sharded,
@@ -207,7 +208,7 @@ def test_a_replay_does_not_start_an_interrupted_program_again(start_cluster, mom
     y = endless(devices)(x)
     wait_until_busy(pid := worker_pid(cluster, 0))
     if moment == "before the host has stopped":
-        os.kill(pid, signal.SIGSTOP)
+        freeze(pid)
     byways.interrupt()
     if moment == "after the next snapshot":
         assert "CANCELLED" in error_of(y)

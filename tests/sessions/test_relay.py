@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import users
-from support import TOKEN, bytes_in_use, heavy, running, wait_until
+from support import TOKEN, bytes_in_use, heavy, running, send_fault, wait_until
 
 WORK = """
     import jax.numpy as jnp
@@ -127,7 +127,7 @@ def test_a_proxy_that_is_gone_is_named(start_cluster, through_relay, signum, wor
     cluster = start_cluster(activate=False)
     client = through_relay(cluster.address, PAUSE, token=None)
     client.wait_for("holding")
-    os.kill(cluster.pids["proxy"], signum)
+    send_fault(cluster.pids["proxy"], signum)
     client.wait_for(f"the proxy at {cluster.address} is gone")
     client.proceed()
     assert words in client.finish(1)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import byways
-from support import sharded, states, wait_until
+from support import freeze, sharded, states, wait_until
 
 helper = pytest.importorskip("pathwaysutils.persistence.helper")
 from pathwaysutils.experimental import reshard  # noqa: E402
@@ -54,7 +54,7 @@ def test_a_kill_during_a_save_leaves_earlier_checkpoints_whole(cluster, processe
     client = processes.client(cluster.env | {"ENABLE_PATHWAYS_PERSISTENCE": "1"}, script)
     client.wait_for("saved")
     victim = cluster.pids["worker-1-0"]
-    os.kill(victim, signal.SIGSTOP)
+    freeze(victim)
     client.proceed()
     wait_until(lambda: list(tmp_path.glob("2*/w/[01]")), "the other host to write its shard")
     os.kill(victim, signal.SIGKILL)
@@ -74,7 +74,7 @@ def test_a_save_fails_if_one_host_cannot_see_what_another_wrote(cluster, tmp_pat
     """As happens when each host has a folder of that name on its own disk."""
     array = jax.device_put(np.ones(8, "f"), sharded(jax.devices(), "x")).block_until_ready()
     first = pid_of(cluster, 0)
-    os.kill(first, signal.SIGSTOP)
+    freeze(first)
     try:
         saving = helper.write_arrays(str(tmp_path), ["w"], [array], MINUTE)
         wait_until((tmp_path / "w/.receipt-1").exists, "the second host to write")
