@@ -33,7 +33,7 @@ def run_command(cluster: Cluster, command: Sequence[str]) -> int:
 
 def _starts_surely(spec: ClusterSpec) -> bool:
     """Whether no role can refuse a setting, and all roles will start before a client gives up."""
-    may_refuse = spec.platform != CPU or spec.scratch is not None or spec.xla_flags or spec.preload
+    may_refuse = spec.platform != CPU or spec.has_storage or spec.xla_flags or spec.preload
     return not may_refuse and spec.workers <= _QUICK_WORKERS
 
 

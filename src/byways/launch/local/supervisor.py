@@ -28,6 +28,7 @@ from byways.launch.spec.cluster import ClusterSpec
 from byways.launch.spec.settings import MANAGER, PROXY, WORKER
 from byways.protocol import membership as mem
 from byways.protocol.hardware import CPU
+from byways.protocol.resume import LAST_SNAPSHOT_SECONDS
 from byways.transport.blocking import Link
 from byways.transport.dialing import dial_manager
 from byways.transport.secret import SECRET_VARIABLE, TOKEN_VARIABLE
@@ -353,9 +354,10 @@ class Supervisor:
 
     def _end_children(self) -> None:
         """Ends the proxy first, so that it does not report the other roles as lost."""
-        for name in ("proxy", TEMPLATE):
+        saving = 0.0 if self._spec.resume is None else LAST_SNAPSHOT_SECONDS
+        for name, patience in ("proxy", _STOP_SECONDS + saving), (TEMPLATE, _STOP_SECONDS):
             if (child := self.children.get(name)) and isinstance(child.process, Child):
-                child.process.end(_STOP_SECONDS)
+                child.process.end(patience)
         if self._template is not None:
             self._template.close()
         for child in self.children.values():

@@ -10,7 +10,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from byways.base.address import Address
@@ -26,7 +26,7 @@ from byways.base.topology import (
     named_tpu,
 )
 from byways.base.tpus import TpuShape
-from byways.launch.spec.paths import find_interpreter, find_modules, read_modules, read_scratch
+from byways.launch.spec.paths import find_interpreter, find_modules, read_modules, read_shared
 from byways.launch.spec.settings import MANAGER, PROXY, WORKER, Kind, setting, settings_of
 from byways.protocol.hardware import CPU, TPU, read_platform
 from byways.protocol.membership import DEFAULT_CLIENT_TIMEOUT, DEFAULT_WORKER_TIMEOUT
@@ -102,13 +102,24 @@ class ClusterSpec:
         roles=(PROXY,),
     )
     max_replay: float = setting(
-        Kind.TIMEOUT, "SECONDS", "the most work that a repair redoes", default=30.0, roles=(PROXY,)
+        Kind.TIMEOUT,
+        "SECONDS",
+        "the most work that a repair or a resumed run redoes",
+        default=30.0,
+        roles=(PROXY,),
     )
     preemption_grace: float = setting(
         Kind.TIMEOUT,
         "SECONDS",
         "how long a worker may hand its arrays over after SIGTERM, under repair",
         default=25.0,
+        roles=(PROXY,),
+    )
+    resume: Location | None = setting(
+        Kind.TEXT,
+        "LOCATION",
+        "keep the run in this folder or bucket, and skip what an earlier run there has done",
+        locate=partial(read_shared, "--resume"),
         roles=(PROXY,),
     )
     min_slices: int | None = setting(
@@ -185,7 +196,7 @@ class ClusterSpec:
         Kind.TEXT,
         "LOCATION",
         "keep compiled programs and safe copies in this folder or bucket",
-        locate=read_scratch,
+        locate=partial(read_shared, "--scratch"),
         roles=(PROXY,),
         aliases="pathways-gcs-location",
     )
@@ -239,7 +250,9 @@ class ClusterSpec:
                 "of a number of hosts and devices"
             )
         check_count("--min-slices", spec.minimum, 1, spec.slices)
-        if spec.repair and spec.slices == 1 and spec.scratch is None:
+        if spec.resume is not None and spec.repair is False:
+            raise BywaysError("--resume is built on repair: drop --no-repair, or drop --resume")
+        if spec.repair and spec.slices == 1 and not spec.has_storage:
             raise BywaysError(
                 "--repair keeps its safe copies on another slice, and there is only one: add a "
                 "slice, or give --scratch a folder or bucket that every host shares"
@@ -291,10 +304,15 @@ class ClusterSpec:
         return self.slices - self.minimum if self.elastic_slices is None else self.elastic_slices
 
     @property
+    def has_storage(self) -> bool:
+        """Whether snapshots can be written to a folder or bucket."""
+        return self.scratch is not None or self.resume is not None
+
+    @property
     def repairs(self) -> bool:
         """Whether lost slices are repaired. By default they are, unless the program is elastic."""
-        if self.repair is not None:
-            return self.repair
+        if self.repair is not None or self.resume is not None:
+            return self.repair is not False
         apart = self.slices > 1 and self.platform != TPU  # Joined TPU slices are lost together.
         return not self.elastic and (apart or self.scratch is not None)
 

@@ -8,15 +8,15 @@ from byways.base.errors import BywaysError, FailureError
 from byways.base.locations import read_location
 
 
-def read_scratch(location: str | os.PathLike[str]) -> str:
-    """Checks the value of `--scratch`, and makes a relative path absolute."""
+def read_shared(flag: str, location: str | os.PathLike[str]) -> str:
+    """Checks the value of `--scratch` or `--resume`, and makes a relative path absolute."""
     text = os.fspath(location)
     if text and "://" not in text:
         text = os.path.abspath(os.path.expanduser(text))
     try:
         return read_location(text)
     except FailureError as error:
-        raise BywaysError(f"--scratch: {error}") from None
+        raise BywaysError(f"{flag}: {error}") from None
 
 
 def find_interpreter(python: str | os.PathLike[str]) -> str:
