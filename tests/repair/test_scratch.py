@@ -32,7 +32,7 @@ def cluster(alone):
 
 
 def files(cluster):
-    return set(Path(cluster.spec.scratch).glob("cuts/v1/*/*[0-9]"))
+    return set(Path(cluster.spec.scratch).glob("cuts/v2/*/*[0-9]"))
 
 
 def ask(cluster, path):
@@ -68,11 +68,13 @@ def test_the_format_and_a_damaged_file(cluster):
     wait_until(lambda: len(files(cluster) - before) == 2, "two files")
     wait_until_safe(cluster)
     data = bytes([2] * 4)
-    stored = b"BYWAYCUT" + struct.pack("<IIQ", 1, zlib.crc32(data), 4) + bytes(40) + data
-    (path,) = (each for each in files(cluster) - before if each.read_bytes() == stored)
+    (path,) = (each for each in files(cluster) - before if each.read_bytes().endswith(data))
+    checksum = zlib.crc32(f"{path.name} 4".encode() + data)
+    stored = b"BYWAYCUT" + struct.pack("<IIQQ", 2, checksum, 4, 4) + bytes(32) + data
+    assert path.read_bytes() == stored
     path.write_bytes(stored[:-1] + b"\3")
     strike(cluster, 0)
-    assert f"could not read {path} (it is damaged)" in error_of(hurt + 1)
+    assert f"could not read {path.with_suffix('')} (it is damaged)" in error_of(hurt + 1)
     assert whole.tolist() == [1] * 4
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from byways.base.topology import SliceShape
 from byways.protocol import instructions as ins
-from byways.protocol.snapshots import unwrap
+from byways.protocol.snapshots import join, name_of
 from byways.proxy.core.cluster.fleet import State
 from byways.proxy.core.control.recovery_coordinator import PATIENCE_SECONDS
 from byways.proxy.core.leases import LENIENCE, Lost
@@ -23,21 +23,37 @@ LOST_FOR_GOOD = "object is lost: its slice was lost [PlacementDataLoss]"
 
 
 class Store:
-    def __init__(self, folder, _):
-        self.read, self.write = FILES[folder].get, FILES[folder].__setitem__
+    def __init__(self, folder, *_):
+        self._files = FILES[folder]
+        self.read, self.keys = self._files.get, lambda: list(self._files)
+
+    def write(self, key, *parts):
+        self._files[key] = b"".join(parts)
+
+    def delete(self, key):
+        self._files.pop(key, None)
+
+    def sync(self):
+        pass
 
 
 def install(monkeypatch):
     monkeypatch.setattr(snapshots, "open_store", Store)
+    monkeypatch.setattr("byways.protocol.snapshots.PART_BYTES", 10_000)
     monkeypatch.setattr(pace, "MIN_SECONDS_FOR_FILES", 1.0)
     monkeypatch.setattr(pace, "MAX_ENTRIES", 12)
     monkeypatch.setattr(pace, "OVERFLOW_ENTRIES", 120)
     monkeypatch.setattr(copies, "SMALL_BYTES", 4)
 
 
-def _erase(folder, keys):
-    for key in list(FILES[folder]) if keys is None else keys:
-        FILES[folder].pop(key, None)
+def _allocate(size):
+    return memoryview(bytearray(size))
+
+
+def _erase(folder, names):
+    for key in list(FILES[folder]):
+        if names is None or name_of(key) in names:
+            del FILES[folder][key]
 
 
 class RepairingWorld(World):
@@ -60,7 +76,7 @@ class RepairingWorld(World):
     def _read(self, folder, keys, then):
         def read():
             self.seen["read on the head"] += 1
-            then(b"".join(unwrap(FILES[folder][key]) for key in keys))
+            then(b"".join(join(key, FILES[folder].get, _allocate) for key in keys))
 
         self.post((folder, "read"), None, read)
 

@@ -63,7 +63,10 @@ class Store(Protocol):
 
     def read(self, key: str) -> bytes | None: ...
 
-    def write(self, key: str, data: bytes) -> None: ...
+    def write(self, key: str, *parts: bytes | memoryview) -> None: ...
+
+    def sync(self) -> None:
+        """Returns once the writes so far would outlive a power cut, if the store is durable."""
 
     def delete(self, key: str) -> None: ...
 
@@ -71,8 +74,9 @@ class Store(Protocol):
 
 
 class Folder:
-    def __init__(self, location: str) -> None:
-        self._path = Path(location)
+    def __init__(self, location: str, durable: bool = False) -> None:
+        """A `durable` folder must exist. Its files are synced, and only their owner may read."""
+        self._path, self._durable = Path(location), durable
 
     def read(self, key: str) -> bytes | None:
         try:
@@ -80,14 +84,28 @@ class Folder:
         except FileNotFoundError:
             return None
 
-    def write(self, key: str, data: bytes) -> None:
-        self._path.mkdir(parents=True, exist_ok=True)
+    def write(self, key: str, *parts: bytes | memoryview) -> None:
+        if not self._durable:
+            self._path.mkdir(parents=True, exist_ok=True)
         partial = self._path / f"{key}.{secrets.token_hex(8)}.partial"
         try:
-            partial.write_bytes(data)
+            mode = 0o600 if self._durable else 0o666
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                file.writelines(parts)
+                if self._durable:
+                    file.flush()
+                    os.fdatasync(file)
             partial.replace(self._path / key)
         finally:
             partial.unlink(missing_ok=True)
+
+    def sync(self) -> None:
+        if self._durable:
+            folder = os.open(self._path, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
 
     def delete(self, key: str) -> None:
         (self._path / key).unlink(missing_ok=True)
@@ -107,8 +125,11 @@ class Bucket:
         result = self._wait(self._store.read(key))
         return bytes(result.value) if result.state == "value" else None
 
-    def write(self, key: str, data: bytes) -> None:
-        self._wait(self._store.write(key, data))
+    def write(self, key: str, *parts: bytes | memoryview) -> None:
+        self._wait(self._store.write(key, b"".join(parts)))
+
+    def sync(self) -> None:
+        pass
 
     def delete(self, key: str) -> None:
         self._wait(self._store.write(key, None))
@@ -123,8 +144,8 @@ class Bucket:
             future.cancel()
 
 
-def open_store(location: str, timeout: float) -> Store:
-    return Bucket(location, timeout) if BUCKET.fullmatch(location) else Folder(location)
+def open_store(location: str, timeout: float, durable: bool = False) -> Store:
+    return Bucket(location, timeout) if BUCKET.fullmatch(location) else Folder(location, durable)
 
 
 def probe(store: Store) -> None:

@@ -42,4 +42,5 @@ def settings(spec: ClusterSpec) -> Settings:
         " ".join(flags).strip(),
         spec.platform,
         preload=tuple(map(str, spec.preload)),
+        resumable=spec.resume is not None,
     )

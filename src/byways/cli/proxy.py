@@ -23,6 +23,7 @@ from byways.protocol.hardware import CPU, CUDA, TPU, read_platform
 from byways.protocol.membership import DEFAULT_CLIENT_TIMEOUT
 from byways.proxy.core.control.policy import Policy
 from byways.proxy.core.recovery.outages import RepairPolicy
+from byways.proxy.core.resume import progress
 from byways.proxy.io import scratch
 from byways.proxy.io.access import Access, read_monitor_token
 from byways.proxy.server import ProxyConfig, serve
@@ -80,7 +81,7 @@ def run(options: argparse.Namespace) -> int:
             spec.repair_timeout,
             spec.max_replay,
             spec.preemption_grace,
-            compiler.scratch,
+            compiler.scratch if spec.resume is None else os.fspath(spec.resume),
             scratch.erase,
             memory=None if spec.repair_memory is None else parse_size(spec.repair_memory),
             patient=spec.repair is not None,
@@ -112,5 +113,8 @@ def run(options: argparse.Namespace) -> int:
         options.startup_timeout,
         compiler=compiler,
         detach_timeout=spec.detach_timeout,
+        resume=None if spec.resume is None else os.fspath(spec.resume),
     )
+    if options.log_level == "warning":  # What a run skips is news even where little else is logged.
+        progress.logger.setLevel(logging.INFO)
     return uvloop.run(serve(config, inherit_or_listen(Address(spec.listen, spec.port))))

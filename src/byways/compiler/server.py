@@ -11,6 +11,7 @@ import re
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import msgspec
 
@@ -19,7 +20,7 @@ from byways.base.errors import BywaysError
 from byways.base.stores import failure_of
 from byways.compiler.cache import Build, Entry, ProgramCache
 from byways.platforms import load_builder
-from byways.platforms.preload import preload
+from byways.platforms.preload import hash_files, loaded_files, preload
 from byways.platforms.remedies import explain
 from byways.protocol import programs
 from byways.protocol.hardware import CPU
@@ -46,7 +47,20 @@ class Compiler:
         self._tag_callbacks, self.mark_impurity = purity.tag_callbacks, purity.mark_impurity
         self._cache: ProgramCache | None = None
         self._settings = settings
+        self._resume_key, self._surroundings = sources.resume_key, ""
+        before = loaded_files() if settings.resumable and settings.preload else set()
         preload(settings.preload)
+        if settings.resumable:
+            on_cpu = f"{version('jaxlib')} {sources.machine()}"
+            devices = on_cpu if settings.platform == CPU else self._platform.target
+            kernels = hash_files(loaded_files() - before) if settings.preload else ""
+            self._surroundings = f"{devices} {kernels}"
+
+    def key_for_resuming(self, source: Source) -> bytes:
+        if not self._settings.resumable:
+            return b""
+        flagged = source if source.compiled else self._flags.apply(source)
+        return self._resume_key(flagged, self._surroundings)
 
     def check_scratch(self) -> str | None:
         if (scratch := self._settings.scratch) is not None:
@@ -95,7 +109,8 @@ def _answer(compiler: Compiler, link: Link, job: int, payload: bytes) -> None:
             context = f"compilation failed for {name[0].decode()}"
         binary, description, origin = compiler.compile(source)
         description = compiler.mark_impurity(description)
-        link.send(programs.Compiled(job, description, origin), payload=encode(binary))
+        key = compiler.key_for_resuming(source)
+        link.send(programs.Compiled(job, description, origin, key), payload=encode(binary))
     except Exception as error:
         link.send(programs.CompileFailed(job, explain(error, context, running=False)))
 

@@ -42,6 +42,9 @@ def check_cluster(status: Status, ask: Callable[[str], Status]) -> Iterator[Find
     if repair["trouble"]:
         text = f"some arrays have no safe copy: {repair['trouble']}"
         yield warning("unprotected", text, "mend that, and the next snapshot copies them")
+    if trouble := (status.get("resume") or {}).get("trouble"):
+        text = f"the run is unprotected, since it cannot be saved: {trouble}"
+        yield warning("unsaved", text, "mend that, and the next snapshot saves it")
     yield from _capacity(status)
     if slow := [f"{name_of(w)}: {w['slow']['cause']}" for w in status["workers"] if w.get("slow")]:
         fix = "look on that host for other work, a CPU quota, swapping or heat, or replace it"

@@ -76,6 +76,8 @@ def render_status(status: dict[str, Any]) -> str:
             lines += ["", f"{where} is slow, and holds the others up: {slow['cause']}."]
     if repair := status.get("repair"):  # An older proxy sends no such field.
         lines += ["", *_repair(repair)]
+    if resume := status.get("resume"):
+        lines += ["", *_resume(resume)]
     lines += _section(
         ("CLIENT", "ADDRESS", "STATE", "ARRAYS", "REQUESTS", "MEMORY", "SHARE"),
         [
@@ -136,6 +138,27 @@ def _bucket(seconds: float, bounds: Sequence[float]) -> str:
 def _client_state(client: dict[str, Any]) -> str:
     away = client.get("detached_seconds")  # An older proxy sends no such field.
     return client["state"] if away is None else f"detached for {away:.0f} s"
+
+
+def _resume(resume: dict[str, Any]) -> list[str]:
+    again = f", of which {resume['recomputed']:,} were computed after all"
+    skipped = plural(resume["skipped"], "call") + again * bool(resume["recomputed"])
+    age = resume["saved_seconds_ago"]
+    when = "" if age is None else f", from {age:.0f} s ago"
+    lines = [
+        f"Resume: skipped {skipped}, and made {resume['computed']:,} others.",
+        f"{resume['location']} has a snapshot of {format_bytes(resume['saved_bytes'])} after "
+        f"{plural(resume['saved_calls'], 'call')}{when}.",
+    ]
+    if first := resume["first_difference"]:
+        call = f"call {first['call']:,} ({first['program']})"
+        lines.append(f"The first call that was not there is {call}, {first['reason']}.")
+    if computed := resume["computed_again"]:
+        calls = plural(computed["calls"], "call")
+        lines.append(f"The next run may compute {calls} again, because of {computed['for']}.")
+    if resume["trouble"]:
+        lines.append(f"The run is unprotected, since it cannot be saved: {resume['trouble']}")
+    return lines
 
 
 def _repair(repair: dict[str, Any]) -> list[str]:

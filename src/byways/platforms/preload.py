@@ -1,10 +1,14 @@
 """Imports the `--preload` modules, which register FFI targets in a worker or a compiler."""
 
+import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+import psutil
+import xxhash
 
 from byways.base.errors import BywaysError
 
@@ -22,6 +26,22 @@ def preload(modules: Sequence[str]) -> None:
                 f"cannot import --preload {module}: {type(error).__name__}: {error}. Name a module "
                 "that is installed beside Byways, or a .py file, on the head and on every worker"
             ) from None
+
+
+def loaded_files() -> set[Path]:
+    """The files of this process's modules and shared libraries."""
+    modules = (getattr(module, "__file__", None) for module in list(sys.modules.values()))
+    libraries = (region.path for region in psutil.Process().memory_maps())
+    return {path for name in (*modules, *libraries) if name and (path := Path(name)).is_file()}
+
+
+def hash_files(paths: Iterable[Path]) -> str:
+    """A hash of the files' contents, wherever they are."""
+    digests = []
+    for path in paths:
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, xxhash.xxh3_128).digest())
+    return xxhash.xxh3_128_hexdigest(b"".join(sorted(digests)))
 
 
 def _import_file(path: Path) -> None:

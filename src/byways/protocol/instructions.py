@@ -334,6 +334,11 @@ class Inspected(Message):
     failures: dict[int, Failure]
 
 
+class Hashed(Message):
+    query: int
+    digests: dict[int, bytes]
+
+
 class Usage(Message):
     query: int
     bytes_in_use: int
@@ -459,9 +464,9 @@ Instruction = (
 Report = (
     Attached | Pong | Done | Fetched | Usage | Undelivered | Crashed | Vote | Halted | Put | Get
     | Reached | Timings | Resign | RuntimeStarted | Notice | Runaway | Restarting | Inspected
-    | Checksums | Constructed | Confirmed
+    | Checksums | Constructed | Confirmed | Hashed
 )
-Answer = Done | Fetched | Usage | Reached | Inspected | Confirmed
+Answer = Done | Fetched | Usage | Reached | Inspected | Confirmed | Hashed
 Bulk = (
     Chunk | Share | SharedChunk | Sync | Read | Call | Return | SeekBuild | ShareBuild | BuildAnswer
 )

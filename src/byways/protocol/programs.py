@@ -95,6 +95,8 @@ class Settings(msgspec.Struct, frozen=True):
     xla_flags: str = ""
     platform: str = CPU
     preload: tuple[str, ...] = ()
+    resumable: bool = False
+    """Whether each program needs its key for `--resume`."""
 
 
 class Ready(Message):
@@ -123,6 +125,7 @@ class Compiled(Message):
     job: int
     description: Description
     origin: Origin
+    key: bytes = b""
 
 
 class CompileFailed(Message):

@@ -1,49 +1,98 @@
-"""A snapshot's files in the scratch location, and the instructions that write and read them.
+"""A snapshot's files, and the instructions that write and read them.
 
-Each file is a header and one row-major shard.
+A row-major shard is stored in parts, since S3 refuses a large one. Each is a file with a header.
 """
 
 import struct
 import zlib
+from collections.abc import Callable, Iterator
 
 import msgspec
 
 from byways.base.errors import Failure
 from byways.protocol.instructions import Scoped
 
-FOLDER = "cuts/v1"
-VERSION = 1
+FOLDER = "cuts/v2"
+VERSION = 2
 TIMEOUT_SECONDS = 600.0
+PART_BYTES = 64 << 20
 _MAGIC = b"BYWAYCUT"
-_HEADER = struct.Struct("<8sIIQ40x")
-"""The magic, the version, and the shard's CRC-32 and length, padded to keep the shard aligned."""
+_HEADER = struct.Struct("<8sIIQQ32x")
+"""The magic, the version, the part's checksum and length, and the length of all parts together.
+The padding keeps the data aligned."""
+_MISSING, _DAMAGED = "it is missing", "it is damaged"
 
 
-def wrap(shard: memoryview) -> bytes:
-    return _HEADER.pack(_MAGIC, VERSION, zlib.crc32(shard), len(shard)) + shard
+class DamageError(ValueError):
+    """A file is missing, or does not hold what was written to it."""
 
 
-def unwrap(file: bytes | None) -> memoryview:
+def _checksum(name: str, part: memoryview, total: int) -> int:
+    """The name counts too, so that a file in another's place is not taken for it."""
+    return zlib.crc32(part, zlib.crc32(f"{name} {total}".encode()))
+
+
+def header(name: str, part: memoryview, total: int) -> bytes:
+    return _HEADER.pack(_MAGIC, VERSION, _checksum(name, part, total), len(part), total)
+
+
+def unwrap(name: str, file: bytes | None) -> tuple[memoryview, int]:
+    """Returns the part in the file `name`, and the length of all its shard's parts."""
     if file is None:
-        raise ValueError("it is missing")
-    magic, version, checksum, size = _HEADER.unpack_from(file.ljust(_HEADER.size))
-    if magic == _MAGIC and version != VERSION:
-        raise ValueError(f"it has version {version}, and this release reads {VERSION}")
-    shard = memoryview(file)[_HEADER.size :]
-    if magic != _MAGIC or size != len(shard) or checksum != zlib.crc32(shard):
-        raise ValueError("it is damaged")
+        raise DamageError(_MISSING)
+    magic, version, checksum, size, total = _HEADER.unpack_from(file.ljust(_HEADER.size))
+    part = memoryview(file)[_HEADER.size :]
+    if (magic, version, size, checksum) != (
+        _MAGIC,
+        VERSION,
+        len(part),
+        _checksum(name, part, total),
+    ):
+        raise DamageError(_DAMAGED)
+    return part, total
+
+
+def split(key: str, shard: memoryview) -> Iterator[tuple[str, bytes, memoryview]]:
+    """Yields the name, the header and the data of each of a shard's files."""
+    for number, start in enumerate(range(0, len(shard) or 1, PART_BYTES)):
+        name, part = f"{key}.{number}", shard[start : start + PART_BYTES]
+        yield name, header(name, part, len(shard)), part
+
+
+def join(
+    key: str, read: Callable[[str], bytes | None], allocate: Callable[[int], memoryview]
+) -> memoryview:
+    """Read a shard's files. Only a shard of several parts needs new memory."""
+    part, total = unwrap(name := f"{key}.0", read(name))
+    if len(part) == total:
+        return part
+    shard, step = allocate(total), len(part)
+    for number, start in enumerate(range(0, total, step)):
+        if number:
+            part, _ = unwrap(name := f"{key}.{number}", read(name))
+        shard[start : start + step] = part
     return shard
+
+
+def name_of(file: str) -> str:
+    """The name that all of one array's files begin with."""
+    return file.partition(".")[0]
 
 
 def unreadable(reader: str, path: str, error: Exception) -> Failure:
     return Failure.data_loss(
         f"an array cannot be rebuilt: {reader} could not read {path} ({error}). Every host must "
-        "see the same --scratch. Restore a checkpoint"
+        "see the same --scratch or --resume. Restore a checkpoint"
     )
 
 
+def is_damage(failure: Failure) -> bool:
+    """Whether a read failed because of the file itself, so that another try would not help."""
+    return any(f"({words})" in failure.message for words in (_MISSING, _DAMAGED))
+
+
 class Piece(msgspec.Struct, frozen=True, array_like=True):
-    """A shard in host memory, and the name of its file."""
+    """A shard in host memory, and what the names of its files begin with."""
 
     handle: int
     position: int
@@ -61,13 +110,17 @@ class Pin(Scoped):
 
 
 class WriteSnapshot(Scoped):
+    """The answer's `seconds` is the processor time that the writing took."""
+
     query: int
     folder: str
     pieces: list[Piece]
+    durable: bool
+    """Whether the files are for `--resume`, and so must outlive a power cut."""
 
 
 class ReadSnapshot(Scoped):
-    """Read a shard's file, and deliver its bytes as if they were a transfer from the proxy."""
+    """Read a shard's files, and deliver its bytes as if they were a transfer from the proxy."""
 
     transfer: int
     folder: str
@@ -81,4 +134,12 @@ class KeepMemory(Scoped):
     seconds: float
 
 
-Instruction = Pin | WriteSnapshot | ReadSnapshot | KeepMemory
+class Hash(Scoped):
+    """Answer with `Hashed`, once these arrays are ready."""
+
+    query: int
+    shards: list[tuple[int, list[int]]]
+    """Each array's handle, and the positions of the shards to hash."""
+
+
+Instruction = Pin | WriteSnapshot | ReadSnapshot | KeepMemory | Hash

@@ -1,6 +1,7 @@
 """The proxy process: an event loop that connects the core to clients, manager and workers."""
 
 import asyncio
+import contextlib
 import functools
 import gc
 import logging
@@ -21,10 +22,13 @@ from byways.observe.http import HttpConnection
 from byways.protocol import membership as mem
 from byways.protocol.programs import Settings
 from byways.protocol.relay import DEFAULT_DETACH_TIMEOUT
+from byways.protocol.resume import LAST_SNAPSHOT_SECONDS
 from byways.proxy.admin.routes import Admin
 from byways.proxy.core.control.policy import Policy
+from byways.proxy.core.control.resumption import Resumption
 from byways.proxy.core.data.spill_buffer import SpillBuffer
 from byways.proxy.core.proxy import Proxy
+from byways.proxy.core.resume.record import Setup
 from byways.proxy.io.access import Access
 from byways.proxy.io.compiler import CompilerProcess
 from byways.proxy.io.disk import Files
@@ -32,6 +36,7 @@ from byways.proxy.io.gate import Gate
 from byways.proxy.io.placement import Placement
 from byways.proxy.io.plugin import PluginConnection
 from byways.proxy.io.relays import Relays
+from byways.proxy.io.run_storage import RunStorage, open_run
 from byways.proxy.io.service import Service
 from byways.proxy.io.wires import chosen_fanout
 from byways.transport import admission
@@ -59,6 +64,7 @@ class ProxyConfig:
     startup_timeout: float = mem.DEFAULT_STARTUP_TIMEOUT
     compiler: Settings = field(default_factory=Settings)
     detach_timeout: float = DEFAULT_DETACH_TIMEOUT
+    resume: str | None = None
 
 
 class _ProtocolSniffer(asyncio.Protocol):
@@ -119,11 +125,11 @@ class _Connection(Connection):
 
 
 class _Server:
-    def __init__(self, config: ProxyConfig) -> None:
+    def __init__(self, config: ProxyConfig, run: RunStorage | None) -> None:
         self._config, self.loop = config, asyncio.get_running_loop()
         self._woken = self._acknowledging = False
         self._compiler = CompilerProcess(config.compiler)
-        self._files = Files()
+        self._files, self._deferred_files, self._run = Files(), Files(), run
         self._proxy = Proxy(
             config.topology,
             config.policy,
@@ -133,6 +139,7 @@ class _Server:
             datetime.now,
             chosen_fanout(config.topology),
             time.perf_counter,
+            None if run is None else Setup(run, run.aside, self._deferred_files),
         )
         self._placement = Placement(self._proxy, config.manager, config.secret)
         self.gate = Gate(self._proxy.fleet, self._placement)
@@ -199,11 +206,25 @@ class _Server:
                 if grace_ticks < 0 or not self._proxy.slots:
                     raise BywaysError(self._proxy.availability.failure)
 
+    async def _save_all(self, resumption: Resumption) -> None:
+        """End every session, and wait for their last snapshots."""
+        self._service.close()
+        self.relays.close()
+        for session in [*self._proxy.queued, *self._proxy.slots]:
+            self._proxy.close(session)
+        deadline = self.loop.time() + LAST_SNAPSHOT_SECONDS
+        while not resumption.idle and self.loop.time() < deadline:
+            resumption.record.tick(0.0)
+            self._wake()
+            await asyncio.sleep(_ACKNOWLEDGE_SECONDS)
+
     async def run(self, listener: socket.socket) -> int:
         config, address, stopped = self._config, Address.of(listener), asyncio.Event()
         self.loop.add_signal_handler(signal.SIGTERM, stopped.set)
         compiling = await self._compiler.start()
-        await self.loop.create_server(lambda: _ProtocolSniffer(self), sock=listener, backlog=1024)
+        server = await self.loop.create_server(
+            lambda: _ProtocolSniffer(self), sock=listener, backlog=1024
+        )
         logger.info("IFRT proxy server started with status OK on %s", address)
         own_jaxlib()  # Cache the jaxlib version now, so that the first client need not wait.
         gc.freeze()
@@ -213,8 +234,13 @@ class _Server:
             self._placement.run(address, config.startup_timeout, config.grace_period),
         )
         tasks = [compiling, *(asyncio.create_task(job) for job in jobs)]
+        if self._run is not None:
+            tasks.append(asyncio.create_task(self._run.keep_lock()))
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if stopped.is_set() and self._proxy.resumption is not None:
+                server.close()
+                await self._save_all(self._proxy.resumption)
         finally:
             self._service.close()
             self.relays.close()
@@ -222,6 +248,7 @@ class _Server:
                 task.cancel()
             await asyncio.wait(tasks)
             self._files.close()
+            self._deferred_files.close()
         done.pop().result()
         if self._proxy.availability.failure is not None:
             raise BywaysError(self._proxy.availability.failure)
@@ -229,4 +256,7 @@ class _Server:
 
 
 async def serve(config: ProxyConfig, listener: socket.socket) -> int:
-    return await _Server(config).run(listener)
+    if config.resume is None:
+        return await _Server(config, None).run(listener)
+    with contextlib.closing(open_run(config.resume)) as run:
+        return await _Server(config, run).run(listener)

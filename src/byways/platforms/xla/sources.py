@@ -1,4 +1,4 @@
-"""Applies this process's XLA flags to a program's source, and computes the source's cache key."""
+"""Applies this process's XLA flags to a program's source, and computes the source's keys."""
 
 import functools
 import hashlib
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import xxhash
 from google.protobuf.unknown_fields import UnknownFieldSet
 from jax._src.interpreters import mlir
 from jaxlib import _jax
@@ -107,11 +108,23 @@ def machine() -> str:
     return "\n".join(line for line in first.splitlines() if line.startswith(_MODEL_LINES))
 
 
-def cache_key(source: Source, target: str) -> str:
+def _canonical(source: Source) -> tuple[str, Source]:
+    """XLA's flags and the program, in a form that does not vary between equal programs."""
+    flags = os.environ.get("XLA_FLAGS", "").strip()  # Some flags are not in the options.
+    if source.compiled:
+        return flags, source
     # The client writes the maps in its options in any order, and jaxlib sorts them.
     options = _jax.CompileOptions.ParseFromString(source.options).SerializeAsString()
     program = msgspec.structs.replace(
         source, module=_without_locations(source.module), options=options
     )
-    flags = os.environ.get("XLA_FLAGS", "").strip()  # Some flags are not in the options.
-    return hashlib.sha256(encode((__version__, target, machine(), flags, program))).hexdigest()
+    return flags, program
+
+
+def cache_key(source: Source, target: str) -> str:
+    return hashlib.sha256(encode((__version__, target, machine(), *_canonical(source)))).hexdigest()
+
+
+def resume_key(source: Source, surroundings: str) -> bytes:
+    """Unlike a cache key, this outlives an upgrade of Byways or of the kernel."""
+    return xxhash.xxh3_128_digest(encode((surroundings, *_canonical(source))))

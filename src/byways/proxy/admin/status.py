@@ -12,6 +12,7 @@ from byways.protocol.programs import Origin
 from byways.protocol.readings import Histogram, Timed
 from byways.proxy.admin.reach import describe_worker
 from byways.proxy.admin.repair import describe_repair
+from byways.proxy.admin.resume import describe_resume
 from byways.proxy.admin.shortage import explain_wait
 from byways.proxy.admin.survey import Findings
 from byways.proxy.admin.usage import describe_programs, describe_time
@@ -91,6 +92,7 @@ class Status:
             "window_seconds": proxy.time_accounting.usage.seconds,
             "programs": describe_programs(proxy.time_accounting.usage),
             "repair": describe_repair(proxy, history),
+            "resume": describe_resume(proxy),
             "dispatches": proxy.dispatches,
             "compiler": {
                 "under_way": self._compiler.ages(),

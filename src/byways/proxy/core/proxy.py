@@ -25,6 +25,7 @@ from byways.proxy.core.cluster.workers import Workers
 from byways.proxy.core.control.availability import Availability
 from byways.proxy.core.control.policy import Policy
 from byways.proxy.core.control.recovery_coordinator import RecoveryCoordinator
+from byways.proxy.core.control.resumption import Resumption
 from byways.proxy.core.control.worker_restarts import WorkerRestarts
 from byways.proxy.core.data.spill_buffer import SpillBuffer
 from byways.proxy.core.dispatch.gangs import ran_short
@@ -32,6 +33,7 @@ from byways.proxy.core.dispatch.shares import Shares
 from byways.proxy.core.monitoring.time_accounting import TimeAccounting
 from byways.proxy.core.monitoring.usage import ProgramLabel
 from byways.proxy.core.recovery.outages import Outages
+from byways.proxy.core.resume.record import Setup
 from byways.proxy.core.services.builds import Builds
 from byways.proxy.core.services.compiling import Compiler
 from byways.proxy.core.services.published import Holder, Published
@@ -55,6 +57,7 @@ class Proxy:
         now: Callable[[], datetime],
         fanout: int = 0,
         clock: Callable[[], float] = float,
+        resume: Setup | None = None,
     ) -> None:
         """`wake` asks for a call of `flush` at the end of this turn of the event loop."""
         self.policy, self.compiler, self.spill_buffer = policy, compiler, spill_buffer
@@ -90,6 +93,9 @@ class Proxy:
             self.recovery_coordinator = RecoveryCoordinator(
                 self.outages, self.fleet, self.outbox, self.sessions
             )
+        self.resumption = (
+            Resumption(resume, self.sessions, self.published, wake) if resume else None
+        )
         self.availability = Availability(self)
         self.by_id: dict[int, Session] = {}
         self.queued: dict[Session, ReplyTo] = {}
@@ -101,6 +107,8 @@ class Proxy:
         self._told: dict[str, float] = {}
         self._dispatches = 0
         """The number of dispatches by clients that have left."""
+        if self.resumption is not None:
+            self.resumption.publications.publish_stored()
 
     def open(self, client: Client, name: str) -> Session:
         return Session(
@@ -150,8 +158,10 @@ class Proxy:
         else:
             logger.error("failed on a worker's answer", exc_info=error)
 
-    def close(self, session: Session, failure: Failure | None = None) -> None:
-        if session.closed:
+    def close(self, session: Session, failure: Failure | None = None, saves: bool = True) -> None:
+        """End a session. If it `saves`, then under `--resume` it first takes a last snapshot."""
+        leaving = {} if self.resumption is None else self.resumption.leaving
+        if session.closed or (saves and session in leaving):
             return
         if failure is not None:
             logger.warning("disconnected client %s: %s", session.name, failure.message)
@@ -159,12 +169,21 @@ class Proxy:
             logger.info("client %s left", session.name)
         session.send_replies()
         session.client.finish(failure)
-        session.close()
-        self.queries.forget(session.number)
-        self._dispatches += session.programs.dispatches
         self.queued.pop(session, None)
         self.slots.pop(session, None)
         self.by_id.pop(session.id, None)
+        if saves and session.resumer is not None and session.resumer.saver.is_needed:
+            leaving[session] = 0.0
+            session.guard(session.leave)
+            self.wake()
+        else:
+            leaving.pop(session, None)
+            self._end(session)
+
+    def _end(self, session: Session) -> None:
+        session.close()
+        self.queries.forget(session.number)
+        self._dispatches += session.programs.dispatches
         if session is self.published.holder:
             self.published.forget()
         if self.sessions.pop(session.number, None) and not self.slots:
@@ -234,6 +253,8 @@ class Proxy:
         if self.outages is None:
             return
         self.outages.sweep(elapsed)
+        if self.resumption is not None:
+            self.resumption.tick(elapsed)
         if self.recovery_coordinator is not None:
             self.recovery_coordinator.tick(elapsed)
         if self.slots:
@@ -241,6 +262,9 @@ class Proxy:
         self.wake()
 
     def flush(self) -> None:
+        if (resumption := self.resumption) is not None:
+            for session in resumption.saved():
+                self._end(session)
         sessions = list(self.sessions.values())
         for session in sessions:
             session.guard(session.resume)
@@ -248,6 +272,8 @@ class Proxy:
             self.recovery_coordinator.advance()
         if self.published.passing:
             self.published.advance()
+        if resumption is not None:
+            resumption.advance()
         self.outbox.flush()
         if self.restarts.pending:
             self.restarts.advance()
@@ -318,4 +344,4 @@ class Proxy:
             session.guard(hearer.call, host_slot, call, data)
 
     def wants_slices(self) -> bool:
-        return bool(self.slots or self.queued)
+        return bool(self.slots or self.queued or (self.resumption and self.resumption.leaving))

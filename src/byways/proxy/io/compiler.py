@@ -255,7 +255,8 @@ class CompilerProcess:
     def _accept(
         self, job: Job[Callback], message: programs.Compiled, binary: Buffer
     ) -> CompiledProgram:
-        program = CompiledProgram(message.description, bytes(binary), job.key.hex().encode())
+        fingerprint = job.key.hex().encode()
+        program = CompiledProgram(message.description, bytes(binary), fingerprint, message.key)
         name, seconds = message.description.signature.name, time.monotonic() - job.began
         self.counts[message.origin] += 1
         self.times[message.origin].observe(seconds)

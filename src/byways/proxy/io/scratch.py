@@ -23,26 +23,31 @@ def read(folder: str, keys: list[str], then: Callable[[bytes | Failure], None]) 
     reading.add_done_callback(lambda _: then(reading.result()))
 
 
+def _allocate(size: int) -> memoryview:
+    return memoryview(bytearray(size))
+
+
 def _read(folder: str, keys: list[str]) -> bytes | Failure:
     try:
         store = open_store(folder, snapshots.TIMEOUT_SECONDS)
-        return b"".join([snapshots.unwrap(store.read(key)) for key in keys])
+        return b"".join([snapshots.join(key, store.read, _allocate) for key in keys])
     except Exception as error:
         return snapshots.unreadable("the head", f"{folder}/{keys[0]}", error)
 
 
-def erase(folder: str, keys: list[str] | None) -> None:
-    """Delete `keys` from `folder` in the background, or the whole folder if `keys` is None."""
-    _thread.submit(_erase, folder, keys)
+def erase(folder: str, names: set[str] | None) -> None:
+    """Delete these arrays' files in the background, or the whole folder if `names` is None."""
+    _thread.submit(_erase, folder, names)
 
 
-def _erase(folder: str, keys: list[str] | None) -> None:
+def _erase(folder: str, names: set[str] | None) -> None:
     try:
         store = open_store(folder, _TIMEOUT_SECONDS)
-        for key in store.keys() if keys is None else keys:
-            store.delete(key)
+        for key in store.keys():  # noqa: SIM118
+            if names is None or snapshots.name_of(key) in names:
+                store.delete(key)
     except Exception as error:
         logger.warning("cannot remove old safe copies from %s: %s", folder, error)
-    if keys is None:
+    if names is None:
         with contextlib.suppress(OSError):  # A bucket has no folders.
             os.rmdir(folder)

@@ -1,24 +1,29 @@
-"""Pins a snapshot's shards, writes them to the scratch location, and reads them back."""
+"""Pins a snapshot's shards, writes them to storage, reads them back, and hashes shards."""
 
 import functools
+import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from byways.base.errors import Failure
-from byways.base.stores import failure_of, open_store
+from byways.base.stores import Store, failure_of, open_store
 from byways.platforms import Shard
-from byways.protocol.instructions import Done
+from byways.protocol.instructions import Done, Hashed
 from byways.protocol.snapshots import (
     TIMEOUT_SECONDS,
+    Hash,
     KeepMemory,
+    Piece,
     Pin,
     ReadSnapshot,
     WriteSnapshot,
+    join,
+    split,
     unreadable,
-    unwrap,
-    wrap,
 )
 from byways.worker.buffers import shards
 from byways.worker.buffers.blocks import Block, Result, root_of
@@ -28,6 +33,26 @@ from byways.worker.transfer.inbox import Inbox
 from byways.worker.transfer.reading import host_copy, read_to_host
 
 _THREADS = 4
+
+
+class _Gathering:
+    """Collects the outcomes of work on several threads, and calls `then` with all of them."""
+
+    def __init__(self, count: int, then: Callable[[list[Any]], None]) -> None:
+        self._count, self._then = count, then
+        self._outcomes: list[object] = []
+        self._lock = threading.Lock()
+
+    def add(self, outcome: object) -> None:
+        with self._lock:
+            self._outcomes.append(outcome)
+            is_last = len(self._outcomes) == self._count
+        if is_last:
+            self._then(self._outcomes)
+
+
+def _first_failure(outcomes: list[Any]) -> Failure | None:
+    return next((each for each in outcomes if isinstance(each, Failure)), None)
 
 
 class SnapshotStore:
@@ -41,6 +66,7 @@ class SnapshotStore:
         self._pool = thread_pools.pool("snapshot", _THREADS)
         self.handlers: dict[type, Callable[[Any], None]] = {
             Pin: self._pin,
+            Hash: self._hash,
             WriteSnapshot: self._write_files,
             KeepMemory: lambda m: shards.pool.keep(m.session, m.size, m.seconds),
             ReadSnapshot: lambda instruction: self._pool.submit(self._read, instruction),
@@ -75,23 +101,64 @@ class SnapshotStore:
         self._pool.submit(self._write, instruction, blocks)
 
     def _write(self, instruction: WriteSnapshot, blocks: list[Block]) -> None:
-        failure = None
-        try:
-            store = open_store(instruction.folder, TIMEOUT_SECONDS)
-            for piece, block in zip(instruction.pieces, blocks, strict=True):
+        context = f"{self._host.name} could not write to {instruction.folder}"
+
+        def write(store: Store, piece: Piece, block: Block) -> None:
+            began = time.thread_time()
+            try:
                 data = shards.flat_bytes(block.host_view(piece.position)).data
-                store.write(piece.key, wrap(data))
+                for name, header, part in split(piece.key, data):
+                    store.write(name, header, part)
+            except Exception as error:
+                return written.add(failure_of(error, context))
+            written.add(time.thread_time() - began)
+
+        def finish(outcomes: list[Any]) -> None:
+            try:
+                if (failure := _first_failure(outcomes)) is None:
+                    store.sync()
+            except OSError as error:
+                failure = failure_of(error, context)
+            self._host.report(Done(instruction.query, failure, 0.0 if failure else sum(outcomes)))
+
+        try:
+            store = open_store(instruction.folder, TIMEOUT_SECONDS, instruction.durable)
         except Exception as error:
-            failure = failure_of(
-                error, f"{self._host.name} could not write to {instruction.folder}"
-            )
-        self._host.report(Done(instruction.query, failure))
+            return finish([failure_of(error, context)])
+        written = _Gathering(len(blocks), finish)
+        for piece, block in zip(instruction.pieces, blocks, strict=True):
+            self._pool.submit(write, store, piece, block)
 
     def _read(self, instruction: ReadSnapshot) -> None:
         folder, key = instruction.folder, instruction.key
         outcome: Shard | Failure
         try:
-            outcome = np.frombuffer(unwrap(open_store(folder, TIMEOUT_SECONDS).read(key)), np.uint8)
+            read = open_store(folder, TIMEOUT_SECONDS).read
+            outcome = np.frombuffer(join(key, read, lambda n: shards.allocate(n).data), np.uint8)
         except Exception as error:
             outcome = unreadable(self._host.name, f"{folder}/{key}", error)
         self._inbox.settle(instruction.transfer, outcome)
+
+    def _hash(self, instruction: Hash) -> None:
+        def finish(outcomes: list[Any]) -> None:
+            query, failure = instruction.query, _first_failure(outcomes)
+            self._host.report(Done(query, failure) if failure else Hashed(query, dict(outcomes)))
+
+        def digest(handle: int, taken: list[Shard]) -> None:
+            try:
+                each = [xxhash.xxh3_128_digest(shards.flat_bytes(shard).data) for shard in taken]
+            except MemoryError as error:
+                where = self._host.name
+                return hashed.add(Failure.from_exception(error, f"hashing an array on {where}"))
+            hashed.add((handle, b"".join(each)))
+
+        def arrived(handle: int, taken: list[Shard] | Failure) -> None:
+            if isinstance(taken, Failure):
+                return hashed.add(taken)
+            size = sum(shard.nbytes for shard in taken)
+            self._thread_pools.soon(size, functools.partial(digest, handle, taken))
+
+        hashed = _Gathering(len(instruction.shards), finish)
+        for handle, positions in instruction.shards:
+            then = functools.partial(arrived, handle)
+            read_to_host(self._blocks[handle], positions, then, self._thread_pools)

@@ -29,6 +29,8 @@ class RecoveryCoordinator:
         giver = self._sessions.get(op.owner)
         if giver is None or giver.repairer is None:
             return True
+        if giver.resumer is not None and not giver.resumer.has_made(op.sources):
+            return False
         unsettled = giver.repairer.protector.is_uncommitted(op.sources)
         return not unsettled and giver.log.absent.isdisjoint(op.sources)
 
@@ -69,7 +71,7 @@ class RecoveryCoordinator:
     def suspend(self) -> None:
         outages = self._outages
         if outages.policy.scratch is None:
-            text = "a suspended job is saved in --scratch, and this cluster has none"
+            text = "a suspended job is saved in --scratch or --resume, and this cluster has neither"
             raise refusal(text, Code.FAILED_PRECONDITION)
         for session in self._sessions.values():
             if session.scheduler.has_state:
@@ -95,7 +97,9 @@ class RecoveryCoordinator:
             assert session.repairer is not None
             protector = session.repairer.protector
             # A detached client's work may wait for its uploads or callbacks for an hour.
-            if not protector.hand_over(patient and session.detached is None):
+            waits, resumer = patient and session.detached is None, session.resumer
+            is_saved = resumer is None or resumer.saver.save_now(waits)
+            if not (protector.hand_over(waits) and is_saved):
                 busy.append(session)
             elif trouble := protector.snapshotter.trouble:
                 troubles.append(f"arrays of client {session.name} are not saved: {trouble}")

@@ -65,6 +65,8 @@ class Downloads:
         self.max_told = MAX_TOLD
         self.on_told: Callable[[int], None] | None = None
         """Called with the handle of each buffer that the client is told to look up."""
+        self.on_bytes: Callable[[Fetch, Buffer, int], None] | None = None
+        """Called with each piece of a fetched shard, in order, and with the shard's size."""
         self.untold: deque[tuple[int, ReplyTo]] = deque()
         self._buffers: dict[int, bytes | Staged | Failure] = {}
         self._promised: dict[int, Lookup | None] = {}
@@ -153,6 +155,8 @@ class Downloads:
         staged = self._active.get(chunk.transfer)
         if staged is not None and staged.stream is not None:
             staged.got += len(data)
+            if self.on_bytes is not None:
+                self.on_bytes(staged.op, data, staged.size)
             if staged.got == staged.size:
                 self._log.finish(staged.op)
             staged.stream.send_chunk(data)

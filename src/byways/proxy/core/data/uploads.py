@@ -10,6 +10,8 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import xxhash
+
 from byways.base.errors import Code, Failure, refusal
 from byways.protocol import instructions as ins
 from byways.protocol.messages import Buffer
@@ -53,6 +55,8 @@ class Upload:
     """Whether an op is held until the buffer has arrived."""
     kept: list[Segment] | None = None
     """The segments that were sent, kept for a replay. None if no replay can need them."""
+    hasher: xxhash.xxh3_128 | None = None
+    on_hashed: Callable[[bytes | None], None] | None = None
 
 
 class Uploads:
@@ -64,6 +68,8 @@ class Uploads:
         self._wake = wake
         self.may_wait = True
         """Whether a small upload's op may be held until its bytes arrive."""
+        self.hashes = False
+        """Whether buffers are hashed as they arrive."""
         self._had_disk_error = False
         self._cut_off: tuple[int, Failure] | None = None
         self._choked: list[Store] = []
@@ -82,12 +88,16 @@ class Uploads:
         if upload.size is not None:
             raise refusal(f"the host buffer {handle} is already being stored")
         upload.size, upload.store = size, store
+        if self.hashes:
+            upload.hasher = xxhash.xxh3_128()
         self._advance(upload)
         return upload
 
     def add(self, upload: Upload, data: Buffer) -> None:
         assert upload.size is not None
         upload.received += len(data)
+        if upload.hasher is not None:
+            upload.hasher.update(data)
         if upload.received > upload.size:
             self.fail(upload, f"a host buffer of {upload.size} bytes brought more than that")
         elif (
@@ -192,6 +202,36 @@ class Uploads:
         unclaimed = upload.host_slots is None and upload.collector is None
         return unclaimed and upload.failure is None and upload.size in (None, size)
 
+    def when_hashed(self, handle: int, then: Callable[[bytes | None], None]) -> None:
+        """Call `then` with the hash of a buffer that no op has taken yet, or None if it fails."""
+        (upload := self._upload(handle)).on_hashed = then
+        self._report_hash(upload)
+
+    @staticmethod
+    def _report_hash(upload: Upload) -> None:
+        if (then := upload.on_hashed) and (upload.failure or upload.received == upload.size):
+            upload.on_hashed = None
+            then(None if upload.failure or upload.hasher is None else upload.hasher.digest())
+
+    def take_chunk(self, handle: int) -> tuple[bytes, bool] | Failure | None:
+        """Take the next bytes of a whole buffer, and learn whether they are its last.
+
+        Returns None while they are being read from disk.
+        """
+        upload, parts, size = self._upload(handle), [], 0
+        if upload.failure is None and not self._load(upload, _CHUNK_BYTES):
+            return None
+        while upload.segments and size < _CHUNK_BYTES:
+            parts.append(self._take(upload))
+            size += len(parts[-1])
+        if is_last := not upload.segments:
+            self._finish(upload)
+        return upload.failure or (b"".join(parts), is_last)
+
+    @property
+    def crowded(self) -> bool:
+        return self._spill_buffer.crowded(self._client_buffer)
+
     def collect(self, handle: int, collector: Callable[[list[Buffer] | Failure], None]) -> None:
         upload = self._upload(handle)
         if upload.host_slots is not None or upload.collector is not None:
@@ -279,6 +319,8 @@ class Uploads:
 
     def _advance(self, upload: Upload) -> None:
         host_slots, size = upload.host_slots, upload.size
+        if upload.on_hashed is not None:
+            self._report_hash(upload)
         if upload.collector is not None and (upload.failure or upload.received == size):
             if upload.failure is None and not self._load(upload):
                 return

@@ -1,7 +1,8 @@
-"""Issues the ops that wait for arrays, and those that fetch them."""
+"""Issues the ops that wait for arrays, and those that hash or fetch them."""
 
 from byways.base.errors import Failure
 from byways.protocol import instructions as ins
+from byways.protocol import snapshots
 from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.queries import Listener
 from byways.proxy.core.cluster.workers import Workers
@@ -9,7 +10,19 @@ from byways.proxy.core.data.downloads import Downloads, Staged
 from byways.proxy.core.dispatch.prefetch import Prefetcher
 from byways.proxy.core.ops.channel import Channel
 from byways.proxy.core.ops.log import Log
-from byways.proxy.core.ops.ops import Await, Fetch
+from byways.proxy.core.ops.ops import Await, Fetch, Hash
+
+_OUTDATED = Failure.data_loss("a slice was lost while its arrays were being hashed")
+
+
+def _joined(answers: dict[int, ins.Hashed | Failure]) -> dict[int, bytes] | Failure:
+    digests: dict[int, bytes] = {}
+    for _, answer in sorted(answers.items()):
+        if isinstance(answer, Failure):
+            return answer
+        for handle, digest in answer.digests.items():
+            digests[handle] = digests.get(handle, b"") + digest
+    return digests
 
 
 class Reads:
@@ -48,6 +61,24 @@ class Reads:
         failure = answer.met_by(op.program) if isinstance(answer, Failure) else None
         self._channel.settle(op.waiter, failure)
 
+    def hash(self, op: Hash) -> None:
+        """The op's answer is a failure, or by handle the hashes of the array's shards."""
+        workers, answers = self._workers, dict[int, ins.Hashed | Failure]()
+        self._log.begin(op)
+
+        def answered(host: int, answer: ins.Hashed | Failure) -> None:
+            answers[host] = answer
+            if len(answers) == len(op.shards):
+                # What a lost host had hashed may be made anew, with other bytes.
+                is_outdated = any(host_slot.lost for host_slot in asked)
+                if not self._log.breaks(op, _OUTDATED if is_outdated else _joined(answers)):
+                    self._log.finish(op)
+
+        asked = list(map(workers.host_slot, op.shards))
+        for (host, shards), host_slot in zip(op.shards.items(), asked, strict=True):
+            query = workers.ask([host_slot], host, answered)
+            workers.post([host_slot], snapshots.Hash(workers.session, query, shards))
+
     def fetch(self, op: Fetch) -> None:
         self._log.begin(op)
         if not (op.staged and self._downloads.has_staged(op)):
@@ -82,6 +113,8 @@ class Reads:
             outcome = Staged(op, host_slot, op.staged, answer.size)
         else:
             outcome = answer.data
+        if type(outcome) is bytes and self._downloads.on_bytes is not None:
+            self._downloads.on_bytes(op, outcome, len(outcome))
         if not (type(outcome) is Staged and outcome.size):
             self._log.finish(op)
         if op.staged and type(outcome) is not Staged:

@@ -60,6 +60,7 @@ class Scheduler:
             ops.Adopt: transfers.adopt,
             ops.Free: transfers.free,
             ops.Await: reads.wait,
+            ops.Hash: reads.hash,
             ops.Fetch: reads.fetch,
             ops.Save: self.storage.save,
             ops.Restore: self._restore,

@@ -1,4 +1,4 @@
-"""Defers the ops that make an array out of one shard of another array.
+"""Delays the ops that make an array out of one shard of another array.
 
 To fetch an array, the client takes it apart into such aliases, fetches those that it needs, and
 drops them all. The workers need to hear only of the fetches.

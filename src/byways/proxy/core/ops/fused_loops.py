@@ -29,7 +29,7 @@ def _can_fuse(signature: Signature) -> bool:
 class FusedLoops:
     def __init__(self, pass_on: Callable[[Op], None]) -> None:
         self._pass_on = pass_on
-        self.enabled = True
+        self.enabled, self.forbidden = True, False
         self._program: object = None
         self._streak = 0
         self.waiting: list[Run] = []
@@ -44,7 +44,8 @@ class FusedLoops:
             return self._pass_on(run)
         self._streak = streak = self._streak + 1
         if streak <= MIN_STREAK:
-            if streak == MIN_STREAK and not (self.enabled and _can_fuse(run.program.signature)):
+            allowed = self.enabled and not self.forbidden
+            if streak == MIN_STREAK and not (allowed and _can_fuse(run.program.signature)):
                 self._streak = 0
             return self._pass_on(run)
         waiting = self.waiting

@@ -10,25 +10,36 @@ the proxy waits to hear how it ends. Most ops are awaited by nobody, and skip th
 repair, issued ops stay in the *history* until a snapshot covers them, and a pending op that a loss
 makes fail is *broken* until a replay issues it again. Otherwise a finished op is dropped at once.
 
-Aliases and the runs of a tight loop are deferred a little before they are numbered, since later ops
-may spare the workers most of them. Any other op releases the deferred ones, so aliases and runs are
-never deferred at the same time.
+Under `--resume`, a held op that an earlier run has done is *deferred* instead of issued. It leaves
+the log, and comes back under a new number if its results are needed after all.
+
+Aliases and the runs of a tight loop are delayed a little before they are numbered, since later ops
+may spare the workers most of them. Any other op releases the delayed ones, so aliases and runs are
+never delayed at the same time.
 """
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 
 from msgspec.structs import force_setattr
 
 from byways.base.errors import Code, Failure
+from byways.proxy.core.cluster.device_lists import DeviceList
 from byways.proxy.core.ops.aliases import Aliases
 from byways.proxy.core.ops.arrays import Array
 from byways.proxy.core.ops.fused_loops import FusedLoops
-from byways.proxy.core.ops.ops import Alias, Await, Fetch, Free, Make, Op, Run
+from byways.proxy.core.ops.ops import Alias, Await, Fetch, Free, Make, Op, Pack, Run
 from byways.proxy.core.ops.replay import Links, Plan, Sources, dependencies, plan_replay
 
 _REPAIRABLE = (Code.DATA_LOSS, Code.CANCELLED)
+
+
+def frees_of(arrays: dict[int, Array]) -> list[Free]:
+    handles: dict[DeviceList, list[int]] = {}
+    for handle, array in arrays.items():
+        handles.setdefault(array.device_list, []).append(handle)
+    return [Free(None, device_list, each) for device_list, each in handles.items()]
 
 
 class Log:
@@ -39,6 +50,10 @@ class Log:
 
     def __init__(self, keeps_history: bool, wake: Callable[[], None]) -> None:
         self._keeps_history, self._wake = keeps_history, wake
+        self.records_issued = keeps_history
+        """Whether an op joins the history as `issue` takes it. Otherwise `issue` calls `record`."""
+        self.on_answer: Callable[[Op, object], None] | None = None
+        """Called with a pending op and the workers' answer, unless that breaks the op."""
         self._numbers = itertools.count(1)
         self.held: OrderedDict[int, Op] = OrderedDict()
         """The held ops by number, in the order in which they are to be issued."""
@@ -51,6 +66,13 @@ class Log:
         self.broken: set[int] = set()
         self.absent: set[int] = set()
         """The needed arrays that a loss took off the workers, or may have."""
+        self.deferred: set[int] = set()
+        """The client's arrays that no worker has, because their ops were deferred."""
+        self.temporaries: dict[int, Array] = {}
+        """The arrays that only deferred ops will read, while those are being issued after all."""
+        self.delays_frees = False
+        self.deleted: dict[int, Array] = {}
+        """If `delays_frees`: what the client has deleted since it last made an array."""
         self._succeeded: set[int] = set()
         """The ops of the history that workers have reported as successful."""
         self._unwritten: set[int] = set()
@@ -65,6 +87,8 @@ class Log:
             if fused_loops.waiting:
                 return fused_loops.free(op)
             return aliases.free(op) if aliases.waiting else self._enter(op)
+        if self.deleted and op.writes() and not isinstance(op, Alias | Pack):
+            self.free_deleted()
         if type(op) is Run:
             if aliases.waiting:
                 aliases.release()
@@ -78,11 +102,26 @@ class Log:
             aliases.release()
         self._enter(op)
 
+    def delete(self, arrays: dict[int, Array]) -> None:
+        """Free arrays only when their memory is wanted, so that a last snapshot still has them.
+
+        A program deletes all its arrays as it ends, before its client leaves.
+        """
+        aliases = {h: arrays.pop(h) for h in arrays.keys() & self._aliases.waiting.keys()}
+        self.deleted |= arrays
+        for op in frees_of(aliases):
+            self.append(op)
+
+    def free_deleted(self) -> None:
+        deleted, self.deleted = self.deleted, {}
+        for op in frees_of(deleted):
+            self.append(op)
+
     def _enter(self, op: Op) -> None:
         force_setattr(op, "number", next(self._numbers))
         if (self.held and not self._may_overtake(op)) or not self.issue(op):
             self._hold(op)
-        elif self._keeps_history and op.replayable:
+        elif self.records_issued and op.replayable:
             self.history.append(op)
 
     def _may_overtake(self, op: Op) -> bool:
@@ -90,9 +129,12 @@ class Log:
         harmless = isinstance(op, Await | Fetch | Make)
         return harmless and self._unwritten.isdisjoint(op.reads())
 
-    def _hold(self, op: Op) -> None:
+    def number(self, op: Op) -> None:
         if not op.number:
             force_setattr(op, "number", next(self._numbers))
+
+    def _hold(self, op: Op) -> None:
+        self.number(op)
         self.held[op.number] = op
         self._unwritten.update(op.writes())
 
@@ -101,7 +143,7 @@ class Log:
         while self.held and self.issue(op := next(iter(self.held.values()))):
             del self.held[op.number]
             self._unwritten.difference_update(op.writes())
-            if self._keeps_history and op.replayable:
+            if self.records_issued and op.replayable:
                 self.history.append(op)
 
     def begin(self, op: Op) -> None:
@@ -123,6 +165,8 @@ class Log:
         elif at_risk and outcome.code in _REPAIRABLE:
             self.mark_broken(op)
             return True
+        if self.on_answer is not None:
+            self.on_answer(op, outcome)
         return False
 
     def mark_broken(self, op: Op) -> None:
@@ -143,6 +187,10 @@ class Log:
         """While clients take turns, runs are not fused: a fused loop may outlast a turn."""
         self._fused_loops.end()
         self._fused_loops.enabled = allowed
+
+    def forbid_fused_loops(self, forbidden: bool) -> None:
+        """While a resumed run skips calls, runs are not fused: each may be the last to skip."""
+        self._fused_loops.forbidden = forbidden
 
     def catch_up(self) -> None:
         """Release the runs that wait to be fused. The proxy calls this every few milliseconds."""
@@ -186,14 +234,17 @@ class Log:
             *self._aliases.waiting.values(),
             *self._fused_loops.waiting,
         ]
-        needed = {handle for handle, _ in self.live()}
+        needed = {handle for handle, _ in self._held_arrays()}
         needed.update(handle for op in unissued for handle in op.reads())
         needed.difference_update(handle for op in unissued for handle in op.writes())
-        return needed
+        return (needed - self.deferred).union(self.temporaries) if self.delays_frees else needed
+
+    def _held_arrays(self) -> Iterator[tuple[int, Array]]:
+        return itertools.chain(self.live(), self.deleted.items(), self.temporaries.items())
 
     def describe(self, handles: set[int]) -> dict[int, Array]:
         """The descriptions of those of `handles` that the client has, or that the history made."""
-        found = {handle: array for handle, array in self.live() if handle in handles}
+        found = {handle: array for handle, array in self._held_arrays() if handle in handles}
         rest = handles - found.keys()
         for op in reversed(self.history):
             if not rest:
@@ -204,9 +255,8 @@ class Log:
         return found
 
     def record(self, op: Op) -> None:
-        """Add an op to the history that only a replay will ever issue."""
-        if not op.number:
-            force_setattr(op, "number", next(self._numbers))
+        """Add an op to the history that was not appended, or not issued at once."""
+        self.number(op)
         self.history.append(op)
 
     def known_to_have_run(self, arrays: Iterable[int] = (), since: int = 0) -> set[int]:

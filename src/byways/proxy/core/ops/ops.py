@@ -4,7 +4,7 @@ An op is a value. It names no worker, link or gang and holds no callback, so the
 hold it, or issue it to whichever workers are behind its hosts at the time.
 """
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import ClassVar, Self
 
 import msgspec
@@ -58,6 +58,10 @@ class Op(_Numbered, frozen=True):
         """The same op for a replay, which must leave its other results as they are."""
         return self
 
+    def renamed(self, names: Mapping[int, int]) -> Self:
+        """The same op on other handles. Only the kinds that a resumed run defers have this."""
+        raise NotImplementedError
+
 
 # Programs.
 
@@ -70,6 +74,8 @@ class BoundProgram(msgspec.Struct, frozen=True, gc=False):
     binary: bytes
     device_list: DeviceList
     results: list[Array]
+    key: bytes = b""
+    """Under `--resume`: a hash of all that the program's results depend on, but its arguments."""
 
 
 class Run(Op, frozen=True):
@@ -94,6 +100,20 @@ class Run(Op, frozen=True):
 
     def only(self, wanted: Container[int]) -> Self:
         return replace(self, results=_only(self.results, wanted))
+
+    def renamed(self, names: Mapping[int, int]) -> Self:
+        arguments, results = [names[h] for h in self.arguments], [names[h] for h in self.results]
+        return replace(self, arguments=arguments, results=results)
+
+    def keeping(self, arrays: Container[int]) -> Self:
+        """The same run, but one that donates none of `arrays`."""
+        donated = self.program.signature.donated
+        kept = [i for i in donated if self.arguments[i] in arrays and i not in self.kept]
+        return replace(self, kept=self.kept + kept) if kept else self
+
+    @property
+    def calls(self) -> int:
+        return 1 if self.fused_loop is None else self.fused_loop.length
 
     def frees(self) -> list[int]:
         return [self.arguments[i] for i in self.program.signature.donated if i not in self.kept]
@@ -159,6 +179,9 @@ class Make(Op, frozen=True):
     def made(self) -> Iterable[tuple[int, Array]]:
         return ((self.handle, self.array),)
 
+    def renamed(self, names: Mapping[int, int]) -> Self:
+        return replace(self, handle=names[self.handle])
+
 
 class HostBuffer(msgspec.Struct, frozen=True, gc=False):
     """A buffer that the client uploads, and the indices of the shards that it fills."""
@@ -194,6 +217,10 @@ class Move(Make, frozen=True):
     def reads(self) -> Sequence[int]:
         return [part.handle for parts in self.shards for part in parts]
 
+    def renamed(self, names: Mapping[int, int]) -> Self:
+        shards = [[p._replace(handle=names[p.handle]) for p in parts] for parts in self.shards]
+        return replace(self, handle=names[self.handle], shards=shards)
+
 
 class Alias(Move, frozen=True):
     """Make an array that is one whole shard of another array, on the same device."""
@@ -210,6 +237,9 @@ class Bitcast(Make, frozen=True):
     def reads(self) -> Sequence[int]:
         return (self.source_handle,)
 
+    def renamed(self, names: Mapping[int, int]) -> Self:
+        return replace(self, handle=names[self.handle], source_handle=names[self.source_handle])
+
 
 class Pack(Make, frozen=True):
     device_list: DeviceList
@@ -222,6 +252,9 @@ class Pack(Make, frozen=True):
 
     def reads(self) -> Sequence[int]:
         return self.sources
+
+    def renamed(self, names: Mapping[int, int]) -> Self:
+        return replace(self, handle=names[self.handle], sources=[names[h] for h in self.sources])
 
 
 class Unpack(Op, frozen=True):
@@ -245,6 +278,9 @@ class Unpack(Op, frozen=True):
 
     def only(self, wanted: Container[int]) -> Self:
         return replace(self, results=_only(self.results, wanted))
+
+    def renamed(self, names: Mapping[int, int]) -> Self:
+        return replace(self, pack=names[self.pack], results=[h and names[h] for h in self.results])
 
 
 class Adopt(Op, frozen=True):
@@ -371,7 +407,14 @@ class DropTrace(Op, frozen=True):
     trace: int
 
 
-# Repair.
+# Repair, and resuming a run.
+
+
+class Hash(Await, frozen=True):
+    """Have the workers hash arrays that are not a function of their op's inputs."""
+
+    shards: dict[int, list[tuple[int, list[int]]]] = {}
+    """By host: each array's handle, and the positions of its distinct shards."""
 
 
 class Load(Make, frozen=True):

@@ -116,6 +116,8 @@ def _with_loads(
 
     for at, op in enumerate(ops):
         load(op.reads())
+        if type(op) is Run:  # A resumed run may have loaded an array again since its donation.
+            op = op.keeping(present)
         steps.append(op)
         made.update(op.made())
         for handle in op.frees():

@@ -130,6 +130,14 @@ class Table:
         for device_list, dropped in freed.items():
             self._log.append(Free(None, device_list, dropped))
 
+    def delete(self, handles: Sequence[int], leaving: Failure | None) -> None:
+        """Drop arrays at the client's request."""
+        if not self._log.delays_frees:
+            return self.drop(handles, leaving)
+        arrays = {h: entry for h in handles if type(entry := self.entries.get(h)) is Array}
+        self.drop(handles, leaving, free=False)
+        self._log.delete(arrays)
+
     def arrays(self) -> Iterator[tuple[int, Array]]:
         return ((handle, entry) for handle, entry in self.entries.items() if type(entry) is Array)
 

@@ -78,7 +78,9 @@ class XlaExecutable:
             )
             array = table.describe(dtype, shape, read_sharding(sharding), slot.order)
             self._results.append(dataclasses.replace(array, program=self.name))
-        self._bound = BoundProgram(number, signature, program.binary, device_list, self._results)
+        self._bound = BoundProgram(
+            number, signature, program.binary, device_list, self._results, program.key
+        )
 
     def donated(self, arguments: list[int], kept: list[int]) -> list[int]:
         return [

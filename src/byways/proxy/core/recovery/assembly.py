@@ -13,6 +13,7 @@ from byways.proxy.core.dispatch.throttle import Throttle
 from byways.proxy.core.dispatch.transfers import Transfers
 from byways.proxy.core.ops.channel import Channel
 from byways.proxy.core.ops.log import Log
+from byways.proxy.core.recovery.files import ScratchFiles, SnapshotFiles
 from byways.proxy.core.recovery.outages import Outages
 from byways.proxy.core.recovery.protector import Protector
 from byways.proxy.core.recovery.recordings import Recordings
@@ -40,6 +41,7 @@ def make_repairer(
     workers: Workers,
     device_lists: DeviceLists,
     outages: Outages,
+    files: SnapshotFiles | None,
     fail_arrays: Callable[[set[int], Failure], None],
     wake: Callable[[], None],
 ) -> Repairer:
@@ -47,7 +49,8 @@ def make_repairer(
     handles = session.channel.handles
     # Safe copies get their own throttle, so that they put no backpressure on the client.
     transfers = Transfers(workers, Throttle(workers, session.callbacks, wake), uploads)
-    snapshotter = Snapshotter(workers, device_lists, transfers, handles, outages, wake)
+    files = files or ScratchFiles(outages.policy.scratch, outages.policy.erase, outages.discard)
+    snapshotter = Snapshotter(workers, device_lists, transfers, handles, outages, files, wake)
     sidecars = Sidecars(workers, log, scheduler, snapshotter, device_lists, handles)
     recordings = Recordings(workers, session.callbacks)
     return Repairer(

@@ -33,6 +33,11 @@ def _pin_of(array: Array) -> tuple[tuple[int, ...], Placing]:
     return shards, tuple((places.devices[at], pieces[at]) for at in shards)
 
 
+def distinct_shards(array: Array) -> tuple[int, ...]:
+    """The indices of an array's shards, less those that have a replica on the same host."""
+    return _pin_of(array)[0]
+
+
 def _is_packable(array: Array) -> bool:
     return 0 < array.shard_bytes(0) <= PACKED_BYTES and len(set(array.shard_shapes)) == 1
 

@@ -53,15 +53,17 @@ class ArraySnapshot:
     copies: list[Copy] = field(default_factory=list)
     in_scratch: bool = False
     """Whether the snapshot is in the scratch location, instead of in `copies`."""
-    files: int = 0
-    """The number in the snapshot's file names. Each attempt has its own: old writers may go on."""
+    files: str = ""
+    """What the snapshot's file names begin with. Each attempt differs: old writers may go on."""
+    for_storage: bool = False
+    """Whether the snapshot must be written to files, even if another slice could hold it."""
     failure: Failure | None = None
     """The array's own error."""
     safe: bool = False
     """Whether the array is as safe as it can be made, so that the log can drop its ops."""
 
     def key(self, piece: int) -> str:
-        """The name of a piece's file in the scratch location."""
+        """What the names of a piece's files begin with."""
         return f"{self.files}.{piece}"
 
     @property

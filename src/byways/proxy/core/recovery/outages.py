@@ -20,8 +20,9 @@ class RepairPolicy:
     grace: float
     """How long a preempted worker may wait for its arrays to be copied elsewhere."""
     scratch: str | None = None
-    erase: Callable[[str, list[str] | None], None] = lambda *_: None
-    """Removes files from a scratch folder, or with None the whole folder, in the background."""
+    """The location for snapshots' files. Under `--resume` it is that of the run."""
+    erase: Callable[[str, set[str] | None], None] = lambda *_: None
+    """Removes arrays' files from a scratch folder, or with None all of it, in the background."""
     memory: int | None = None
     """The most that safe copies may take on a host."""
     patient: bool = True

@@ -17,6 +17,8 @@ MAX_BYTES = 1 << 30
 OVERFLOW_ENTRIES, OVERFLOW_BYTES = 2 * MAX_ENTRIES, 4 * MAX_BYTES
 """If snapshots fall so far behind, the history is given up, and its arrays are unprotected."""
 _TRIM_ENTRIES, _TRIM_BYTES = 16_000, 8 << 20
+_PREFERRED_COST, _HIGHEST_COST = 0.01, 0.05
+"""The share of the time that snapshots for `--resume` should take, and the most that they may."""
 _AHEAD_SECONDS = 2.0
 _SHARE_OF_THE_LIMIT = 0.8  # The rest is for the time that a snapshot takes.
 
@@ -35,6 +37,8 @@ class Pace:
         self._longest = max_replay * _SHARE_OF_THE_LIMIT
         self._work: dict[DeviceList, float] = defaultdict(float)
         self._entries = self._earlier = 0
+        self.cost = 0.0
+        """Under `--resume`: the seconds that the last snapshot in storage took from a host."""
         self.restart(0)
         self.trimmed(0, 0)
 
@@ -54,6 +58,15 @@ class Pace:
         self._earlier += self._entries
         self._age, self._entries, self._bytes = 0.0, 0, 0
         self.due = False
+        if to_files:
+            self.set_cost(self.cost)
+
+    def set_cost(self, seconds: float) -> None:
+        """Lengthen this interval for the cost of its snapshot, past `--max-replay` if need be."""
+        self.cost, preferred = seconds, min(seconds / _PREFERRED_COST, self._longest)
+        if (interval := max(preferred, seconds / _HIGHEST_COST)) > self.interval:
+            self.interval = interval
+            self.due = self._entries > MAX_ENTRIES or self._bytes > MAX_BYTES
 
     @property
     def total(self) -> int:

@@ -1,6 +1,7 @@
 """Keeps one client's arrays protected: takes snapshots, and trims the history they cover."""
 
 from collections.abc import Iterable
+from typing import Protocol
 
 from byways.protocol import snapshots
 from byways.proxy.core.cluster.fleet import State
@@ -22,6 +23,20 @@ _REUSED_BYTES, _KEEP_SECONDS = 1 << 20, 10.0
 _BEHIND = "snapshots fell so far behind the program that the head gave up its history"
 
 
+class Follower(Protocol):
+    """The part of `--resume` that uses a client's snapshots."""
+
+    @property
+    def is_saving(self) -> bool:
+        """True while it waits for a snapshot's files."""
+
+    def note_snapshot(self) -> None:
+        """Called once every needed array is pinned."""
+
+    def kept_arrays(self) -> Iterable[int]:
+        """The arrays whose snapshots it needs, even if no replay does."""
+
+
 class Protector:
     def __init__(
         self,
@@ -38,6 +53,9 @@ class Protector:
         self.recordings, self.snapshotter, self.sidecars = recordings, snapshotter, sidecars
         self._storage, self._storage.checksums = scheduler.storage, {}
         self.pace = Pace(outages.policy.max_replay)
+        self.losses = 0
+        """How often safe copies or a replay were lost."""
+        self.follower: Follower | None = None
         self.repairing = self.replaying = False
         """Whether a repair is under way, and whether it has a plan with steps yet to be issued."""
         self.uncommitted: dict[int, list[int]] = {}
@@ -110,6 +128,7 @@ class Protector:
             self.pace.due |= bool(snapshotter.unprotected)
 
     def lose(self, index: int | None) -> None:
+        self.losses += 1
         self.snapshotter.lose(index)
         self._may_lack_copies, self._tried = True, set()
         if self._outages.needs_scratch:  # A replacement is likely to come sooner.
@@ -120,6 +139,8 @@ class Protector:
             self._bound_history()
         if self.pace.due:
             busy = self.snapshotter.copying(urgent_too=False)
+            if self.follower is not None and self._outages.needs_scratch:
+                busy |= self.follower.is_saving  # Storage would hold three snapshots.
             if not busy and (self.trouble or not self.pace.postpone(len(self._unpinned()))):
                 self.snapshot()
 
@@ -141,6 +162,8 @@ class Protector:
                 )
                 workers.post_later([workers.host_slot(host)], keep)
         snapshotter.changed = True  # Even with nothing new to copy, old copies may now be spare.
+        if self.follower is not None:
+            self.follower.note_snapshot()
 
     def _unpinned(self) -> set[int]:
         return self._log.needed_arrays() - self._log.absent - self.snapshotter.by_handle.keys()
@@ -175,7 +198,8 @@ class Protector:
             for number, results in self.uncommitted.items()
             if number in numbers
         }
-        snapshotter.release(used.union(*self.uncommitted.values()))
+        followed = () if self.follower is None else self.follower.kept_arrays()
+        snapshotter.release(used.union(followed, *self.uncommitted.values()))
         # A snapshot that was given up must be taken again, though the client may be idle.
         unpinned = self._unpinned() - snapshotter.unprotected.keys()
         self.pace.count(bool(unpinned) or self.sidecars.unsaved)

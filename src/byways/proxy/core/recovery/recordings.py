@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from byways.base.errors import Code, Failure
 from byways.protocol.messages import Buffer
-from byways.protocol.plugin import Call, Return
+from byways.protocol.plugin import Call, Return, Value
+from byways.protocol.resume import MAX_VALUE_BYTES, Callback
 from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.workers import Workers
 from byways.proxy.core.ops.ops import Run
@@ -33,6 +34,11 @@ class _Recording:
     """By attempt and caller: the entries that the attempt has yet to reach, last first."""
     ended: bool = False
     size: int = 0
+    calls: list[tuple[Call, bytes, _Entry]] | None = field(default_factory=list)
+    """Under `--resume`: the calls and their arguments in order, or None if those are too large."""
+    argument_bytes: int = 0
+    muted: dict[int, list[Value | None]] | None = None
+    """If the client has had this run's calls already: by callback, the tokens that it returns."""
 
 
 class Recordings:
@@ -42,12 +48,15 @@ class Recordings:
         self._by_run: dict[int, _Recording] = {}
         self._asked: dict[tuple[HostSlot, int], tuple[_Recording, _Entry]] = {}
         self.size = 0
+        self.keeps_arguments = False
 
     def call(self, host_slot: HostSlot, call: Call, payload: Buffer) -> None:
         run = self._workers.subject_of(call.run)
         if not isinstance(run, Run) or host_slot.lost:
             return send_answer(host_slot, Return(call.call, [], _OVER))
         recording = self._by_run.setdefault(run.number, _Recording())
+        if recording.muted is not None:
+            return send_answer(host_slot, Return(call.call, recording.muted.get(call.index, [])))
         host = self._workers.fleet.topology.hosts_of_slice[host_slot.slice][host_slot.host_in_slice]
         # A host's devices call in any order. Those that get a result say which they are.
         several = len(run.program.device_list.hosts[host]) > 1 and call.device is None
@@ -64,7 +73,36 @@ class Recordings:
             if other != attempt and where == caller:
                 rest.insert(0, entry)
         self._asked[host_slot, call.call] = recording, entry
+        if self.keeps_arguments:
+            recording.argument_bytes += len(payload) + _BYTES_FOR_AN_ENTRY
+            if recording.calls is None or recording.argument_bytes > MAX_VALUE_BYTES:
+                recording.calls = None
+            else:
+                recording.calls.append((call, bytes(payload), entry))
+                recording.size += len(payload)
         self._callbacks.call(host_slot, call, payload)
+
+    def returned_by(self, run: int) -> list[object]:
+        """The values that the callbacks of a run that has succeeded returned, in a fixed order."""
+        entries = self._by_run.get(run, _Recording()).entries
+        answers = (
+            (str(by), each.answer) for by in sorted(entries, key=str) for each in entries[by]
+        )
+        return [(by, a[0].results, a[1]) for by, a in answers if a and any(a[0].results)]
+
+    def calls_of(self, run: int) -> list[Callback] | None:
+        """The calls of a run that has succeeded, or None if their arguments were too large."""
+        if (calls := self._by_run.get(run, _Recording()).calls) is None:
+            return None
+        return [
+            Callback(call.index, call.arguments, payload, entry.answer[0].results)
+            for call, payload, entry in calls
+            if entry.answer is not None
+        ]
+
+    def mute(self, run: int, calls: list[Callback]) -> None:
+        """Answer a run's callbacks in the client's place, since it has been given `calls`."""
+        self._by_run[run] = _Recording(muted={call.index: call.results for call in calls})
 
     def note_ended(self, unfinished: Container[int]) -> None:
         for number, recording in self._by_run.items():

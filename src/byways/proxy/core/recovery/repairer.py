@@ -34,7 +34,7 @@ from byways.proxy.core.recovery.stand_ins import StandIns
 logger = logging.getLogger(__name__)
 
 MAX_TRIES = 3
-_HARMLESS = (ops.Await, ops.Fetch, ops.Free)
+HARMLESS = (ops.Await, ops.Fetch, ops.Free)
 _CHANGING_HANDS = Failure.data_loss("an array was lost just as it changed hands")
 
 
@@ -70,12 +70,12 @@ class Repairer:
     # Issuing.
 
     def issue(self, op: Op) -> bool:
-        if self._outages.paused and not isinstance(op, _HARMLESS):
+        if self._outages.paused and not isinstance(op, HARMLESS):
             return False
         protector = self.protector
         if (
             protector.uncommitted
-            and type(op) is not ops.Await
+            and not isinstance(op, ops.Await)
             and protector.is_uncommitted(op.reads())
         ):
             return False
@@ -312,7 +312,7 @@ class Repairer:
         repair.steps = deque(self._sidecars.prepare(plan.steps))
         repair.temporaries, self.protector.replaying = plan.temporaries, True
         runs = (op for op in plan.steps if type(op) is Run)
-        repair.calls += sum(op.fused_loop.length if op.fused_loop else 1 for op in runs)
+        repair.calls += sum(op.calls for op in runs)
 
     def _obstacle(self, op: Op, have_run: set[int]) -> Failure | None:
         for device_list in op.device_lists():

@@ -8,12 +8,12 @@ history is *unprotected*.
 
 import functools
 import logging
-import secrets
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from byways.base.errors import Failure
+from byways.protocol import instructions as ins
 from byways.protocol import snapshots
 from byways.proxy.core.cluster.device_lists import DeviceList, DeviceLists
 from byways.proxy.core.cluster.fleet import HostSlot
@@ -23,6 +23,7 @@ from byways.proxy.core.ops.arrays import Array, Part
 from byways.proxy.core.ops.ops import Make, Move
 from byways.proxy.core.recovery.copier import Copier
 from byways.proxy.core.recovery.copies import ArraySnapshot, Copy, Holders, Route
+from byways.proxy.core.recovery.files import SnapshotFiles
 from byways.proxy.core.recovery.outages import Outages
 
 logger = logging.getLogger(__name__)
@@ -56,18 +57,20 @@ class Snapshotter:
         transfers: Transfers,
         handles: Iterator[int],
         outages: Outages,
+        files: SnapshotFiles,
         wake: Callable[[], None],
     ) -> None:
         self._workers, self._device_lists, self._transfers = workers, device_lists, transfers
-        self._handles, self._outages, self._wake = handles, outages, wake
+        self._outages, self._wake = outages, wake
         self._copier = Copier(workers, device_lists, transfers, handles, outages.budget)
-        self.folder = f"{outages.policy.scratch}/{snapshots.FOLDER}/{secrets.token_hex(8)}"
-        self._has_files = False
+        self.files = files
+        self.write_seconds: dict[HostSlot, float] = defaultdict(float)
+        """The processor time that each host has spent on writing files. Its reader clears this."""
         self.by_handle: dict[int, ArraySnapshot] = {}
         """The snapshot of each pinned array, whether or not it is safe yet."""
         self.unprotected: dict[int, tuple[Array, str]] = {}
         """Each unprotected array, with the reason."""
-        self._lacking: dict[ArraySnapshot, str] = {}
+        self.lacking: dict[ArraySnapshot, str] = {}
         """The snapshots whose last copies could not be made, with the reason."""
         self._rounds: dict[_Round, None] = {}
         self.changed = False
@@ -84,7 +87,7 @@ class Snapshotter:
     @property
     def trouble(self) -> str | None:
         """Why some array has fewer copies than it should, or None."""
-        reasons = (*self._lacking.values(), *(reason for _, reason in self.unprotected.values()))
+        reasons = (*self.lacking.values(), *(reason for _, reason in self.unprotected.values()))
         return reasons[0] if reasons else None
 
     def covered(self) -> set[int]:
@@ -140,11 +143,29 @@ class Snapshotter:
         self.unprotected.update({handle: (array, reason) for handle, array in arrays.items()})
         self._changed()
 
-    def add_missing_copies(self) -> None:
+    def add_missing_copies(self, among: Iterable[ArraySnapshot] | None = None) -> None:
         """Make the copies that are missing, after slices came or went, or after copying failed."""
-        busy = self._busy()
-        for members in _by_device_list(s for s in self.by_handle.values() if s not in busy):
+        busy, among = self._busy(), self.by_handle.values() if among is None else among
+        for members in _by_device_list(each for each in among if each not in busy):
             self._spread(members)
+
+    def keep(self, arrays: Mapping[int, Array]) -> bool | None:
+        """Copy arrays at once. Returns False until they are safe, and None if one cannot be."""
+        self.pin(
+            {h: array for h, array in arrays.items() if h not in self.unprotected}, urgent=True
+        )
+        return all(map(self.has_settled, arrays)) and (all(map(self.can_load, arrays)) or None)
+
+    def is_busy(self, snapshot: ArraySnapshot) -> bool:
+        return any(snapshot in round_.members for round_ in self._rounds)
+
+    def use_files(self, handle: int, array: Array, name: str) -> None:
+        """Take files that an earlier proxy had written as the snapshot of `handle`."""
+        snapshot = ArraySnapshot(handle, array, False, in_scratch=True, files=name, safe=True)
+        self.by_handle[handle] = snapshot
+
+    def file_names(self) -> set[str]:
+        return {each.files for each in (*self.by_handle.values(), *self._busy())}
 
     def make_room(self, hosts: set[int]) -> None:
         """Move the copies off hosts that are short of memory, or else give those copies up."""
@@ -155,7 +176,7 @@ class Snapshotter:
             if snapshot not in busy
             and any(not hosts.isdisjoint(c.array.device_list.hosts) for c in snapshot.copies)
         ]
-        if self._outages.policy.scratch is None or self._lacking:
+        if self._outages.policy.scratch is None or self.lacking:
             self._discard(crowding, f"{self._name(min(hosts))} is short of memory")
         else:
             for members in _by_device_list(crowding):
@@ -171,7 +192,7 @@ class Snapshotter:
         snapshot, devices = self.by_handle[handle], op.array.device_list.devices
         pieces = [snapshot.pieces[at] for at in shards]
         if snapshot.in_scratch:
-            self._transfers.read_snapshot(op, self.folder, list(map(snapshot.key, pieces)))
+            self._transfers.read_snapshot(op, self.files.folder, list(map(snapshot.key, pieces)))
         else:
             nearest = self._holders(snapshot).nearest
             parts = [[nearest(*each)] for each in zip(pieces, devices, strict=True)]
@@ -198,7 +219,7 @@ class Snapshotter:
         self._copier.free([copy for snapshot in members for copy in snapshot.copies])
         self._erase([snapshot for snapshot in members if snapshot.in_scratch])
         for snapshot in members:
-            self._lacking.pop(snapshot, None)
+            self.lacking.pop(snapshot, None)
 
     def bytes_kept(self) -> tuple[int, int]:
         """Returns the bytes of snapshots in the workers' memory, and in the scratch location."""
@@ -215,8 +236,7 @@ class Snapshotter:
         self._copier.release(copy for copies in made for copy in copies)
         self._rounds.clear()
         self.by_handle.clear()
-        if self._has_files:
-            self._outages.discard(self.folder)
+        self.files.close()
 
     def _changed(self) -> None:
         self.changed = True
@@ -225,7 +245,7 @@ class Snapshotter:
     def _discard(self, members: list[ArraySnapshot], reason: str) -> None:
         for snapshot in members:
             if snapshot.safe:
-                why = self._lacking.get(snapshot)
+                why = self.lacking.get(snapshot)
                 text = reason if why is None else f"{reason}, since no other could be made ({why})"
                 self.unprotected[snapshot.handle] = snapshot.array, text
         self.drop([snapshot.handle for snapshot in members])
@@ -250,6 +270,9 @@ class Snapshotter:
         for snapshot in members:
             if snapshot.in_scratch or snapshot.failure:
                 continue
+            if snapshot.for_storage:
+                to_scratch.members[snapshot] = []
+                continue
             # Many arrays are alike, and have their copies in the same places.
             alike = snapshot.array, *((copy.array, copy.intact) for copy in snapshot.copies)
             if alike not in routes:
@@ -273,11 +296,11 @@ class Snapshotter:
     def _settle(self, snapshot: ArraySnapshot, problem: str | None) -> None:
         """Mark a snapshot as safe as it can be made. Otherwise the history would only grow."""
         if problem is None:
-            self._lacking.pop(snapshot, None)
+            self.lacking.pop(snapshot, None)
         else:
             if self.trouble is None:
                 logger.warning("arrays have no safe copy: %s", problem)
-            self._lacking[snapshot] = problem
+            self.lacking[snapshot] = problem
         # In a suspension, the older snapshot must stay until this one is really written.
         if not snapshot.safe and not (problem and self._outages.suspended):
             snapshot.safe = True
@@ -298,26 +321,30 @@ class Snapshotter:
         self._workers.inspect(arrays, functools.partial(self._end, round_))
 
     def _write(self, round_: _Round) -> None:
-        workers, self._has_files = self._workers, True
+        workers, target = self._workers, self.files
         files: dict[HostSlot, list[snapshots.Piece]] = defaultdict(list)
         for snapshot in round_.members:
-            snapshot.files = next(self._handles)
+            snapshot.files = target.new_name()
             for piece, (handle, array, at, *_) in self._holders(snapshot).one_of_each():
                 places = array.device_list
                 file = snapshots.Piece(handle, places.position_of[at], snapshot.key(piece))
                 files[workers.host_slot(places.host_of[at])].append(file)
         failures: dict[int, Failure] = {}
 
-        def answered(host_slot: HostSlot, answer: object) -> None:
+        def answered(host_slot: HostSlot, answer: ins.Done | Failure) -> None:
             del files[host_slot]
             if isinstance(answer, Failure):
                 failures.update({snapshot.handle: answer for snapshot in round_.members})
+            elif target.durable:
+                self.write_seconds[host_slot] += answer.seconds
             if not files:
                 self._end(round_, failures)
 
         for host_slot, pieces in files.items():
             query = workers.ask([host_slot], host_slot, answered)
-            write = snapshots.WriteSnapshot(workers.session, query, self.folder, pieces)
+            write = snapshots.WriteSnapshot(
+                workers.session, query, target.folder, pieces, target.durable
+            )
             workers.post([host_slot], write)
 
     def _end(self, round_: _Round, failures: dict[int, Failure]) -> None:
@@ -337,8 +364,8 @@ class Snapshotter:
             elif current and failure is not None:
                 self._fail(round_, snapshot, failure, own=snapshot.handle in failures)
         if round_.pinning and made and self._is_behind(made[0].array.device_list):
-            self.drop([snapshot.handle for snapshot in made if not snapshot.urgent])
-            made = [snapshot for snapshot in made if snapshot.urgent]
+            self.drop([each.handle for each in made if not (each.urgent or each.for_storage)])
+            made = [each for each in made if each.urgent or each.for_storage]
         self._spread(made + again)
         self._changed()
 
@@ -374,5 +401,5 @@ class Snapshotter:
                 self.give_up({snapshot.handle: snapshot.array}, failure.message)
 
     def _erase(self, members: list[ArraySnapshot]) -> None:
-        if keys := [each.key(piece) for each in members for piece in set(each.pieces)]:
-            self._outages.policy.erase(self.folder, keys)
+        if members:
+            self.files.erase({each.files for each in members})

@@ -93,12 +93,14 @@ class StandIns:
         def offer(outcome: bytes | Failure) -> None:
             self._reading = False
             if op.number in self._log.pending:  # Otherwise the session has ended.
+                if isinstance(outcome, bytes) and self._downloads.on_bytes is not None:
+                    self._downloads.on_bytes(op, outcome, len(outcome))
                 self._log.finish(op)
                 self._downloads.offer(op.buffer, op.waiter, outcome)
 
         self._reading = True
         self._log.begin(op)
-        self._read(self._snapshotter.folder, self._files(op.handle, shard), offer)
+        self._read(self._snapshotter.files.folder, self._files(op.handle, shard), offer)
         return True
 
     def _files(self, handle: int, shard: int) -> list[str]:

@@ -1,8 +1,11 @@
 """Passes host callbacks from workers to the client's plugin, and their results back."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from byways.base.errors import Code, Failure
 from byways.protocol.messages import Buffer, Message
@@ -28,6 +31,9 @@ _STALLED = Failure.of(
 )
 
 
+Then = Callable[[Return, Buffer], None]
+
+
 class PluginLink(Protocol):
     def send(self, *messages: Message, payload: Buffer = b"") -> None: ...
 
@@ -40,26 +46,31 @@ class Callbacks:
         self.link: PluginLink | None = None
         self._absence = _NO_PLUGIN
         self._numbers = itertools.count(1)
-        self.pending: dict[int, tuple[HostSlot, int]] = {}
+        self.pending: dict[int, tuple[HostSlot | None, Then]] = {}
+        """For each unanswered call: the worker that waits for it, and what takes the answer."""
         self._stalled = 0.0
         self.deliver: Callable[[HostSlot, Return, Buffer], None] = send_answer
 
     def call(self, host_slot: HostSlot, call: Call, payload: Buffer) -> None:
+        self.ask(call, payload, functools.partial(self.deliver, host_slot), host_slot)
+
+    def ask(self, call: Call, payload: Buffer, then: Then, caller: HostSlot | None = None) -> None:
+        """Have the client run a callback. The answer has the number of `call`."""
         if self.link is None:
-            return self.deliver(host_slot, Return(call.call, [], self._absence), b"")
+            return then(Return(call.call, [], self._absence), b"")
         if self._stalled >= STALL_SECONDS:
-            return self.deliver(host_slot, Return(call.call, [], _STALLED), b"")
-        number = next(self._numbers)
-        self.pending[number] = host_slot, call.call
+            return then(Return(call.call, [], _STALLED), b"")
+        number, theirs = next(self._numbers), call.call
+        self.pending[number] = caller, lambda answer, data: then(replace(answer, call=theirs), data)
         self.link.send(Call(0, number, call.program, call.index, call.arguments), payload=payload)
         self._wake()  # A pending callback raises the client's backpressure limits.
 
     def answer(self, answer: Return, payload: Buffer) -> None:
         if answer.call in self.pending:
-            host_slot, number = self.pending.pop(answer.call)
+            _, then = self.pending.pop(answer.call)
             self._stalled = 0.0
             error = answer.error and Failure.of(Code.UNKNOWN, answer.error.message)
-            self.deliver(host_slot, Return(number, answer.results, error), payload)
+            then(Return(0, answer.results, error), payload)
 
     def forget(self, program: int) -> None:
         if self.link is not None:
@@ -86,9 +97,9 @@ class Callbacks:
         self.fail_all(_CUT_OFF)
 
     def fail_all(self, error: Failure) -> None:
-        for host_slot, number in self.pending.values():
-            self.deliver(host_slot, Return(number, [], error), b"")
-        self.pending.clear()
+        pending, self.pending = self.pending, {}
+        for _, then in pending.values():
+            then(Return(0, [], error), b"")
 
 
 def send_answer(host_slot: HostSlot, answer: Return, payload: Buffer = b"") -> None:

@@ -24,6 +24,8 @@ class CompiledProgram(NamedTuple):
     description: Description
     binary: bytes
     fingerprint: bytes
+    key: bytes = b""
+    """The program's key for `--resume`, which unlike the fingerprint ignores source locations."""
 
 
 Then = Callable[[ReplyTo, CompiledProgram, DeviceList], None]

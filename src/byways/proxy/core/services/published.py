@@ -62,6 +62,18 @@ class Published:
         self.trees: dict[str, Tree] = {}
         self._count = 0
         self.passing: list[_Handover] = []
+        self.keep: Callable[[str, Tree | None, Callable[[], None]], None] = lambda _, __, then: (
+            then()
+        )
+        """Stores what a name now stands for, and then calls back. `--resume` sets this."""
+
+    def new_tree(self, publisher: str, description: bytes, op_shardings: list[bytes]) -> Tree:
+        """A tree with no name yet, whose arrays the caller must make or else `release` it."""
+        if self.holder is None:
+            self.holder = self._open()
+        handles = [next(self.holder.channel.handles) for _ in op_shardings]
+        self._count += 1
+        return Tree(self.holder, publisher, description, handles, op_shardings)
 
     def publish(
         self,
@@ -76,14 +88,10 @@ class Published:
         if name not in self.trees and len(self.trees) >= MAX_NAMES:
             text = f"{MAX_NAMES:,} names are published, which is the most: unpublish some"
             raise refusal(text, Code.RESOURCE_EXHAUSTED)
-        if self.holder is None:
-            self.holder = self._open()
-        handles = [next(self.holder.channel.handles) for _ in sources]
-        tree = Tree(self.holder, giver.name, description, handles, op_shardings)
-        self._count += 1
+        tree = self.new_tree(giver.name, description, op_shardings)
         finish = functools.partial(self._name, name, tree, then)
         try:
-            self._pass(giver, sources, self.holder, handles, finish)
+            self._pass(giver, sources, tree.holder, tree.handles, finish)
         except FailureError:
             self.release(tree)
             raise
@@ -91,6 +99,7 @@ class Published:
     def unpublish(self, name: str) -> None:
         tree = self._find(name)
         del self.trees[name]
+        self.keep(name, None, lambda: None)
         self.release(tree)
 
     def arrays_of(self, name: str) -> list[Array]:
@@ -151,7 +160,7 @@ class Published:
             self.trees[name] = tree
         if dropped is not None:
             self.release(dropped)
-        then(failure)
+        then(failure) if failure else self.keep(name, tree, lambda: then(None))
 
     def _pass(
         self,

@@ -153,14 +153,14 @@ class HostRequests:
         self._log.append(Await(reply_to, by_device_list, program))
 
     def delete_arrays(self, reply_to: ReplyTo, request: pb.DropArraysRequest) -> None:
-        self._table.drop(request.array_handle, DELETED)
+        self._table.delete(request.array_handle, DELETED)
         self._channel.acknowledge_batched(reply_to, _DELETED_REPLY)
 
     def destruct_arrays(self, reply_to: ReplyTo, request: pb.DropArraysRequest) -> None:
         handles = request.array_handle[:]
         if self._transfers.reserved:
             self._transfers.drop_reserved(handles)
-        self._table.drop(handles, None)
+        self._table.delete(handles, None)
         self._channel.acknowledge_batched(reply_to)
 
     def is_deleted(self, reply_to: ReplyTo, request: pb.ArrayHandle) -> None:

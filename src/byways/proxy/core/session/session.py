@@ -41,11 +41,12 @@ from byways.proxy.core.programs.loading import Loader
 from byways.proxy.core.recovery.assembly import make_repairer
 from byways.proxy.core.recovery.outages import Outages
 from byways.proxy.core.recovery.repairer import Repairer
+from byways.proxy.core.resume.resumer import Resumer, Shared
 from byways.proxy.core.services.callbacks import Callbacks
 from byways.proxy.core.services.compiling import Compiler, Compiling
 from byways.proxy.core.services.published import Published
 from byways.proxy.core.session.array_requests import ArrayRequests
-from byways.proxy.core.session.client import Client
+from byways.proxy.core.session.client import Client, Nobody
 from byways.proxy.core.session.host_requests import HostRequests
 from byways.proxy.core.session.program_requests import ProgramRequests
 
@@ -74,11 +75,16 @@ class Owner(Protocol):
     wake: Callable[[], None]
     now: Callable[[], datetime]
 
+    @property
+    def resumption(self) -> Shared | None: ...
+
     def compiled(self, session: "Session", name: str, seconds: float) -> None: ...
 
     def init(self, session: "Session", reply_to: ReplyTo) -> None: ...
 
-    def close(self, session: "Session", failure: Failure | None = None) -> None: ...
+    def close(
+        self, session: "Session", failure: Failure | None = None, saves: bool = True
+    ) -> None: ...
 
 
 class Session:
@@ -121,11 +127,16 @@ class Session:
             owner.direct_moves,
         )
         self.repairer: Repairer | None = None
-        if owner.outages is not None:
-            self.repairer = make_repairer(
-                self, workers, owner.device_lists, owner.outages, self._fail_arrays, owner.wake
+        self.resumer: Resumer | None = None
+        if (outages := owner.outages) is not None:
+            shared, fail = owner.resumption, self._fail_arrays
+            files = shared.record if shared else None
+            self.repairer = repairer = make_repairer(
+                self, workers, owner.device_lists, outages, files, fail, owner.wake
             )
-        log.issue, log.live = (self.repairer or self.scheduler).issue, table.arrays
+            if shared and not isinstance(client, Nobody):
+                self.resumer = Resumer(self, repairer, workers, outages, shared, fail, owner.wake)
+        log.issue, log.live = (self.resumer or self.repairer or self.scheduler).issue, table.arrays
         self.compiling = Compiling(
             self.number,
             owner.compiler,
@@ -203,6 +214,8 @@ class Session:
         """Issue held ops and handle paused requests, as far as backpressure allows."""
         if (repairer := self.repairer) is not None and repairer.repair is not None:
             repairer.advance()
+        if (resumer := self.resumer) is not None:
+            resumer.advance()
         if self.log.held:
             self.log.resume()
         if repairer is not None:
@@ -215,6 +228,10 @@ class Session:
             if not self._unread:
                 self.client.release()
         self.uploads.pump()
+        if resumer is not None and resumer.unreadable:
+            self._owner.close(self, resumer.unreadable)
+        elif resumer is not None and resumer.has_failures:
+            self.resume()
 
     def catch_up(self) -> None:
         """Issue the ops that were delayed only in the hope of combining them with later data."""
@@ -233,6 +250,8 @@ class Session:
         self.scheduler.gangs.tick(elapsed, self.table.arrays())
         if self.repairer is not None:
             self.repairer.protector.tick(elapsed)
+        if self.resumer is not None:
+            self.resumer.tick(elapsed)
 
     def take_turns(self, enforced: bool) -> None:
         self.account.reset()
@@ -256,7 +275,7 @@ class Session:
         if not isinstance(error, DecodeError | ValueError):
             logger.error("failed on a request of client %s", self.name, exc_info=error)
         text = f"the proxy could not follow a request: {type(error).__name__}: {error}"
-        self._owner.close(self, Failure.of(Code.INVALID_ARGUMENT, text))
+        self._owner.close(self, Failure.of(Code.INVALID_ARGUMENT, text), saves=False)
 
     def _handle(self, data: bytes) -> None:
         try:
@@ -292,6 +311,7 @@ class Session:
         def needs_it(op: Op) -> bool:
             return any(device_list.mask >> index & 1 for device_list in op.device_lists())
 
+        self._note_failure(None, error)
         self.scheduler.gangs.lose(1 << index)
         self.scheduler.calls.objects.lose_slice(index)
         self.table.lose(index, error, self._withdraw(needs_it, error))
@@ -307,8 +327,13 @@ class Session:
 
     def _fail_arrays(self, handles: set[int], error: Failure) -> None:
         """Fail arrays that are not on their workers, and the held ops that depend on them."""
+        self._note_failure(handles, error)
         handles |= self._withdraw(lambda op: not handles.isdisjoint(op.reads()), error)
         self.table.drop([handle for handle, _ in self.table.arrays() if handle in handles], error)
+
+    def _note_failure(self, handles: set[int] | None, error: Failure) -> None:
+        if self.resumer is not None:
+            self.resumer.note_failure(handles, error)
 
     def _withdraw(self, doomed: Callable[[Op], bool], error: Failure) -> set[int]:
         """Fail the held ops that match, and their dependents. Returns the arrays left unmade."""
@@ -323,6 +348,7 @@ class Session:
     def interrupt(self) -> None:
         """Cancel every run that this client has requested so far, whether running or waiting."""
         workers = self._workers
+        self._note_failure(None, _INTERRUPTED)
         self.scheduler.gangs.lose(-1)
         self.account.reset()
         workers.post(workers.fleet.in_use(), Interrupt(self.number, _INTERRUPTED))
@@ -366,12 +392,25 @@ class Session:
         settled = repairer.protector.snapshotter.has_settled
         return all(map(settled, handles)) and self.log.absent.isdisjoint(handles)
 
+    def leave(self) -> None:
+        """Cut the session off from its client. Its arrays stay for a last snapshot."""
+        assert self.resumer is not None
+        self.client, self._handlers = Nobody(), {}
+        self._unread.clear()
+        self.resumer.leave()
+        self.compiling.close()
+        self.transfers.close()
+        self.callbacks.close()
+        self.uploads.cut_off(0, "the client has left")
+
     def close(self) -> None:
         self.closed = True
         self._unread.clear()
         self.log.close()
         if self.repairer is not None:
             self.repairer.protector.snapshotter.close()
+        if self.resumer is not None:
+            self.resumer.close()
         self.compiling.close()
         self.programs.close()
         self.table.close()

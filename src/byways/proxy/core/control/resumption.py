@@ -1,0 +1,71 @@
+"""Coordinates all clients under `--resume`: their shared record, and their last snapshots."""
+
+from collections.abc import Callable, Iterator
+
+from byways.base.errors import Failure
+from byways.proxy.core.control.recovery_coordinator import PATIENCE_SECONDS
+from byways.proxy.core.recovery.snapshotter import Snapshotter
+from byways.proxy.core.resume.progress import Totals
+from byways.proxy.core.resume.publications import Publications
+from byways.proxy.core.resume.record import Past, Record, Setup
+from byways.proxy.core.services.published import Holder, Published
+from byways.proxy.core.session.session import Session
+
+
+class Resumption:
+    def __init__(
+        self,
+        setup: Setup,
+        sessions: dict[int, Session],
+        published: Published,
+        wake: Callable[[], None],
+    ) -> None:
+        self._sessions = sessions
+        self.record, self.totals = Record(setup, self._names_in_use, wake), Totals()
+        self.publications = Publications(self.record, published, self._snapshotter_of)
+        self.leaving: dict[Session, float] = {}
+        """The sessions that stay for a last snapshot, with the seconds since their clients left."""
+
+    @property
+    def idle(self) -> bool:
+        """Whether the proxy could end now, and lose nothing."""
+        return not self.leaving and self.publications.idle and self.record.idle
+
+    def past(self) -> Past | Failure | None:
+        """A client that takes another's place waits for that one's last snapshot."""
+        return None if self.leaving else self.record.past()
+
+    def saved(self) -> list[Session]:
+        """Remove and return the leaving sessions that have no more to save."""
+        done = []
+
+        def save(session: Session, seconds: float) -> None:
+            assert session.resumer is not None
+            session.resumer.advance()
+            if session.resumer.saver.save_now(patient=seconds < PATIENCE_SECONDS):
+                done.append(session)
+
+        for session, seconds in list(self.leaving.items()):
+            session.guard(save, session, seconds)
+        for session in done:
+            del self.leaving[session]
+        return done
+
+    def tick(self, elapsed: float) -> None:
+        self.record.tick(elapsed)
+        self.leaving = {session: seconds + elapsed for session, seconds in self.leaving.items()}
+
+    def advance(self) -> None:
+        self.publications.advance()
+        self.record.advance()
+
+    def _snapshotter_of(self, holder: Holder) -> Snapshotter:
+        repairer = self._sessions[holder.number].repairer
+        assert repairer is not None
+        return repairer.protector.snapshotter
+
+    def _names_in_use(self) -> Iterator[str]:
+        yield from self.publications.names_in_use()
+        for session in self._sessions.values():
+            yield from self._snapshotter_of(session).file_names()
+            yield from session.resumer.names_in_use() if session.resumer else ()

@@ -1,0 +1,90 @@
+"""Gives the client the host callbacks of skipped calls, with the arguments that were recorded.
+
+So a resumed program prints, and appends to its lists, as an unbroken one would. The calls are made
+one at a time. Whatever depends on a skipped call waits for that call's callbacks, and nothing else
+does, since a callback may itself use the cluster.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from byways.base.errors import Failure
+from byways.protocol.messages import Buffer
+from byways.protocol.plugin import Call, Return
+from byways.protocol.resume import Callback
+from byways.proxy.core.services.callbacks import Callbacks
+
+MAX_QUEUED = 64
+Then = Callable[[Failure | None], None]
+
+
+class SkippedCallbacks:
+    def __init__(self, callbacks: Callbacks, wake: Callable[[], None]) -> None:
+        self._callbacks, self._wake = callbacks, wake
+        self._numbers = itertools.count(1)
+        self._queue: deque[tuple[int, Call, bytes]] = deque()
+        """The calls that have not returned, each with its number. The first is under way."""
+        self._waiters: list[tuple[int, Then]] = []
+        self._awaited: dict[int, int] = {}
+        """For deferred arrays: the number of the last call that they depend on."""
+        self.failed: tuple[set[int], Failure] | None = None
+        """The arrays that depend on a callback that has failed. The resumer fails them."""
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
+
+    def awaited_by(self, handles: Iterable[int]) -> int:
+        """The number of the last unfinished call that these arrays depend on, or 0."""
+        if not self._queue:
+            return 0
+        last = max((self._awaited.get(handle, 0) for handle in handles), default=0)
+        return last if last >= self._queue[0][0] else 0
+
+    def last(self) -> int:
+        return self._queue[-1][0] if self._queue else 0
+
+    def mark(self, handles: Iterable[int], number: int) -> None:
+        if number:
+            self._awaited.update(dict.fromkeys(handles, number))
+
+    def forget(self, handles: Iterable[int]) -> None:
+        for handle in handles if self._awaited else ():
+            self._awaited.pop(handle, None)
+
+    def add(self, program: int, calls: list[Callback]) -> int:
+        """Queue the calls of one run, and return the last one's number. Then call `start`."""
+        for each in calls:
+            call = Call(0, 0, program, each.index, each.arguments)
+            self._queue.append((next(self._numbers), call, each.payload))
+        return self.last()
+
+    def start(self, calls: int) -> None:
+        """Make the first call, if only the last `calls` are queued, so that none is under way."""
+        if calls and len(self._queue) == calls:
+            self._call()
+
+    def after(self, number: int, then: Then) -> None:
+        """Call `then` once the call `number` has returned, or at once if `number` is 0."""
+        self._waiters.append((number, then)) if number else then(None)
+
+    def _call(self) -> None:
+        _, call, payload = self._queue[0]
+        self._callbacks.ask(call, payload, self._returned)
+
+    def _returned(self, answer: Return, _: Buffer) -> None:
+        number, *_rest = self._queue.popleft()
+        if answer.error is not None:
+            doomed = {handle for handle, awaited in self._awaited.items() if awaited >= number}
+            self.failed = doomed.union(self.failed[0] if self.failed else ()), answer.error
+            self._queue.clear()
+        waiters, self._waiters = self._waiters, []
+        for awaited, then in waiters:
+            if awaited <= number or answer.error:
+                then(answer.error)
+            else:
+                self._waiters.append((awaited, then))
+        if self._queue:
+            self._call()
+        self._wake()

@@ -1,0 +1,229 @@
+"""Keeps a client's deferred ops and their uploads on the head's disk, in case they are needed.
+
+Ops are written in batches. There are at most two files, and the older one is dropped as a whole.
+"""
+
+import io
+import pickle
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from byways.protocol.resume import Called
+from byways.proxy.core.cluster.device_lists import DeviceList
+from byways.proxy.core.ops.arrays import Array
+from byways.proxy.core.ops.ops import BoundProgram, Op
+from byways.proxy.core.resume.record import Record
+
+MAX_BYTES = 8 << 30
+"""The most that a client's deferred ops take, with their uploads and the arrays that they read."""
+BATCH_OPS, BATCH_BYTES = 256, 1 << 20
+INLINE_BYTES = 64 << 10
+"""A piece of an upload up to this size stays with its op."""
+_MAX_UNWRITTEN_BYTES = 32 << 20
+
+
+@dataclass(slots=True, eq=False)
+class _File:
+    number: int
+    size: int = 0
+    weight: int = 0
+    """The bytes that count against the limit: its own, and those of the arrays kept for its ops."""
+    is_gone: bool = False
+    shared: list[object] = field(default_factory=list)
+    """The programs and descriptions that its ops name. They stay in memory."""
+    positions: dict[object, int] = field(default_factory=dict)
+
+
+class Extent(NamedTuple):
+    file: int
+    offset: int
+    size: int
+
+
+Piece = bytes | Extent | None
+"""Some bytes of an upload, or where they are. None if they are lost."""
+
+
+class DeferredOp(NamedTuple):
+    op: Op
+    source: bytes
+    """The key from which those of the op's results follow."""
+    has_stored_result: bool
+    called: Called | None
+    pieces: list[list[Piece]]
+    """For an upload, the bytes of each host buffer."""
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    ops: list[DeferredOp] | Extent = field(default_factory=list)
+    inputs: set[int] = field(default_factory=set)
+    """The keys of `DeferredOps.inputs` that its ops read."""
+
+
+def _shared(position: int) -> object:
+    """Stands in a pickle for an object that stays in memory."""
+    raise NotImplementedError
+
+
+class _Unpickler(pickle.Unpickler):
+    shared: list[object]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.shared.__getitem__ if found is _shared else found
+
+
+def _identity(value: Array | DeviceList | BoundProgram) -> object:
+    if isinstance(value, Array):
+        return value.dtype.name, value.shape, value.sharding, value.order, value.program
+    return value.devices if isinstance(value, DeviceList) else value.number
+
+
+class DeferredOps:
+    def __init__(self, record: Record, wake: Callable[[], None]) -> None:
+        self._disk, self._numbers, self._wake = record.disk, record.disk_files, wake
+        self._files: dict[int, _File] = {}
+        self._unwritten = self._batch_bytes = 0
+        self.batches = [Batch()]
+        """The oldest comes first. Only the last is in memory."""
+        self.inputs: dict[int, int] = {}
+        """For each array that a deferred op has read from the workers: its snapshot's handle."""
+        self._readers: Counter[int] = Counter()
+        self.disk_error: OSError | None = None
+
+    @property
+    def is_behind(self) -> bool:
+        return self._unwritten > _MAX_UNWRITTEN_BYTES
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._files) == 2 and 2 * self._newest().weight >= MAX_BYTES
+
+    def _newest(self) -> _File:
+        file = next(reversed(self._files.values()), None)
+        if file is None or (len(self._files) == 1 and 2 * file.weight >= MAX_BYTES):
+            file = _File(next(self._numbers))
+            self._files[file.number] = file
+        return file
+
+    # Writing.
+
+    def keep(self, data: bytes) -> Piece:
+        if len(data) > INLINE_BYTES:
+            return self._write(self._newest(), data)
+        self._batch_bytes += len(data)
+        return data
+
+    def append(self, deferred: DeferredOp, inputs: dict[int, Array]) -> None:
+        """`inputs` has the arrays that the op reads from the workers. Each must have a snapshot."""
+        batch = self.batches[-1]
+        assert isinstance(batch.ops, list)
+        batch.ops.append(deferred)
+        for handle, array in inputs.items():
+            if handle not in self.inputs:
+                self._newest().weight += array.shard_bytes(0) * len(array.shard_shapes)
+            self.add_input(batch, handle, self.inputs.get(handle, handle))
+        if deferred.called is not None:
+            self._batch_bytes += sum(len(call.payload) for call in deferred.called.callbacks)
+        if len(batch.ops) >= BATCH_OPS or self._batch_bytes >= BATCH_BYTES:
+            file = self._newest()
+            batch.ops, self._batch_bytes = self._write(file, self._pickle(file, batch.ops)), 0
+            self.batches.append(Batch())
+
+    def add_input(self, batch: Batch, handle: int, snapshot: int) -> None:
+        self.inputs[handle] = snapshot
+        self._readers[handle] += handle not in batch.inputs
+        batch.inputs.add(handle)
+
+    @staticmethod
+    def _pickle(file: _File, ops: list[DeferredOp]) -> bytes:
+        def share(value: Array | DeviceList | BoundProgram) -> tuple[Any, tuple[int]]:
+            position = file.positions.setdefault(_identity(value), len(file.shared))
+            if position == len(file.shared):
+                file.shared.append(value)
+            return _shared, (position,)
+
+        pickler = pickle.Pickler(output := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+        pickler.dispatch_table = dict.fromkeys((Array, DeviceList, BoundProgram), share)
+        pickler.dump(ops)
+        return output.getvalue()
+
+    def _write(self, file: _File, data: bytes) -> Extent:
+        extent = Extent(file.number, file.size, size := len(data))
+        file.weight += size
+
+        def written(error: OSError | None) -> None:
+            self._unwritten -= size
+            if error is not None:
+                self.disk_error, file.weight = error, MAX_BYTES
+                self._remove(file)
+            self._wake()
+
+        if not file.is_gone:
+            file.size += size
+            self._unwritten += size
+            self._disk.append(file.number, [data], written)
+        return extent
+
+    # Reading. These generators yield while they wait for the disk, and return None for a loss.
+
+    def read(self, piece: Piece) -> Generator[None, None, bytes | None]:
+        if not isinstance(piece, Extent):
+            return piece
+        if (file := self._files.get(piece.file)) is None or file.is_gone:
+            return None
+        outcomes: list[bytes | OSError] = []
+
+        def done(outcome: bytes | OSError) -> None:
+            outcomes.append(outcome)
+            self._wake()
+
+        self._disk.read(*piece, done)
+        while not outcomes:
+            yield
+        if isinstance(data := outcomes[0], OSError):
+            self.disk_error = data
+        return None if file.is_gone or isinstance(data, OSError) else data
+
+    def read_batch(self, batch: Batch) -> Generator[None, None, list[DeferredOp] | None]:
+        if isinstance(batch.ops, list):
+            return batch.ops
+        if (data := (yield from self.read(batch.ops))) is None:
+            return None
+        unpickler = _Unpickler(io.BytesIO(data))  # Only this process can open the file.
+        unpickler.shared = self._files[batch.ops.file].shared
+        ops: list[DeferredOp] = unpickler.load()
+        return ops
+
+    # Dropping.
+
+    def drop(self, batches: Iterable[Batch]) -> None:
+        last, dropped = self.batches[-1], set(batches)
+        for batch in dropped:
+            for handle in batch.inputs:
+                self._readers[handle] -= 1
+                if not self._readers[handle]:
+                    del self._readers[handle], self.inputs[handle]
+        if last in dropped:
+            self.batches[-1], self._batch_bytes = Batch(), 0
+        if len(dropped) > (last in dropped):
+            self.batches = [batch for batch in self.batches if batch not in dropped]
+
+    def drop_older_file(self) -> None:
+        file = self._files.pop(next(iter(self._files)))
+        self._remove(file)
+        written = (batch for batch in self.batches if isinstance(batch.ops, Extent))
+        self.drop([batch for batch in written if batch.ops[0] == file.number])
+
+    def clear(self) -> None:
+        self.drop(self.batches)
+        while self._files:
+            self._remove(self._files.popitem()[1])
+
+    def _remove(self, file: _File) -> None:
+        if file.size and not file.is_gone:
+            self._disk.remove(file.number)
+        file.is_gone = True

@@ -1,0 +1,182 @@
+"""The 128-bit keys of a client's ops and arrays. Equal keys mean the same computation.
+
+A key may not be known when its op is issued, since an upload's bytes can follow its op, and workers
+hash what they restore. No op waits for its key unless it might be skipped.
+
+Keys are part of the stored format: a change here makes every stored run compute again.
+"""
+
+import functools
+import secrets
+from collections.abc import Callable, Sequence
+
+import msgspec
+import xxhash
+
+from byways.base.topology import Topology
+from byways.protocol.messages import encode
+from byways.proxy.core.cluster.device_lists import DeviceList
+from byways.proxy.core.data.uploads import Uploads
+from byways.proxy.core.ops import ops
+from byways.proxy.core.ops.arrays import Array
+from byways.proxy.core.ops.ops import BoundProgram, Op
+
+KEY_BYTES = 16
+_MAX_REMEMBERED = 1024
+digest: Callable[[bytes], bytes] = xxhash.xxh3_128_digest
+
+
+class Key(msgspec.Struct, gc=False, eq=False):
+    value: bytes = b""
+    """Empty until the key is known."""
+    computed: bool = False
+    """For an array: whether it took a call to make it, or an array that it is made from."""
+
+
+def result_keys(key: bytes, count: int) -> list[bytes]:
+    """The keys of an op's results. The first has the op's own key."""
+    number = int.from_bytes(key)
+    return [(number ^ index).to_bytes(KEY_BYTES) for index in range(count)]
+
+
+def _shard_key(array: Array, shard: int, key: bytes) -> bytes:
+    """A fetch may read a shard through an alias or directly, and must get the same key."""
+    return key if len(array.shard_shapes) == 1 else digest(encode(("shard", shard, key)))
+
+
+class Keys:
+    def __init__(self, topology: Topology, uploads: Uploads, wake: Callable[[], None]) -> None:
+        self._topology, self._uploads, self._wake = topology, uploads, wake
+        uploads.hashes = True
+        self.of: dict[int, Key] = {}
+        """The key of each array that an issued or deferred op has made, until it is freed."""
+        self.arrays: dict[int, Array] = {}
+        """The descriptions of the same arrays."""
+        self._waiting: list[tuple[Sequence[Key], Callable[[list[bytes]], None]]] = []
+        self._has_news = False
+        self._devices = functools.lru_cache(_MAX_REMEMBERED)(self._hash_devices)
+        self.description = functools.lru_cache(_MAX_REMEMBERED)(self._hash_description)
+
+    def _hash_devices(self, device_list: DeviceList) -> bytes:
+        """Hosts and slices count, since they decide the order in which collectives add."""
+        devices = (self._topology.all_devices[number] for number in device_list.devices)
+        return digest(encode([(device.id, device.host, device.slice) for device in devices]))
+
+    def _hash_description(self, array: Array) -> bytes:
+        tiling = array.sharding.tiling
+        tiles = tiling and (tiling.counts, tiling.tiles, tiling.partial)
+        values = array.dtype.name, array.shape, array.shard_shapes, array.order, tiles
+        return digest(
+            encode((values, array.sharding.memory_kind, self._devices(array.device_list)))
+        )
+
+    # Keys that come late.
+
+    def when_known(self, keys: Sequence[Key], then: Callable[[list[bytes]], None]) -> None:
+        if all(values := [key.value for key in keys]):
+            then(values)
+        else:
+            self._waiting.append((keys, then))
+
+    def learn(self, key: Key, value: bytes | None) -> None:
+        """Set a key. With no `value` its op has failed, and it gets one that nothing else has."""
+        key.value, self._has_news = value or secrets.token_bytes(KEY_BYTES), True
+        self._wake()
+
+    def advance(self) -> None:
+        """Compute the keys that waited. Each waits only for earlier ones, so one pass is enough."""
+        if self._has_news:
+            waiting, self._waiting, self._has_news = self._waiting, [], False
+            for keys, then in waiting:
+                if all(key.value for key in keys):
+                    then([key.value for key in keys])
+                else:
+                    self._waiting.append((keys, then))
+
+    def _derive(self, inputs: Sequence[Key], compute: Callable[[list[bytes]], bytes]) -> Key:
+        key = Key()
+        self.when_known(inputs, lambda values: setattr(key, "value", compute(values)))
+        return key
+
+    def combine(self, start: bytes, inputs: Sequence[Key]) -> Key:
+        return self._derive(inputs, lambda values: digest(start + b"".join(values)))
+
+    def results(self, source: Key, count: int, computed: bool = True) -> list[Key]:
+        if source.value:
+            return [Key(value, computed) for value in result_keys(source.value, count)]
+        keys = [Key(b"", computed) for _ in range(count)]
+
+        def fill(values: list[bytes]) -> None:
+            for key, value in zip(keys, result_keys(values[0], count), strict=True):
+                key.value = value
+
+        self._waiting.append(([source], fill))
+        return keys
+
+    # Arrays.
+
+    def is_computed(self, op: Op) -> bool:
+        return type(op) is ops.Run or any(self.of[handle].computed for handle in op.reads())
+
+    def add(self, op: Op, keys: Sequence[Key]) -> None:
+        """Note the results of an op that is issued or deferred, and forget what it frees."""
+        self.forget(op.frees())
+        self.of.update(zip(op.writes(), keys, strict=True))
+        self.arrays.update(op.made())
+
+    def forget(self, handles: Sequence[int]) -> None:
+        for handle in handles:
+            self.of.pop(handle, None)
+            self.arrays.pop(handle, None)
+
+    # Ops.
+
+    def of_program(self, program: BoundProgram) -> bytes:
+        return digest(b"program" + program.key + self._devices(program.device_list))
+
+    def of_calls(self, op: ops.Run) -> list[Key]:
+        """The key of each call of a fused loop, or of the only call of a plain run."""
+        program, inputs = self.of_program(op.program), [self.of[h] for h in op.arguments]
+        calls = [self.combine(program, inputs)]
+        while op.fused_loop and len(calls) < op.fused_loop.length:
+            results, inputs = self.results(calls[-1], len(op.results)), inputs[:]
+            for argument, result in op.fused_loop.feeds:
+                inputs[argument] = results[result]
+            calls.append(self.combine(program, inputs))
+        return calls
+
+    def of_op(self, op: Op) -> Key | None:
+        """The key of an op other than a run, or None if the op must be issued in every run."""
+        inputs = [self.of[handle] for handle in op.reads()]
+        what: tuple[object, ...]
+        match op:
+            case ops.Fetch():
+                array = self.arrays[op.handle]
+                shard = array.device_list.hosts[op.device_list.host_of[0]][op.position]
+                start = encode(("fetch", op.strides))
+                return self._derive(inputs, lambda v: digest(start + _shard_key(array, shard, *v)))
+            case ops.Alias():
+                return self._derive(inputs, lambda v: _shard_key(op.part.array, op.part.shard, *v))
+            case ops.Await():
+                return self._derive(inputs, lambda v: digest(b"wait" + b"".join(sorted(v))))
+            case ops.Upload():
+                inputs = [Key() for _ in op.buffers]
+                for buffer, key in zip(op.buffers, inputs, strict=True):
+                    self._uploads.when_hashed(buffer.handle, functools.partial(self.learn, key))
+                what = "bytes", [(each.strides, tuple(each.shards)) for each in op.buffers]
+            case ops.Constant():
+                inputs = [Key(digest(op.data))]
+                what = "bytes", [(None, tuple(range(len(op.array.shard_shapes))))]
+            case ops.Move():
+                what = "move", [[part[2:] for part in parts] for parts in op.shards]
+            case ops.Bitcast():
+                what = ("bitcast",)
+            case ops.Pack():
+                what = "pack", op.shards
+            case ops.Unpack():
+                leaves = list(map(self.description, op.leaves))
+                what = "unpack", list(map(bool, op.results)), leaves
+            case _:
+                return None
+        array_key = self.description(op.array) if isinstance(op, ops.Make) else b""
+        return self.combine(encode((*what, array_key)), inputs)

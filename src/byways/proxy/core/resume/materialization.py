@@ -1,0 +1,358 @@
+"""Makes deferred arrays on the workers: from the stored snapshot, or by issuing deferred ops.
+
+1. A search goes back through the batches of deferred ops, until it has what leads to the targets.
+2. The stored arrays among those are loaded. If a file is damaged, the search begins again.
+3. The chosen ops are issued batch by batch, and freed arrays get new handles meanwhile.
+
+There may be millions of ops. So unlike a repair's plan, this one is never whole in memory, and its
+ops join the history like a client's, where snapshots and repair protect them.
+"""
+
+import logging
+from collections.abc import Callable, Container, Generator, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from byways.base.errors import Failure, FailureError
+from byways.protocol.resume import StoredArray
+from byways.protocol.snapshots import is_damage
+from byways.proxy.core.cluster.workers import Workers
+from byways.proxy.core.data.uploads import Uploads
+from byways.proxy.core.dispatch import throttle
+from byways.proxy.core.ops import ops
+from byways.proxy.core.ops.arrays import Array
+from byways.proxy.core.ops.log import Log, frees_of
+from byways.proxy.core.ops.ops import Op
+from byways.proxy.core.ops.replay import dependencies
+from byways.proxy.core.recovery.protector import Protector
+from byways.proxy.core.resume.deferred import Batch, DeferredOp, DeferredOps
+from byways.proxy.core.resume.keys import Key, Keys, result_keys
+
+logger = logging.getLogger(__name__)
+
+Steps = Generator[None, None, None]
+Loads = dict[int, tuple[bytes, Array]]
+
+
+class DroppedError(Exception):
+    """A deferred op or upload is needed, and is no longer kept."""
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a materialization uses of its session."""
+
+    log: Log
+    keys: Keys
+    deferred: DeferredOps
+    protector: Protector
+    workers: Workers
+    uploads: Uploads
+    load: throttle.Throttle
+    handles: Iterator[int]
+    issue: Callable[[Op], bool]
+    wake: Callable[[], None]
+
+
+class _Wishes(NamedTuple):
+    """What the ops after a batch want of that batch, and of earlier ones."""
+
+    wanted: set[int]
+    """The arrays that lead to the targets."""
+    spare: set[int]
+    """The arrays that lead to the client's other deferred arrays."""
+    read_later: set[int]
+    """Those of the spare arrays that an op reads which stays deferred."""
+
+
+class _Choice(NamedTuple):
+    ops: list[DeferredOp]
+    loads: Loads
+    left_inputs: set[int] | None
+    """What the batch's ops that stay deferred read from other ops, or None if none stays."""
+    earlier: _Wishes
+
+
+class _Given:
+    """The arrays that need no deferred op: on the workers, in a snapshot, or among the `stored`."""
+
+    def __init__(self, parts: Parts, *stored: Container[int]) -> None:
+        self._made, self._deferred = parts.keys.of, parts.log.deferred
+        self._others = (parts.deferred.inputs, *stored)
+
+    def __contains__(self, handle: object) -> bool:
+        is_present = handle in self._made and handle not in self._deferred
+        return is_present or any(handle in each for each in self._others)
+
+
+class Materialization:
+    def __init__(
+        self,
+        parts: Parts,
+        targets: set[int],
+        stored: dict[bytes, StoredArray],
+        on_call: Callable[[DeferredOp], None],
+    ) -> None:
+        """A key whose files are damaged is removed from `stored`."""
+        self._parts, self._log, self._keys = parts, parts.log, parts.keys
+        self._deferred, self._snapshotter = parts.deferred, parts.protector.snapshotter
+        self.targets, self._stored, self._on_call = targets, stored, on_call
+        self.is_loading = True
+        self._names: dict[int, int] = {}
+        """For each array that only deferred ops have: its handle while it is on the workers."""
+        self._live_stored: Loads = {}
+        self._programs: dict[int, ops.BoundProgram] = {}
+        self._has_all_inputs = True
+        self.unsent: list[int] = []
+        """The host buffers that are being filled for an upload."""
+        self.steps = self._run()
+        """Yields whenever it has to wait. Raises `FailureError` or `DroppedError`."""
+
+    def _run(self) -> Steps:
+        while True:
+            plan, loads = yield from self._search()
+            if (yield from self._load(loads)):
+                break
+        self.is_loading = False
+        for batch, wishes, is_chosen, _ in reversed(plan):
+            if is_chosen:
+                yield from self._issue_batch(
+                    self._choose((yield from self._read(batch)), wishes), wishes
+                )
+        yield from self._free(list(self._names))
+        inputs = self._deferred.inputs
+        for batch, _, _, left_inputs in plan:
+            for handle in (left_inputs or set()) & inputs.keys():
+                self._deferred.add_input(batch, handle, inputs[handle])
+        if self._has_all_inputs:
+            self._deferred.drop(batch for batch, _, _, left in plan if left is None)
+
+    def programs(self) -> list[ops.BoundProgram]:
+        return list(self._programs.values())
+
+    # The search.
+
+    def _read(self, batch: Batch) -> Generator[None, None, list[DeferredOp]]:
+        if (deferred := (yield from self._deferred.read_batch(batch))) is None:
+            raise DroppedError
+        return deferred
+
+    def _search(
+        self,
+    ) -> Generator[None, None, tuple[list[tuple[Batch, _Wishes, bool, set[int] | None]], Loads]]:
+        keys, arrays, live = self._keys.of, self._keys.arrays, self._log.deferred
+        self._live_stored = {
+            h: (keys[h].value, arrays[h]) for h in live if keys[h].value in self._stored
+        }
+        loads = {h: self._live_stored[h] for h in self.targets & self._live_stored.keys()}
+        wishes, plan = _Wishes(self.targets - loads.keys(), live - self.targets, set()), []
+        for batch in reversed(self._deferred.batches):
+            if not wishes.wanted:
+                break
+            choice = self._choose((yield from self._read(batch)), wishes)
+            plan.append((batch, wishes, bool(choice.ops), choice.left_inputs))
+            loads |= choice.loads
+            wishes = choice.earlier
+        if wishes.wanted:
+            raise DroppedError
+        return plan, loads
+
+    def _choose(self, batch: list[DeferredOp], wishes: _Wishes) -> _Choice:
+        stored: Loads = {}
+        for each in batch:
+            if each.has_stored_result:
+                keys = result_keys(each.source, len(each.op.writes()))
+                made = zip(each.op.made(), keys, strict=True)
+                stored.update({h: (key, array) for (h, array), key in made if key in self._stored})
+        at_hand, given = _Given(self._parts), _Given(self._parts, stored, self._live_stored)
+        all_ops = [each.op for each in batch]
+        chosen, used = dependencies(all_ops, wishes.wanted, (), given, {})
+        numbers = {op.number for op in chosen}
+        # A stored array counts as spare too, since its file may turn out to be damaged.
+        others = [op for op in all_ops if op.number not in numbers]
+        left, spare = dependencies(others, wishes.spare, (), at_hand, {})
+        left_inputs = {h for op in left for h in op.reads()}
+        left_inputs.difference_update(h for op in left for h in op.writes())
+        written = {handle for op in all_ops for handle in op.writes()}
+
+        def earlier(handles: set[int], known: Container[int]) -> set[int]:
+            return {handle for handle in handles - written if handle not in known}
+
+        sources = self._live_stored | stored
+        return _Choice(
+            [each for each in batch if each.op.number in numbers],
+            {h: sources[h] for h in used & sources.keys() if h not in at_hand},
+            left_inputs if left else None,
+            _Wishes(
+                earlier(used, given),
+                earlier(spare, at_hand),
+                earlier(wishes.read_later | left_inputs, at_hand),
+            ),
+        )
+
+    # Stored arrays.
+
+    def _load(self, loads: Loads) -> Generator[None, None, bool]:
+        """Load stored arrays. Returns False, with none loaded, if one is damaged."""
+        log, names = self._log, self._names
+        for handle, (key, array) in loads.items():
+            name = names[handle] = handle if handle in log.deferred else next(self._parts.handles)
+            log.number(load := ops.Load(None, name, array))
+            while True:  # A trim drops a snapshot that nothing needs yet.
+                self._snapshotter.use_files(name, array, self._stored[key].files)
+                if self._try(load):
+                    break
+                yield
+            log.temporaries[name] = array
+            if name != handle:
+                self._keys.add(load, [Key(key, computed=True)])
+        failures = yield from self._inspect()
+        if error := next((each for each in failures.values() if not is_damage(each)), None):
+            raise FailureError(error)
+        if not failures:
+            for handle in loads.keys() & log.deferred:
+                log.deferred.remove(handle)
+                del log.temporaries[names.pop(handle)]
+            return True
+        logger.warning("computing again, since %s", next(iter(failures.values())).message)
+        for handle in [handle for handle in loads if names[handle] in failures]:
+            self._stored.pop(loads[handle][0], None)
+        loaded = list(names.values())
+        yield from self._free(list(names))
+        self._snapshotter.drop(loaded)
+        return False
+
+    def _inspect(self) -> Generator[None, None, dict[int, Failure]]:
+        """Wait for the loaded arrays. A lost slice is left to repair, which loads them again."""
+        protector, answers = self._parts.protector, list[dict[int, Failure]]()
+
+        def inspected(failures: dict[int, Failure]) -> None:
+            answers.append(failures)
+            self._parts.wake()
+
+        while True:
+            while protector.repairing:
+                yield
+            losses, arrays = protector.losses, self._log.temporaries.items()
+            self._parts.workers.inspect([(h, a.device_list) for h, a in arrays], inspected)
+            while not answers:
+                yield
+            if (failures := answers.pop()) is not None and protector.losses == losses:
+                return failures
+
+    # Deferred ops.
+
+    def _issue_batch(self, choice: _Choice, later: _Wishes) -> Steps:
+        names, read_later = self._names, later.read_later | (choice.left_inputs or set())
+        last_use = {
+            handle: at
+            for at, each in enumerate(choice.ops)
+            for handle in (*each.op.writes(), *each.op.reads())
+        }
+        for at, each in enumerate(choice.ops):
+            op = each.op
+            yield from self._load_inputs(op)
+            unwanted = yield from self._issue_deferred(each)
+            for handle in read_later.intersection(op.writes()):
+                yield from self._keep_input(handle)
+            used = (h for h in (*op.reads(), *op.writes()) if h in names and last_use[h] == at)
+            yield from self._free([*{h for h in used if h not in later.wanted}, *unwanted])
+
+    def _load_inputs(self, op: Op) -> Steps:
+        snapshotter, inputs = self._snapshotter, self._deferred.inputs
+        for handle in op.reads():
+            if handle not in self._names and handle not in self._keys.of:
+                name = inputs[handle]
+                while True:
+                    if not snapshotter.can_load(name):
+                        raise FailureError(snapshotter.failure_of(name))
+                    array = snapshotter.by_handle[name].array
+                    self._log.number(load := ops.Load(None, name, array))
+                    if self._try(load):
+                        break
+                    yield
+                self._names[handle], self._log.temporaries[name] = name, array
+
+    def _issue_deferred(self, deferred: DeferredOp) -> Generator[None, None, list[int]]:
+        """Returns the results that the workers have under another handle already."""
+        log, names, op = self._log, self._names, deferred.op
+        results = {h: h if h in log.deferred else next(self._parts.handles) for h in op.writes()}
+        issued = replace(op.renamed({h: names.get(h, h) for h in op.reads()} | results), number=0)
+        if isinstance(issued, ops.Upload):
+            issued = yield from self._upload_again(issued, deferred)
+        elif isinstance(issued, ops.Run):
+            issued = issued.keeping(set(issued.arguments) - log.temporaries.keys())
+            self._programs[issued.program.number] = issued.program
+        log.number(issued)
+        while not self._try(issued):
+            yield
+        if deferred.called is not None:
+            self._on_call(deferred._replace(op=issued))
+        keys = result_keys(deferred.source, len(results))
+        self._keys.add(issued, [Key(key, computed=True) for key in keys])
+        for handle in op.frees():
+            if handle in names:
+                del log.temporaries[names.pop(handle)]
+        unwanted = []
+        for handle, (name, array) in zip(results, issued.made(), strict=True):
+            if name == handle:
+                log.deferred.remove(handle)
+                continue
+            is_twin = handle in names or handle in self._keys.of
+            log.temporaries[name] = array
+            names[name if is_twin else handle] = name
+            unwanted += [name] * is_twin
+        return unwanted
+
+    def _upload_again(
+        self, op: ops.Upload, deferred: DeferredOp
+    ) -> Generator[None, None, ops.Upload]:
+        uploads, buffers = self._parts.uploads, []
+        for buffer, pieces in zip(op.buffers, deferred.pieces, strict=True):
+            buffers.append(replace(buffer, handle=next(self._parts.handles)))
+            sizes = (
+                len(each) if isinstance(each, bytes) else each and each.size for each in pieces
+            )
+            self.unsent.append(buffers[-1].handle)
+            upload = uploads.open(buffers[-1].handle, sum(size or 0 for size in sizes))
+            for piece in pieces:
+                if (data := (yield from self._deferred.read(piece))) is None:
+                    raise DroppedError
+                uploads.add(upload, data)
+                while uploads.crowded:
+                    yield
+        return replace(op, buffers=buffers)
+
+    def _keep_input(self, handle: int) -> Steps:
+        """Take a snapshot of a result that an op reads which stays deferred."""
+        name, snapshotter = self._names.get(handle, handle), self._snapshotter
+        while handle not in self._deferred.inputs:
+            if not self._parts.protector.repairing:
+                if (is_kept := snapshotter.keep({name: self._keys.arrays[name]})) is None:
+                    self._has_all_inputs = False
+                    return
+                if is_kept:
+                    return self._deferred.add_input(self._deferred.batches[-1], handle, name)
+            yield
+
+    def _free(self, handles: list[int]) -> Steps:
+        temporaries = self._log.temporaries
+        names = [self._names.pop(handle) for handle in handles]
+        for op in frees_of({name: temporaries[name] for name in names}):
+            while not self._parts.issue(op):
+                yield
+            self._keys.forget([name for name in op.handles if name not in self._log.deferred])
+            for name in op.handles:
+                del temporaries[name]
+
+    def _try(self, op: Op) -> bool:
+        parts = self._parts
+        for device_list in op.device_lists():
+            if loss := parts.workers.fleet.loss_at(device_list):
+                raise FailureError(loss)
+        if parts.load.exceeds(parts.load.load, throttle.LIMIT) or not parts.issue(op):
+            return False
+        self.unsent.clear()
+        return True

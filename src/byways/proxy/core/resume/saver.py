@@ -1,0 +1,241 @@
+"""Makes some of a client's snapshots outlive the proxy: it stores them by key, with the journal."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from byways.base.errors import Failure
+from byways.protocol.resume import Manifest, StoredArray, Track
+from byways.proxy.core.cluster.device_lists import DeviceList
+from byways.proxy.core.ops.log import Log
+from byways.proxy.core.recovery.copier import distinct_shards
+from byways.proxy.core.recovery.copies import ArraySnapshot
+from byways.proxy.core.recovery.outages import Outages
+from byways.proxy.core.recovery.pace import Pace
+from byways.proxy.core.recovery.protector import Protector
+from byways.proxy.core.resume.journal import Journal
+from byways.proxy.core.resume.keys import Key, Keys
+from byways.proxy.core.resume.progress import Progress
+from byways.proxy.core.resume.record import Record
+from byways.proxy.core.resume.writing import Writing
+
+_PINNED_BYTES_PER_SECOND = 2 << 30
+"""About how fast a host copies the arrays that it pins, while its program waits."""
+Arrays = dict[bytes, StoredArray]
+
+
+@dataclass(slots=True, eq=False)
+class _Attempt:
+    writing: Writing
+    keys: dict[int, Key]
+    track: Track
+    """The track as far as it is known. At first its arrays are only those stored already."""
+    needs: dict[Key, tuple[int, str]]
+    host_bytes: int
+    has_journal: bool = False
+    is_committing: bool = False
+
+
+def _size_of(snapshot: ArraySnapshot) -> int:
+    return sum(map(snapshot.array.shard_bytes, set(snapshot.pieces)))
+
+
+def _total(arrays: Arrays) -> int:
+    return sum(array.size for array in arrays.values())
+
+
+class Saver:
+    may_begin: Callable[[], bool]
+    """Whether a snapshot may now replace the stored one. The resumer sets this."""
+
+    def __init__(
+        self,
+        log: Log,
+        keys: Keys,
+        journal: Journal,
+        needs: dict[Key, tuple[int, str]],
+        protector: Protector,
+        outages: Outages,
+        record: Record,
+        progress: Progress,
+    ) -> None:
+        self._log, self._keys, self._journal, self._needs = log, keys, journal, needs
+        self._protector, self._snapshotter = protector, protector.snapshotter
+        self._outages, self._record, self._progress = outages, record, progress
+        self.pace = Pace(outages.policy.max_replay)
+        self._attempt: _Attempt | None = None
+        self.is_unsaved = False
+        """Whether calls were computed since the last snapshot that is stored or being stored."""
+        self._is_urgent = self._has_tried = False
+        self._whole: Arrays | None = None
+        """The last snapshot that was not suspected of lacking the program's state."""
+        self._suspected_at: float | None = None
+        self._failed: set[int] = set()
+        self._computed: tuple[int, str] = 0, ""
+
+    @property
+    def is_saving(self) -> bool:
+        return self._attempt is not None
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether a client that left now would have something to store."""
+        return self.is_unsaved or self._attempt is not None
+
+    def count(self, device_list: DeviceList, seconds: float) -> None:
+        """Note a call that was computed."""
+        self.is_unsaved, self._has_tried = True, False
+        self.pace.count(1)
+        self.pace.work(device_list, seconds)
+
+    def _can_begin(self) -> bool:
+        is_free = self._attempt is None and not self._protector.repairing
+        return self.is_unsaved and is_free and self.may_begin()
+
+    def offer(self, stored: Arrays) -> bool:
+        """Store the snapshot that was just pinned, if one is wanted. Returns whether it is.
+
+        `stored` has the earlier run's arrays that the client has made without computing them.
+        """
+        is_wanted = self._is_urgent or self.pace.due or self._outages.needs_scratch
+        if not (is_wanted and self._can_begin()):
+            return False
+        log, keys, progress = self._log, self._keys.of, self._progress
+        handles = log.needed_arrays() & keys.keys()
+        deferred = (keys[handle].value for handle in log.deferred)
+        track = Track(
+            calls=progress.calls,
+            seconds=progress.seconds,
+            arrays={key: stored[key] for key in deferred if key in stored},
+        )
+        sizes: Counter[int] = Counter()
+        for snapshot in filter(None, map(self._snapshotter.by_handle.get, handles)):
+            array = snapshot.array
+            for at in () if snapshot.in_scratch else distinct_shards(array):
+                sizes[array.device_list.host_of[at]] += array.shard_bytes(at)
+        writing, host_bytes = Writing(self._snapshotter, handles), max(sizes.values(), default=0)
+        self._attempt = _Attempt(
+            writing, {h: keys[h] for h in handles}, track, dict(self._needs), host_bytes
+        )
+        self._whole = dict(stored) if self._whole is None else self._whole
+        self._snapshotter.write_seconds.clear()
+        self._journal.mark()
+        progress.claim_track()
+        self.is_unsaved = False
+        self.pace.restart(host_bytes, to_files=True)
+        self.pace.postpone(len(handles))
+        return True
+
+    def advance(self) -> None:
+        if self._attempt is not None:
+            self._follow(self._attempt)
+        elif self.pace.due and not self._snapshotter.copying(urgent_too=False):
+            if self._can_begin():
+                self._protector.snapshot()
+            else:
+                self.pace.restart(0)
+                self.pace.count(self.is_unsaved)
+
+    def save_now(self, patient: bool) -> bool:
+        """Store all that is issued. Call this until it is True.
+
+        If not `patient`, a snapshot that still waits for unfinished work is given up.
+        """
+        self.advance()
+        if not self._has_tried and self._can_begin():
+            self._has_tried = self._is_urgent = True
+            self._protector.snapshot()
+            self._is_urgent = False
+            self.advance()
+        attempt = self._attempt
+        return attempt is None or not (
+            patient or attempt.is_committing or self._snapshotter.copying()
+        )
+
+    def _follow(self, attempt: _Attempt) -> None:
+        if attempt.is_committing:
+            return
+        if not attempt.has_journal and (taken := self._journal.take()) is not None:
+            attempt.track = replace(attempt.track, chunks=taken[0], tail=taken[1])
+            attempt.has_journal = True
+        if not (writing := attempt.writing).has_ended():
+            return
+        if writing.is_spoiled:
+            if not attempt.has_journal:
+                self._journal.unmark()
+            if writing.problem is not None:
+                self._record.report(writing.problem)
+            return self._end(succeeded=False)
+        if attempt.has_journal and all(key.value for key in attempt.keys.values()):
+            self._commit(attempt)
+
+    def _commit(self, attempt: _Attempt) -> None:
+        arrays, failed = dict(attempt.track.arrays), set()
+        for handle, snapshot in attempt.writing.members.items():
+            if snapshot.failure is None:
+                arrays[attempt.keys[handle].value] = StoredArray(snapshot.files, _size_of(snapshot))
+            else:
+                failed.add(handle)
+        has_new_failure, self._failed = not failed <= self._failed, failed
+        is_whole = self._is_whole(arrays, has_new_failure, attempt.track.seconds)
+        arrays = arrays if is_whole else (self._whole or {}) | arrays
+        for key, need in attempt.needs.items():
+            if key.value not in arrays:
+                self._computed = max(self._computed, need)
+                self._needs.pop(key, None)
+        calls, purpose = self._computed
+        track = replace(attempt.track, arrays=arrays, computed_until=calls, computed_for=purpose)
+        number, attempt.is_committing = self._progress.claim_track(), True
+
+        def change(manifest: Manifest) -> Manifest:
+            return replace(manifest, tracks=manifest.tracks | {number: track})
+
+        def committed(failure: Failure | None) -> None:
+            if failure is None and is_whole:
+                self._whole = arrays
+            self._end(succeeded=failure is None)
+
+        self._note_cost(attempt.host_bytes)
+        self._protector.trim()  # So the last snapshot's files can go with the last manifest.
+        self._record.commit(change, committed)
+
+    def _is_whole(self, arrays: Arrays, has_new_failure: bool, seconds: float) -> bool:
+        """Whether a snapshot may stand alone. Otherwise the last one that did is kept beside it.
+
+        A program that fails or ends may lose its state first, and still make a few calls.
+        """
+        if not has_new_failure and 2 * _total(arrays) >= _total(self._whole or {}):
+            self._suspected_at = None
+            return True
+        if self._suspected_at is None or has_new_failure:
+            self._suspected_at = seconds
+        if seconds - self._suspected_at < self._outages.policy.max_replay:
+            return False
+        self._suspected_at = None
+        return True
+
+    def _note_cost(self, host_bytes: int) -> None:
+        writing = max(self._snapshotter.write_seconds.values(), default=0.0)
+        seconds = writing + host_bytes / _PINNED_BYTES_PER_SECOND
+        self.pace.set_cost(seconds)
+        if self._outages.needs_scratch:
+            self._protector.pace.set_cost(seconds)
+
+    def _end(self, succeeded: bool) -> None:
+        self._attempt = None
+        if not succeeded:
+            self.is_unsaved = True
+            self.pace.count(1)
+
+    def kept_arrays(self) -> Iterator[int]:
+        if self._attempt is not None and not self._attempt.is_committing:
+            yield from self._attempt.keys
+
+    def names_in_use(self) -> Iterator[str]:
+        yield from self._journal.chunks
+        yield from (array.files for array in (self._whole or {}).values())
+        if (attempt := self._attempt) is not None:
+            yield from attempt.writing.names()
+            yield from (array.files for array in attempt.track.arrays.values())

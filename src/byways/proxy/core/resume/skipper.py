@@ -1,0 +1,160 @@
+"""Skips the ops that an earlier run has recorded: defers them, or answers them from the journal."""
+
+import functools
+from collections.abc import Callable
+
+import msgspec
+from msgspec.structs import replace
+
+from byways.base.errors import Failure
+from byways.protocol.resume import Called, StoredArray
+from byways.proxy.core.data.downloads import Downloads
+from byways.proxy.core.ops import ops
+from byways.proxy.core.ops.channel import Channel
+from byways.proxy.core.ops.log import frees_of
+from byways.proxy.core.ops.ops import Op
+from byways.proxy.core.resume.callbacks import MAX_QUEUED, SkippedCallbacks
+from byways.proxy.core.resume.deferred import DeferredOp, Piece
+from byways.proxy.core.resume.keys import Key, digest
+from byways.proxy.core.resume.materialization import Parts
+from byways.proxy.core.resume.progress import Progress
+from byways.proxy.core.resume.recorder import Recorder, callbacks_key
+
+_decode_call = msgspec.msgpack.Decoder(Called).decode
+
+
+class Skipper:
+    def __init__(
+        self,
+        parts: Parts,
+        recorder: Recorder,
+        progress: Progress,
+        callbacks: SkippedCallbacks,
+        channel: Channel,
+        downloads: Downloads,
+        materialize_all: Callable[[], None],
+    ) -> None:
+        self._parts, self._log, self._keys = parts, parts.log, parts.keys
+        self._recorder, self._progress, self._callbacks = recorder, progress, callbacks
+        self._channel, self._downloads, self._materialize_all = channel, downloads, materialize_all
+        self.stored: dict[bytes, StoredArray] = {}
+        """The earlier run's arrays that results of deferred ops have turned out to be."""
+        self.taken: dict[int, list[list[Piece]]] = {}
+        """By op number: the bytes so far of the uploads that are being deferred."""
+
+    def skip(self, op: Op, key: Key) -> bool | None:
+        """Returns True if the op is skipped, False if it must be held, or None to issue it."""
+        deferred, reads = self._log.deferred, op.reads()
+        if isinstance(op, ops.Await | ops.Fetch | ops.Alias) and deferred.isdisjoint(reads):
+            return None
+        if not key.value or self._callbacks.queued > MAX_QUEUED:
+            return False
+        if op.number in self.taken or type(op) is ops.Alias:
+            return self._defer(op, key)
+        if (found := self._progress.past.find(key.value)) is None:
+            # A copy costs little whenever it is made, so it is no reason to compute its source.
+            is_copy = not isinstance(op, ops.Run | ops.Await | ops.Fetch)
+            return self._defer(op, key) if is_copy and any(map(self.is_unmade, reads)) else None
+        track, value = found
+        if isinstance(op, ops.Await | ops.Fetch):
+            skipped: bool | None = self._answer(op, value)
+            if skipped:
+                self._recorder.note_skipped(key.value, value)
+            return skipped
+        if type(op) is not ops.Run:
+            pinned = self._parts.protector.snapshotter.by_handle
+            is_cheap = reads and not any(h in deferred or h in pinned for h in reads)
+            return None if is_cheap else self._defer(op, key)
+        called = _decode_call(value)
+        if skipped := self._defer(op, key, called) if called.skippable else None:
+            self._recorder.note_program(op.program)
+            self._recorder.note_skipped(key.value, value)
+            self._progress.skip(track, called.seconds)
+        return skipped
+
+    def is_unmade(self, handle: int) -> bool:
+        """Whether only its deferred op can make an array."""
+        return handle in self._log.deferred and self._keys.of[handle].value not in self.stored
+
+    def _answer(self, op: ops.Await | ops.Fetch, value: bytes) -> bool:
+        awaited = self._callbacks.awaited_by(op.reads())
+        if isinstance(op, ops.Fetch):
+            self._callbacks.after(
+                awaited, lambda error: self._downloads.offer(op.buffer, op.waiter, error or value)
+            )
+            return True
+        deferred = self._log.deferred
+        rest = {d: [h for h in each if h not in deferred] for d, each in op.handles.items()}
+        if rest := {device_list: handles for device_list, handles in rest.items() if handles}:
+            return not awaited and self._parts.issue(replace(op, handles=rest))
+        self._callbacks.after(awaited, functools.partial(self._channel.settle, op.waiter))
+        return True
+
+    def _defer(self, op: Op, key: Key, called: Called | None = None) -> bool | None:
+        parts, log, keys = self._parts, self._log, self._keys
+        if parts.deferred.is_behind or not self._make_room(op):
+            return False
+        inputs = {h: keys.arrays[h] for h in op.reads() if h not in log.deferred}
+        if inputs and parts.protector.repairing:
+            return False
+        if inputs and not (is_kept := parts.protector.snapshotter.keep(inputs)):
+            return is_kept
+        if isinstance(op, ops.Upload) and not self._take_bytes(op):
+            return False
+        for free in frees_of({h: inputs[h] for h in op.frees() if h in inputs}):
+            parts.issue(free)
+
+        source, writes = key.value, op.writes()
+        if isinstance(op, ops.Run) and op.program.signature.callbacks:
+            source = digest(b"callbacks" + source + callbacks_key([]))
+        results = keys.results(Key(source), len(writes), keys.is_computed(op))
+        in_snapshot = self._progress.past.arrays
+        stored = {
+            each.value: in_snapshot[each.value] for each in results if each.value in in_snapshot
+        }
+        self.stored |= stored
+        pieces = self.taken.pop(op.number, [])
+        unawaited = op if op.waiter is None else replace(op, waiter=None)
+        parts.deferred.append(DeferredOp(unawaited, source, bool(stored), called, pieces), inputs)
+        self._call_back(op, called)
+        self._recorder.note_made(op, results)
+        log.deferred.difference_update(op.frees())
+        log.deferred.update(writes)
+        if called is None and type(op) is not ops.Alias:
+            self._recorder.note_skipped(key.value, b"")
+        return True
+
+    def _call_back(self, op: Op, called: Called | None) -> None:
+        callbacks = self._callbacks
+        awaited, calls = callbacks.awaited_by(op.reads()), called.callbacks if called else []
+        if calls and isinstance(op, ops.Run):
+            awaited = callbacks.add(op.program.number, calls)
+        callbacks.forget(op.frees())
+        callbacks.mark(op.writes(), awaited)
+        if op.waiter is not None:
+            callbacks.after(awaited, functools.partial(self._channel.settle, op.waiter))
+        callbacks.start(len(calls))
+
+    def _make_room(self, op: Op) -> bool:
+        """At the limit, drop the oldest ops, unless the earlier run shows that they are needed."""
+        deferred, progress = self._parts.deferred, self._progress
+        if op.number in self.taken or not deferred.is_full:
+            return True
+        if any(track.computed_until >= progress.calls for track in progress.past.tracks.values()):
+            self._materialize_all()
+            return False
+        deferred.drop_older_file()
+        return True
+
+    def _take_bytes(self, op: ops.Upload) -> bool:
+        """Move an upload's bytes to the deferred ops' files. Call this until it is True."""
+        deferred, taken = self._parts.deferred, self.taken.setdefault(op.number, [[]])
+        while len(taken) <= len(op.buffers):
+            handle = op.buffers[len(taken) - 1].handle
+            if deferred.is_behind or (chunk := self._parts.uploads.take_chunk(handle)) is None:
+                return False
+            taken[-1].append(None if isinstance(chunk, Failure) else deferred.keep(chunk[0]))
+            if isinstance(chunk, Failure) or chunk[1]:
+                taken.append([])
+        taken.pop()
+        return True
