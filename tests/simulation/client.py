@@ -69,7 +69,7 @@ class Store:
         self.choked = choked
 
     def _add(self, handle, size, piece):
-        if not self._session.closed:
+        if self._session.id in self._client.world.proxy.by_id:
             self._upload = self._upload or self._session.uploads.open(handle, size, self)
             self._session.uploads.add(self._upload, piece)
 

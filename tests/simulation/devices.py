@@ -91,7 +91,8 @@ class Execution:
             raise self.error
         step = 1 if self.peers is None else sum(self.peers.values())
         shards = self.argument.shards
-        pairs = zip(shards, self.returned if self.caller else [0] * len(shards), strict=True)
+        returned = [0 if each is None else each for each in self.returned]
+        pairs = zip(shards, returned if self.caller else [0] * len(shards), strict=True)
         self.result.shards = [((shard + step + more) % MODULUS)[...] for shard, more in pairs]
 
 

@@ -16,7 +16,7 @@ CHUNKS, COMMITTED = {}, set()
 
 
 class Sidecar:
-    """A function adds 1 to each element. A method adds the count of its object's calls so far.
+    """A function adds a number to each element. A method adds the count of its object's calls so far.
 
     A function's code is a number of its own, and its object's uid or 0. No sidecar may make the
     same call twice.
@@ -46,7 +46,7 @@ class Sidecar:
             self._counts[uid] += 1
             if not uid:
                 world.effect("colocated call", code.tobytes(), self)
-            step = self._counts[uid] if uid else 1
+            step = self._counts[uid] if uid else world.added_by_functions
             results = ((buffer.view(np.int32) + step) % MODULUS for buffer in buffers)
             answer.set_result([result.tobytes() for result in results])
 

@@ -1,6 +1,7 @@
 """A client that also uses every feature: interrupts, callbacks, publishing, storage and sidecars.
 
 A feature that takes several requests is a generator, which yields each and is sent its reply.
+An empty request only lets other things happen first.
 """
 
 import dataclasses
@@ -119,8 +120,9 @@ class FeatureClient(Client):
         def replied(response):
             self.world.post(self, self, self._advance, steps, response)
 
-        if not self.session.closed and (request := _next(steps, response)):
-            self._call(replied, **request)
+        if self.session.closed or (request := _next(steps, response)) is None:
+            return
+        self._call(replied, **request) if request else replied(None)
 
     def _lend(self, use, handle):
         """Keeps the array from other actions, which might delete it between two requests."""

@@ -79,9 +79,8 @@ class Compiler(ModelCompiler):
         kinds = b"collective" in words, words.count(b"callback"), b"impure" in words
         signature = Signature("model", (slot,), (slot,), donated, *kinds)
         description = Description(signature, pb.MetadataResponse().SerializeToString(), {}, b"")
-        callback(
-            CompiledProgram(description, msgspec.msgpack.encode(Binary(source, b"", "")), words)
-        )
+        binary = msgspec.msgpack.encode(Binary(source, b"", ""))
+        callback(CompiledProgram(description, binary, words, key=words))
 
 
 def _not_made_by_the_history(repairer):
@@ -98,8 +97,9 @@ class World:
     """Towards the manager, it stands for the proxy."""
 
     frozen = False
+    added_by_functions = 1
 
-    def __init__(self, rng, shape, slices, spares, min_slices, group_size, repair=None):
+    def __init__(self, rng, shape, slices, spares, min_slices, group_size, repair=None, resume=None):
         self.rng, self.numbers = rng, itertools.count(1)
         self.links, self.collectives = defaultdict(deque), defaultdict(dict)
         self.ordered, self.in_flight = rng.random() < 0.25, rng.choice([1, 1, 3])
@@ -113,7 +113,7 @@ class World:
         self.topology = Topology([shape] * slices)
         self.disk = MemoryDisk(rng.choice([1 << 30] * 4 + [10_000]))
         policy = Policy(min_slices, elastic_slices=slices, device_memory=1 << 30, repair=repair)
-        self.proxy = offline_proxy(self.topology, policy, self.disk, 12_000, Compiler(), group_size)
+        self.proxy = offline_proxy(self.topology, policy, self.disk, 12_000, Compiler(), group_size, resume)
         self.leases, self._wires = placement.Leases(self.proxy, "proxy"), {}
         self.workers, self.registry, self.peers = {}, Registry(None, TIMEOUT), {}
         self.absent = [

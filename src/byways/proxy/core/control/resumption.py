@@ -53,6 +53,7 @@ class Resumption:
 
     def tick(self, elapsed: float) -> None:
         self.record.tick(elapsed)
+        self.publications.tick(elapsed)
         self.leaving = {session: seconds + elapsed for session, seconds in self.leaving.items()}
 
     def advance(self) -> None:

@@ -9,7 +9,7 @@ from byways.proxy.core.cluster.fleet import Fleet, HostSlot, Outage, State
 from byways.proxy.core.ops.ops import Adopt
 from byways.proxy.core.recovery.budget import Budget
 
-_SWEEP_AFTER_SECONDS = (1.0, 30.0, 600.0)
+SWEEP_AFTER_SECONDS = (1.0, 30.0, 600.0)
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Outages:
     def discard(self, folder: str) -> None:
         """Erase a departed client's folder, now and again later, since workers may still write."""
         self.policy.erase(folder, None)
-        self._sweeps += [(seconds, folder) for seconds in _SWEEP_AFTER_SECONDS]
+        self._sweeps += [(seconds, folder) for seconds in SWEEP_AFTER_SECONDS]
 
     def sweep(self, elapsed: float) -> None:
         for folder in {folder for left, folder in self._sweeps if left <= elapsed}:

@@ -1,5 +1,6 @@
 """Stores published trees with the run, and publishes them again when the next proxy starts."""
 
+import contextlib
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -20,6 +21,8 @@ from byways.proxy.core.resume.writing import Writing
 from byways.proxy.core.services.published import Holder, Published, Tree
 
 logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 10.0
 
 
 @dataclass(slots=True)
@@ -60,6 +63,8 @@ class Publications:
     ) -> None:
         self._record, self._published, self._snapshotter_of = record, published, snapshotter_of
         self._changes: deque[_Change] = deque()
+        self._unstored: set[str] = set()
+        self._retry_in = _RETRY_SECONDS
         published.keep = self._keep
 
     @property
@@ -90,13 +95,24 @@ class Publications:
             tree.users += 1
         self._changes.append(_Change(name, tree, then))
 
+    def tick(self, elapsed: float) -> None:
+        """Try again to store the names that could not be, unless their arrays are lost."""
+        self._retry_in -= elapsed
+        if self._retry_in <= 0 and not self._changes:
+            self._retry_in, names, self._unstored = _RETRY_SECONDS, self._unstored, set()
+            for name in sorted(names):
+                with contextlib.suppress(FailureError):
+                    if (tree := self._published.trees.get(name)) is not None:
+                        self._published.arrays_of(name)
+                    self._keep(name, tree, lambda: None)
+
     def advance(self) -> None:
         """Store the changes one at a time, so that a name's last is the one that stays."""
         while self._changes and not (change := self._changes[0]).is_committing:
             if (tree := change.tree) is None:
                 return self._commit(change, None)
             if tree.holder.closed:
-                self._end()
+                self._end(is_stored=True)
                 continue
             if change.writing is None:
                 change.writing = Writing(self._snapshotter_of(tree.holder), tree.handles)
@@ -108,7 +124,7 @@ class Publications:
                 return self._commit(change, PublishedTree(tree.publisher, tree.description, arrays))
             why = change.writing.problem or "a slice was lost meanwhile"
             self._record.report(f"{change.name!r} is published, but not stored: {why}")
-            self._end()
+            self._end(is_stored=False)
 
     def _commit(self, change: _Change, stored: PublishedTree | None) -> None:
         def apply(manifest: Manifest) -> Manifest:
@@ -118,10 +134,11 @@ class Publications:
             return replace(manifest, published=others | ({change.name: stored} if stored else {}))
 
         change.is_committing = True
-        self._record.commit(apply, lambda _: self._end())
+        self._record.commit(apply, lambda failure: self._end(is_stored=failure is None))
 
-    def _end(self) -> None:
+    def _end(self, is_stored: bool) -> None:
         change = self._changes.popleft()
+        (self._unstored.discard if is_stored else self._unstored.add)(change.name)
         if change.tree is not None:
             self._published.release(change.tree)
         change.then()

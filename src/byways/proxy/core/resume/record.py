@@ -17,6 +17,7 @@ from byways.base.errors import Failure
 from byways.protocol import resume
 from byways.protocol.resume import Manifest, StoredArray, Track
 from byways.proxy.core.data.spill_buffer import Disk
+from byways.proxy.core.recovery.outages import SWEEP_AFTER_SECONDS
 
 logger = logging.getLogger(__name__)
 
@@ -93,6 +94,7 @@ class Record:
         self._prefix, self._count = f"{secrets.token_hex(8)}-", 0
         self._is_busy = self._wants_past = self._wants_write = False
         self._has_garbage = self._wants_sweep = True
+        self._sweeps: list[float] = []
 
     @property
     def idle(self) -> bool:
@@ -108,7 +110,9 @@ class Record:
         self._has_garbage = True
 
     def close(self) -> None:
+        """Sweep now and again later, since workers may still write for the client that has left."""
         self._has_garbage = self._wants_sweep = True
+        self._sweeps = list(SWEEP_AFTER_SECONDS)
         self._wake()
 
     # The journals and the manifest.
@@ -150,6 +154,8 @@ class Record:
 
     def tick(self, elapsed: float) -> None:
         self.age = None if self.age is None else self.age + elapsed
+        self._has_garbage |= any(left <= elapsed for left in self._sweeps)
+        self._sweeps = [left - elapsed for left in self._sweeps if left > elapsed]
         self._wants_sweep = self._has_garbage
 
     def advance(self) -> None:

@@ -90,7 +90,7 @@ class Resumer:
         log.forbid_fused_loops(True)
         session.downloads.on_bytes = recorder.hear_bytes
 
-        self._has_begun = self._is_skipping = self.has_left = False
+        self._has_begun = self._is_skipping = self._has_left = False
         self.unreadable: Failure | None = None
         """Why the earlier run cannot be read. The proxy then ends the session."""
         self._held_keys: dict[int, list[Key]] = {}
@@ -109,7 +109,7 @@ class Resumer:
 
     def issue(self, op: Op) -> bool:
         log = self._log
-        if self.has_left or not (self._has_begun or self._read_past()):
+        if self._has_left or not (self._has_begun or self._read_past()):
             return False
         if self._materialization is not None or self._failure or self._callbacks.failed:
             if not isinstance(op, ops.Await | ops.Fetch) or not log.deferred.isdisjoint(op.reads()):
@@ -216,7 +216,7 @@ class Resumer:
     def _begin(self, targets: set[int], trigger: Op | None, differs: bool = False) -> None:
         """Begin a materialization, unless something must end first. The caller then asks again."""
         is_busy = self._materialization or self._afterwards or self._repairer.repair
-        if is_busy or self._callbacks.awaited_by(targets):
+        if is_busy or self._skipper.taken or self._callbacks.awaited_by(targets):
             return
 
         def count(call: deferred.DeferredOp) -> None:
@@ -231,7 +231,7 @@ class Resumer:
         self._materialization = Materialization(self._parts, targets, self._skipper.stored, count)
 
     def _step(self) -> None:
-        if (materialization := self._materialization) is None or self.has_left:
+        if (materialization := self._materialization) is None or self._has_left:
             return
         try:
             next(materialization.steps)
@@ -323,7 +323,7 @@ class Resumer:
     def tick(self, elapsed: float) -> None:
         log = self._log
         self._progress.count_timed()
-        self._recorder.forget_unanswered(self.has_left)
+        self._recorder.forget_unanswered(self._has_left)
         self._held_keys = {n: keys for n, keys in self._held_keys.items() if n in log.held}
         self._skipper.taken = {n: each for n, each in self._skipper.taken.items() if n in log.held}
         self.saver.pace.tick(elapsed)
@@ -332,7 +332,7 @@ class Resumer:
 
     def leave(self) -> None:
         """Issue nothing more, since the client has left."""
-        self.has_left = True
+        self._has_left = self.saver.is_last = True
         self._recorder.forget_unanswered(fetches_too=True)
 
     def close(self) -> None:

@@ -68,6 +68,8 @@ class Saver:
         self._attempt: _Attempt | None = None
         self.is_unsaved = False
         """Whether calls were computed since the last snapshot that is stored or being stored."""
+        self.is_last = False
+        """Whether the client has left."""
         self._is_urgent = self._has_tried = False
         self._whole: Arrays | None = None
         """The last snapshot that was not suspected of lacking the program's state."""
@@ -178,7 +180,10 @@ class Saver:
                 arrays[attempt.keys[handle].value] = StoredArray(snapshot.files, _size_of(snapshot))
             else:
                 failed.add(handle)
-        has_new_failure, self._failed = not failed <= self._failed, failed
+        has_new_failure = not failed <= self._failed
+        if has_new_failure and self.is_last:  # The client's end has cut its last calls short.
+            return self._end(succeeded=False)
+        self._failed = failed
         is_whole = self._is_whole(arrays, has_new_failure, attempt.track.seconds)
         arrays = arrays if is_whole else (self._whole or {}) | arrays
         for key, need in attempt.needs.items():

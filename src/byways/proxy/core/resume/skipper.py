@@ -40,7 +40,7 @@ class Skipper:
         self.stored: dict[bytes, StoredArray] = {}
         """The earlier run's arrays that results of deferred ops have turned out to be."""
         self.taken: dict[int, list[list[Piece]]] = {}
-        """By op number: the bytes so far of the uploads that are being deferred."""
+        """By op number: the bytes so far of the upload that is being deferred, if any."""
 
     def skip(self, op: Op, key: Key) -> bool | None:
         """Returns True if the op is skipped, False if it must be held, or None to issue it."""
@@ -92,7 +92,9 @@ class Skipper:
 
     def _defer(self, op: Op, key: Key, called: Called | None = None) -> bool | None:
         parts, log, keys = self._parts, self._log, self._keys
-        if parts.deferred.is_behind or not self._make_room(op):
+        # Two uploads that were read back from disk in turns could each wait for the other's room.
+        overtakes = type(op) is ops.Upload and next(iter(log.held), op.number) != op.number
+        if overtakes or parts.deferred.is_behind or not self._make_room(op):
             return False
         inputs = {h: keys.arrays[h] for h in op.reads() if h not in log.deferred}
         if inputs and parts.protector.repairing:
@@ -140,7 +142,8 @@ class Skipper:
         deferred, progress = self._parts.deferred, self._progress
         if op.number in self.taken or not deferred.is_full:
             return True
-        if any(track.computed_until >= progress.calls for track in progress.past.tracks.values()):
+        until = max((track.computed_until for track in progress.past.tracks.values()), default=0)
+        if self._log.deferred and until and progress.calls <= until:
             self._materialize_all()
             return False
         deferred.drop_older_file()
