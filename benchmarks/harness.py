@@ -10,6 +10,8 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 import byways
 import peer_settings
 from byways.base import process
@@ -81,6 +83,16 @@ def started(script, *arguments, env=None, python=(sys.executable,), settings=Non
             yield child
         finally:
             child.kill()
+
+
+def kill_tree(pid):
+    """Kill a process and all below it, at one instant. Returns how many there were."""
+    everything = [root := psutil.Process(pid), *root.children(recursive=True)]
+    for number in signal.SIGSTOP, signal.SIGKILL:
+        for each in everything:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.send_signal(number)
+    return len(everything)
 
 
 def result_of(child):

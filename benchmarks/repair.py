@@ -72,8 +72,10 @@ def client(env, work, pipe):
 
 
 class Side:
-    def __init__(self, stack, work, hosts, **options):
-        self.cluster = stack.enter_context(harness.cluster(2, hosts, log_level="error", **options))
+    def __init__(self, stack, work, hosts, slices=2, **options):
+        self.cluster = stack.enter_context(
+            harness.cluster(slices, hosts, log_level="error", **options)
+        )
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         env = self.cluster.env | {process.PARENT_VARIABLE: str(os.getpid())}

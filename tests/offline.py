@@ -60,7 +60,11 @@ class MemoryDisk:
         return busy
 
 
-def offline_proxy(topology, policy, disk=None, budget=MEMORY_BUDGET, compiler=None, fanout=0, resume=None):
+def offline_proxy(
+    topology, policy, disk=None, budget=MEMORY_BUDGET, compiler=None, fanout=0, resume=None
+):
     spill_buffer = SpillBuffer(disk or MemoryDisk(), budget)
     compiler = compiler or ModelCompiler()
-    return Proxy(topology, policy, compiler, spill_buffer, lambda: None, datetime.now, fanout, resume=resume)
+    return Proxy(
+        topology, policy, compiler, spill_buffer, lambda: None, datetime.now, fanout, resume=resume
+    )

@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 
 from byways.base.errors import Code
-from simulation import bugs, feature_bugs, repair, repair_bugs, schedule, world
+from simulation import bugs, feature_bugs, repair, repair_bugs, resume, resume_bugs, schedule, world
 from simulation.client import Client
 from simulation.features import FeatureClient
 from support import slow
@@ -32,6 +32,10 @@ REPAIRS = (
 FEATURES = (
     *("interrupt", Code.CANCELLED, "callback", "colocated call", "saved", "restored"),
     *("published", "looked up", "detached", "stalled head", "method call"),
+)
+RESUMING = (
+    *("skipped", "recomputed", "crash", "crash among files", "killed", "edit", "damage", "chain"),
+    *("full storage", "published before a crash", "loss during a cut", "colocated call", "saved"),
 )
 FOUND_AT = {
     "a_donation_overtakes_a_reader": 39,
@@ -86,6 +90,12 @@ def test_every_feature_with_faults_under_repair(seeds):
     run(repair, FeatureClient, seeds, (*FEATURES, "repaired", "object saved", "object loaded"))
 
 
+@pytest.mark.parametrize("seeds", [range(30), slow(SLOW[: len(SLOW) // 2])], ids=["quick", "slow"])
+def test_values_outlive_crashes_and_edits_under_resume(seeds, monkeypatch):
+    resume.install(monkeypatch)
+    run(resume, None, seeds, RESUMING)
+
+
 def test_a_seed_repeats_its_schedule():
     for seed in 6, 11, 19, 29, 53:
         assert repair.simulate(seed, FeatureClient) == repair.simulate(seed, FeatureClient)
@@ -100,11 +110,14 @@ def test_a_seed_repeats_its_schedule():
             (repair, Client, repair_bugs.ALL),
             (schedule, FeatureClient, feature_bugs.WITHOUT_REPAIR),
             (repair, FeatureClient, feature_bugs.UNDER_REPAIR),
+            (resume, None, resume_bugs.ALL),
         ]
         for bug in planted
     ],
 )
 def test_a_planted_bug_is_caught(simulation, client_kind, bug, monkeypatch):
+    if simulation is resume:
+        resume.install(monkeypatch)
     with pytest.raises(AssertionError, match=bug(monkeypatch)):
         first = FOUND_AT.get(bug.__name__, 0)
         for seed in range(first, first + 600):

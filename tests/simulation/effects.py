@@ -16,7 +16,7 @@ CHUNKS, COMMITTED = {}, set()
 
 
 class Sidecar:
-    """A function adds a number to each element. A method adds the count of its object's calls so far.
+    """A function adds a number to each element. A method adds the count of its object's calls.
 
     A function's code is a number of its own, and its object's uid or 0. No sidecar may make the
     same call twice.

@@ -119,10 +119,13 @@ class Lives:
         self.rng = rng = random.Random(seed)
         self.seen, self.offered, self.names = Counter(), {}, set()
         self.numbers = iter(range(1000, 1 << 40))
-        self.slices, self.shape = rng.randint(1, 2), SliceShape(rng.randint(1, 2), rng.randint(1, 2))
+        self.slices, self.shape = (
+            rng.randint(1, 2),
+            SliceShape(rng.randint(1, 2), rng.randint(1, 2)),
+        )
         self.max_replay = rng.choice([0.003, 0.01, 30.0])
         self.is_plain = rng.random() < 0.35
-        """Whether the script is never edited and can all be skipped, and the storage is sound."""
+        """Whether the script is never edited or interrupted, and all of it can be skipped."""
         kinds = PURE + ALWAYS_RUN * (not self.is_plain and rng.random() < 0.7)
         self.script, self.is_damaged = Script.random(rng, kinds), False
         if self.is_plain and len(self.script.threads) > 1:
@@ -210,7 +213,9 @@ class Lives:
             if client.has_finished or client.error or fate:
                 break
             if chance < 0.02 and may_crash:
-                fate = rng.choice(["crash", "crash", "killed", "interrupted"])
+                fate = rng.choice(
+                    ["crash", "crash", "killed", *["interrupted"] * (not self.is_plain)]
+                )
             elif chance < 0.035 and not world.is_full:
                 world.strike()
             elif chance < 0.04 and may_crash and not self.is_plain and world.calm:

@@ -41,7 +41,9 @@ class Script:
     def random(cls, rng, kinds):
         script = cls(kinds, [[] for _ in range(rng.choice([1, 1, 2]))])
         for thread in script.threads:
-            thread += [script.statement(rng) for _ in range(rng.randint(8, 40) // len(script.threads))]
+            thread += [
+                script.statement(rng) for _ in range(rng.randint(8, 40) // len(script.threads))
+            ]
         return script
 
     def statement(self, rng):
@@ -73,7 +75,9 @@ class Plugin:
         if isinstance(message, plugin.Call):
             self._client.world.post(self, self._client, self._call, message, bytes(payload))
         else:
-            self._client.world.post(self, self._client, self._client.callbacks.pop, message.program, 0)
+            self._client.world.post(
+                self, self._client, self._client.callbacks.pop, message.program, 0
+            )
 
     def close(self):
         pass
@@ -284,5 +288,3 @@ class Reader(FeatureClient):
         yield from self._look_up()
         for handle in self.arrays:
             self.fetch(handle)
-
-

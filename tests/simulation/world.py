@@ -99,7 +99,9 @@ class World:
     frozen = False
     added_by_functions = 1
 
-    def __init__(self, rng, shape, slices, spares, min_slices, group_size, repair=None, resume=None):
+    def __init__(
+        self, rng, shape, slices, spares, min_slices, group_size, repair=None, resume=None
+    ):
         self.rng, self.numbers = rng, itertools.count(1)
         self.links, self.collectives = defaultdict(deque), defaultdict(dict)
         self.ordered, self.in_flight = rng.random() < 0.25, rng.choice([1, 1, 3])
@@ -113,7 +115,9 @@ class World:
         self.topology = Topology([shape] * slices)
         self.disk = MemoryDisk(rng.choice([1 << 30] * 4 + [10_000]))
         policy = Policy(min_slices, elastic_slices=slices, device_memory=1 << 30, repair=repair)
-        self.proxy = offline_proxy(self.topology, policy, self.disk, 12_000, Compiler(), group_size, resume)
+        self.proxy = offline_proxy(
+            self.topology, policy, self.disk, 12_000, Compiler(), group_size, resume
+        )
         self.leases, self._wires = placement.Leases(self.proxy, "proxy"), {}
         self.workers, self.registry, self.peers = {}, Registry(None, TIMEOUT), {}
         self.absent = [

@@ -1,4 +1,4 @@
-"""Checkpoints, traces and the compilation cache in a bucket.
+"""Checkpoints, traces, a resumed run and the compilation cache in a bucket.
 
 Each test runs this file as a script, in a network namespace with no route out.
 """
@@ -21,8 +21,11 @@ import numpy as np
 import pytest
 
 import byways
+import resuming
 from byways.base.errors import BywaysError
 from byways.base.stores import kvstore_spec
+from byways.protocol.snapshots import PART_BYTES
+from byways.proxy.io.run_storage import open_run
 from fake_gcs import BUCKET, FakeGcs
 from support import assert_ordinary, sharded, wait_until
 
@@ -149,6 +152,24 @@ def main(scheme):
             use_bucket(scheme, lambda array: None)  # pathwaysutils traces only to gs://.
 
 
+def resume(location):
+    """The state's one shard is stored in two parts."""
+
+    def count(steps):
+        x = jax.jit(lambda: jax.numpy.arange(PART_BYTES // 4 + 3))()
+        for _ in range(steps):
+            x = jax.jit(jax.numpy.negative)(x)
+        return int(x[-1])
+
+    for steps, skipped in (3, 0), (4, 4):
+        with byways.Cluster(resume=location, activate=False) as cluster:
+            outcome = resuming.run(cluster, count, steps)
+            assert outcome.result == (-1) ** steps * (PART_BYTES // 4 + 2)
+            assert outcome.counts[:2] == (skipped, 0) and outcome.status["trouble"] is None
+            with pytest.raises(BywaysError, match="is in use"):
+                open_run(location)
+
+
 def use_bucket(scheme, also):
     scratch, value = f"{scheme}://{BUCKET}/scratch", np.arange(32, dtype="f").reshape(4, 8)
     with byways.Cluster(hosts=2, scratch=scratch):
@@ -162,6 +183,7 @@ def use_bucket(scheme, also):
             np.testing.assert_array_equal(array @ array.T, value @ value.T)
         log = Path(logs, "proxy.log").read_text()
         assert "jit_matmul: found in the scratch location" in log and ": compiled" not in log
+    resume(f"{scheme}://{BUCKET}/resumed")
     with pytest.raises(BywaysError, match="proxy"):
         byways.Cluster(scratch=f"{scheme}://other/scratch").start()
     print("all is in the bucket")

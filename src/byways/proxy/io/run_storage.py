@@ -159,7 +159,11 @@ def open_run(location: str) -> RunStorage:
         except OSError as error:
             if storage.failure_of(error).code != Code.RESOURCE_EXHAUSTED:
                 raise
-        storage.read_manifest()
+        try:
+            storage.read_manifest()
+        except Exception:
+            storage.close()
+            raise
     except BywaysError:
         raise
     except Exception as error:

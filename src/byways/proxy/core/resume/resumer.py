@@ -286,6 +286,7 @@ class Resumer:
     def note_failure(self, handles: set[int] | None, error: Failure) -> None:
         """Call this before arrays fail, or with None before an interrupt or a slice's last loss."""
         log, materialization = self._log, self._materialization
+        self.saver.failures += 1
         if materialization and (handles is None or not handles.isdisjoint(log.temporaries)):
             self._end(materialization)
             trigger, is_interrupt = self._trigger, error.code == Code.CANCELLED

@@ -34,6 +34,7 @@ class _Attempt:
     """The track as far as it is known. At first its arrays are only those stored already."""
     needs: dict[Key, tuple[int, str]]
     host_bytes: int
+    failures: int
     has_journal: bool = False
     is_committing: bool = False
 
@@ -75,6 +76,9 @@ class Saver:
         """The last snapshot that was not suspected of lacking the program's state."""
         self._suspected_at: float | None = None
         self._failed: set[int] = set()
+        """The arrays that had failed on their workers at the last stored snapshot."""
+        self.failures = self._failures_saved = 0
+        """How often the proxy itself has failed arrays, as it does at an interrupt."""
         self._computed: tuple[int, str] = 0, ""
 
     @property
@@ -119,7 +123,12 @@ class Saver:
                 sizes[array.device_list.host_of[at]] += array.shard_bytes(at)
         writing, host_bytes = Writing(self._snapshotter, handles), max(sizes.values(), default=0)
         self._attempt = _Attempt(
-            writing, {h: keys[h] for h in handles}, track, dict(self._needs), host_bytes
+            writing,
+            {h: keys[h] for h in handles},
+            track,
+            dict(self._needs),
+            host_bytes,
+            self.failures,
         )
         self._whole = dict(stored) if self._whole is None else self._whole
         self._snapshotter.write_seconds.clear()
@@ -180,10 +189,10 @@ class Saver:
                 arrays[attempt.keys[handle].value] = StoredArray(snapshot.files, _size_of(snapshot))
             else:
                 failed.add(handle)
-        has_new_failure = not failed <= self._failed
+        has_new_failure = attempt.failures > self._failures_saved or not failed <= self._failed
         if has_new_failure and self.is_last:  # The client's end has cut its last calls short.
+            self._has_tried = True
             return self._end(succeeded=False)
-        self._failed = failed
         is_whole = self._is_whole(arrays, has_new_failure, attempt.track.seconds)
         arrays = arrays if is_whole else (self._whole or {}) | arrays
         for key, need in attempt.needs.items():
@@ -198,8 +207,9 @@ class Saver:
             return replace(manifest, tracks=manifest.tracks | {number: track})
 
         def committed(failure: Failure | None) -> None:
-            if failure is None and is_whole:
-                self._whole = arrays
+            if failure is None:
+                self._failed, self._failures_saved = failed, attempt.failures
+                self._whole = arrays if is_whole else self._whole
             self._end(succeeded=failure is None)
 
         self._note_cost(attempt.host_bytes)
