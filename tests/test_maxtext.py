@@ -82,6 +82,22 @@ def test_training_and_resuming_have_the_losses_of_a_local_run(isolated, tmp_path
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("checkpoints", ["false", "true"])
+def test_with_resume_it_skips_or_restores_by_itself(isolated, tmp_path, local_losses, checkpoints):
+    losses = []
+    for steps in (3, 6):
+        train = train_command(tmp_path, f"steps={steps}", f"enable_checkpointing={checkpoints}")
+        flags = "--hosts=2", "--devices=4", f"--resume={tmp_path}/run"
+        output = isolated("run", *flags, "--", *train).finish(timeout=500)
+        losses += [loss for _, loss in steps_in(output)]
+    if checkpoints == "false":
+        assert losses[:3] == losses[3:6] and "computed after all" not in output
+        assert "(jit_train_step), which comes after the snapshot" in output
+        del losses[:3]
+    assert_allclose(losses, local_losses, atol=2e-3)
+
+
+@pytest.mark.heavy
 def test_with_persistence_checkpoints_stay_off_the_head(isolated, tmp_path, local_losses):
     """And MaxText on local devices resumes from them. It needs Byways beside it, for the plugin."""
     metrics = (

@@ -85,6 +85,21 @@ function drawRepair({ repair }) {
     table(heads, [row]), ...waits.map((text) => make("p", "waiting", text)), ...trouble);
 }
 
+function drawResume({ resume }) {
+  part("resume-section").hidden = !resume;
+  if (!resume) return;
+  const heads = ["Calls skipped", "Computed after all", "Other calls", "Calls saved", "Snapshot"];
+  const counts = [resume.skipped, resume.recomputed, resume.computed, resume.saved_calls];
+  const first = resume.first_difference;
+  const notes = [
+    first && make("p", "", `The first call that was not in ${resume.location} is call ${number(first.call)} (${first.program}), ${first.reason}.`),
+    resume.trouble && make("p", "lost", `The run is unprotected, since it cannot be saved: ${resume.trouble}`),
+  ];
+  show("resume",
+    table(heads, [[...counts.map((count) => number(count)), bytes(resume.saved_bytes)]]),
+    ...notes.filter(Boolean));
+}
+
 // The mean is exact. Of a quantile, only the bucket is known.
 function summarize({ count, seconds: total, median, p99 }, bounds) {
   const bucket = (value) => {
@@ -158,6 +173,7 @@ function draw(status) {
   Object.assign(part("cluster"), { hidden: false, className: "" });
   drawSlices(status, shown);
   drawRepair(status);
+  drawResume(status);
   drawConnect(status);
   drawWork(status);
   drawClients(status, silent.length > 0);
