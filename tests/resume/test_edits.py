@@ -1,14 +1,16 @@
 """A program is run again, with and without changes. What is the same is skipped, and no more."""
 
 import os
+import re
 import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
 
 from resuming import check, run, train, wait_until_saved
-from support import BYWAYS, heavy
+from support import BYWAYS, PRELUDE, ROOT, heavy
 
 
 def double(weights):
@@ -29,7 +31,7 @@ def test_what_is_the_same_is_skipped_and_the_rest_is_computed(start, tmp_path):
     first = {"call": 6, "program": "jit_step", "reason": "whose arguments differ"}
     assert one_batch.status["first_difference"] == first
     line = "skipped 5 calls of the run in .* call 6 .jit_step., whose arguments differ"
-    assert subprocess.call(["grep", "-q", line, tmp_path / "logs/proxy.log"]) == 0
+    assert re.search(line, (tmp_path / "logs/proxy.log").read_text())
 
     constant = check(cluster, steps=15, odd_step=5, rate=4)
     assert constant.counts == (0, 0, 15)
@@ -70,6 +72,41 @@ def test_the_state_is_kept_though_the_program_has_dropped_it(start):
     cluster = start(1, 2, max_replay=2)
     assert run(cluster, train_and_go_on).status["saved_calls"] == 13
     assert check(cluster, steps=13, width=4096).counts == (12, 0, 1)
+
+
+@pytest.mark.heavy
+@pytest.mark.slow
+def test_the_programs_of_one_command_keep_their_own_snapshots(processes, location):
+    def in_turn(*steps):
+        script = f"{PRELUDE}\nfrom resuming import train\ntrain(int(sys.argv[1]), len(sys.argv))"
+        line = f'"$0" -c "$1" {steps[0]} && "$0" -c "$1" {steps[1]} again'
+        command = "sh", "-c", line, sys.executable, script
+        env = {"PYTHONPATH": str(ROOT / "tests")}
+        output = processes.byways("run", f"--resume={location}", "--", *command, env=env).finish()
+        return re.findall(r"It skipped (\d+) calls, and made (\d+)", output)
+
+    assert in_turn(10, 20) == []
+    assert in_turn(25, 21) == [("10", "15"), ("20", "1")]
+    assert in_turn(25, 21) == [("25", "0"), ("21", "0")]
+
+
+@pytest.mark.heavy
+@pytest.mark.slow
+def test_a_new_call_early_in_the_run_does_not_cost_the_later_steps(start):
+    def program(peek_at):
+        def slow_step(x):
+            return jax.lax.fori_loop(0, 12, lambda _, x: jax.numpy.cos(x @ x), x)
+
+        x, step = np.eye(512, dtype=np.float32), jax.jit(slow_step)
+        for index in range(100):
+            x = step(x)
+            if index == peek_at:
+                assert np.isfinite(np.asarray(x.max()))
+        return np.asarray(x).tobytes()
+
+    cluster = start(1, 1, max_replay=2)
+    first, peeking = run(cluster, program, None), run(cluster, program, 80)
+    assert peeking.result == first.result and peeking.counts == (100, 81, 1)
 
 
 @pytest.mark.parametrize("change", [heavy("topology"), heavy("flags"), heavy("preload")])

@@ -13,6 +13,7 @@ from jax.experimental import io_callback
 from jax.experimental.colocated_python import colocated_python_class
 
 import byways
+from byways.client.internals import pushes
 from resuming import MODULUS, check, run, train
 from striking import strike
 from support import error_of, fail_if, heavy, sharded, slice_devices
@@ -77,6 +78,51 @@ def test_with_the_plugin_callbacks_are_made_again_and_their_values_are_never_sta
         added, token = added + token, (3 + added) % 7
         sums.append(total + added * 100_080)
     assert (first.result, longer.result) == (sums[:12], sums)
+
+
+@pytest.mark.heavy
+def test_callbacks_that_use_the_cluster_and_pushes_that_vary(start, monkeypatch):
+    def nesting(steps, returns):
+        here, there = (sharded([device]) for device in jax.devices())
+        double = jax.jit(lambda x: x * 2, out_shardings=there)
+
+        def ask(x):
+            return np.int32(double(np.asarray(x)))
+
+        @jax.jit
+        def step(x):
+            if returns:
+                return io_callback(ask, jax.ShapeDtypeStruct((), np.int32), x) % MODULUS
+            jax.debug.callback(lambda x: seen.append(int(ask(x))), x)
+            return x * 2 % MODULUS
+
+        x, seen = jax.device_put(np.int32(1), here), []
+        for _ in range(steps):
+            x = step(x)
+        jax.effects_barrier()
+        return int(x), len(seen)
+
+    cluster = start(1, 2)
+    for returns in False, True:
+        for steps in 100, 102:
+            expected = 2**steps % MODULUS, 0 if returns else steps
+            assert run(cluster, nesting, steps, returns, plugin=True).result == expected
+
+    def logging():
+        """The call after each fetch asks for a push, which the program never reads."""
+        step, x, losses = jax.jit(lambda x, n: (x + n, x * 2)), jnp.int32(0), []
+        for index in range(500):
+            x, loss = step(x, np.int32(index))
+            if index % 10 == 9:
+                losses.append(int(loss))
+        return losses
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pushes._Latest, "learn", lambda *_: None)
+        first = run(cluster, logging, plugin=True)
+    second = run(cluster, logging, plugin=True)
+    assert second.result == first.result == [n * (n - 1) for n in range(9, 500, 10)]
+    assert second.skipped >= 500 and (second.recomputed, second.computed) == (0, 0)
 
 
 def test_a_loader_threads_and_a_pipeline_on_two_slices(start):

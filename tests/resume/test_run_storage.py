@@ -1,6 +1,7 @@
 """The location of a run: its files and its lock, and damage to them."""
 
 import contextlib
+import functools
 import shutil
 import signal
 import stat
@@ -19,7 +20,7 @@ from byways.client.environment import pointed_at
 from byways.protocol import resume, snapshots
 from byways.proxy.io import run_lock
 from byways.proxy.io.run_lock import RunLock
-from byways.proxy.io.run_storage import open_run
+from byways.proxy.io.run_storage import RunStorage, open_run
 from resuming import check, files_in, train, wait_until_saved
 from support import ROOT, freeze, losses_in, running, wait_until
 
@@ -82,6 +83,18 @@ def test_a_holder_on_another_machine_counts_for_as_long_as_it_renews(tmp_path, m
     RunLock(Folder(str(tmp_path)), "there").hold()
     with pytest.raises(BywaysError, match="another run has taken it over"):
         theirs.hold()
+
+
+def test_a_lock_that_comes_late_is_not_taken_if_another_run_has_been_there(location):
+    late = RunStorage(str(location))
+    late.read_manifest()
+    other = open_run(str(location))
+    other.write({}, resume.Manifest())
+    other.close()
+    for step in late.prepare, functools.partial(late.sweep, bool):
+        with pytest.raises(BywaysError, match=r"another run has changed|could not be taken"):
+            step()
+    assert files_in(location, "locks") == []
 
 
 def test_a_location_that_cannot_be_used_is_named(location):

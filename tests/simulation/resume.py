@@ -51,7 +51,7 @@ def install(monkeypatch):
     monkeypatch.setattr(run_storage, "RunLock", lambda *_: types.SimpleNamespace(require=bool))
     monkeypatch.setattr(journal, "CHUNK_BYTES", 300)
     monkeypatch.setattr(deferred, "BATCH_OPS", 4)
-    monkeypatch.setattr(deferred, "INLINE_BYTES", 100)
+    monkeypatch.setattr(deferred, "SMALL_PIECE_BYTES", 100)
     for module, name in (deferred, "MAX_BYTES"), (recorder, "MAX_VALUE_BYTES"):
         monkeypatch.setattr(module, name, getattr(module, name))  # Each seed chooses these.
 

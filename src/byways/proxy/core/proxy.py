@@ -94,7 +94,9 @@ class Proxy:
                 self.outages, self.fleet, self.outbox, self.sessions
             )
         self.resumption = (
-            Resumption(resume, self.sessions, self.published, wake) if resume else None
+            Resumption(resume, self.sessions, self.published, policy.batch, wake)
+            if resume
+            else None
         )
         self.availability = Availability(self)
         self.by_id: dict[int, Session] = {}

@@ -11,6 +11,7 @@ import os
 import secrets
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -60,8 +61,8 @@ class RunLock:
         )
         self.is_held = False
 
-    def hold(self) -> None:
-        """Take the lock, or renew it. Raises if it is another's."""
+    def hold(self, unless: Callable[[], bool] = bool) -> None:
+        """Take the lock, or renew it. Raises if it is another's, or if `unless` then holds."""
         if self.is_held:
             self.require()
             return self._write()
@@ -69,14 +70,18 @@ class RunLock:
         self._write()
         try:
             self._refuse_if_taken()
-        except BywaysError:
+            if unless():
+                raise BywaysError(f"another run has changed {self._location}")
+        except Exception:
             self.release()
             raise
         self.is_held = True
 
     def require(self) -> None:
         if not self.is_held:
-            raise BywaysError("its lock could not be written. Make room there")
+            raise BywaysError(
+                "its lock could not be taken, since the disk was full. Make room there"
+            )
         if self._store.read(self._name) is None:
             raise BywaysError("it was deleted, or another run has taken it over")
 

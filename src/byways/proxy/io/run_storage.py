@@ -59,13 +59,18 @@ class RunStorage:
         )
         self.lock = RunLock(locks, location)
         self.manifest = Manifest()
+        self._found: bytes | None = None
+        """The manifest's file as this proxy has read it."""
         self.damaged: set[str] = set()
 
     def prepare(self) -> None:
         """Make the folders, and take or renew the lock. Raises if another run has it."""
-        if not self.lock.is_held and not BUCKET.fullmatch(self.location):
+        if self.lock.is_held:
+            return self.lock.hold()
+        if not BUCKET.fullmatch(self.location):
             _make_folders(self.location)
-        self.lock.hold()
+        # After a start on a full disk, another run may have come and gone meanwhile.
+        self.lock.hold(unless=lambda: self._found not in (None, self._root.read(_MANIFEST) or b""))
 
     async def keep_lock(self) -> None:
         """A failure needs no report here, since the next write of the manifest meets it too."""
@@ -79,7 +84,8 @@ class RunStorage:
             self.lock.release()
 
     def read_manifest(self) -> None:
-        if (file := self._root.read(_MANIFEST)) is None:
+        self._found = file = self._root.read(_MANIFEST) or b""
+        if not file:
             return
         try:
             data, _ = snapshots.unwrap(_MANIFEST, file)

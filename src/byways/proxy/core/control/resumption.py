@@ -1,11 +1,12 @@
 """Coordinates all clients under `--resume`: their shared record, and their last snapshots."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 
 from byways.base.errors import Failure
 from byways.proxy.core.control.recovery_coordinator import PATIENCE_SECONDS
 from byways.proxy.core.recovery.snapshotter import Snapshotter
-from byways.proxy.core.resume.progress import Totals
+from byways.proxy.core.resume.progress import MAX_PROGRAMS, Totals
 from byways.proxy.core.resume.publications import Publications
 from byways.proxy.core.resume.record import Past, Record, Setup
 from byways.proxy.core.services.published import Holder, Published
@@ -18,10 +19,13 @@ class Resumption:
         setup: Setup,
         sessions: dict[int, Session],
         published: Published,
+        is_batch: bool,
         wake: Callable[[], None],
     ) -> None:
         self._sessions = sessions
-        self.record, self.totals = Record(setup, self._names_in_use, wake), Totals()
+        self.record = Record(setup, self._names_in_use, wake)
+        # Outside a batch run, the next client is more likely an edit of the last than a sequel.
+        self.totals = Totals(finished=deque(maxlen=MAX_PROGRAMS * is_batch))
         self.publications = Publications(self.record, published, self._snapshotter_of)
         self.leaving: dict[Session, float] = {}
         """The sessions that stay for a last snapshot, with the seconds since their clients left."""

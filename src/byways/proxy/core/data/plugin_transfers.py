@@ -68,7 +68,9 @@ class PluginTransfers:
             self._close_connections()  # A lost upload may have asked for a push.
             self._wake()
 
-    def fetch(self, tag: int, wanted: Iterable[tuple[int, Iterable[int]]]) -> None:
+    def fetch(
+        self, tag: int, wanted: Iterable[tuple[int, Iterable[int]]], is_push: bool = False
+    ) -> None:
         """Send some shards of each array on connection `tag`, or close it if one has failed."""
         if (connection := self._connections.get(tag)) is None:
             return
@@ -85,7 +87,17 @@ class PluginTransfers:
                     staged = next(spare) if size > INLINE_BYTES else 0
                     position = places.position_of[at]
                     self._log.append(
-                        Fetch(None, handle, holder, None, buffer, staged, array.program, position)
+                        Fetch(
+                            None,
+                            handle,
+                            holder,
+                            None,
+                            buffer,
+                            staged,
+                            array.program,
+                            position,
+                            is_push,
+                        )
                     )
         except FailureError:
             connection.close()

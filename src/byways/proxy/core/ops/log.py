@@ -29,10 +29,11 @@ from byways.proxy.core.cluster.device_lists import DeviceList
 from byways.proxy.core.ops.aliases import Aliases
 from byways.proxy.core.ops.arrays import Array
 from byways.proxy.core.ops.fused_loops import FusedLoops
-from byways.proxy.core.ops.ops import Alias, Await, Fetch, Free, Make, Op, Pack, Run
+from byways.proxy.core.ops.ops import Alias, Await, Fetch, Free, Make, Op, Pack, Run, Unpack
 from byways.proxy.core.ops.replay import Links, Plan, Sources, dependencies, plan_replay
 
 _REPAIRABLE = (Code.DATA_LOSS, Code.CANCELLED)
+REORDERABLE = (Run, Make, Unpack, Await, Fetch, Free)
 
 
 def frees_of(arrays: dict[int, Array]) -> list[Free]:
@@ -77,6 +78,8 @@ class Log:
         """The ops of the history that workers have reported as successful."""
         self._unwritten: set[int] = set()
         """The arrays that the held ops will make."""
+        self._last_passed = 0
+        """The last held op when `resume_independent` last found nothing more to try."""
         self._aliases, self._fused_loops = Aliases(self._enter), FusedLoops(self._enter)
 
     # From the client to the workers.
@@ -141,10 +144,33 @@ class Log:
     def resume(self) -> None:
         """Issue held ops, until one has to wait."""
         while self.held and self.issue(op := next(iter(self.held.values()))):
-            del self.held[op.number]
-            self._unwritten.difference_update(op.writes())
-            if self.records_issued and op.replayable:
-                self.history.append(op)
+            self._note_issued(op)
+            self._last_passed = 0
+
+    def resume_independent(self) -> None:
+        """Issue the held ops that depend on no earlier held op, and have no effect but results.
+
+        The first held op may wait for a host callback that has itself made those ops.
+        """
+        if not self.held or (last := next(reversed(self.held))) == self._last_passed:
+            return
+        self._last_passed, first = last, next(iter(self.held))
+        written, used = set[int](), set[int]()
+        for op in list(self.held.values()):
+            is_free = written.isdisjoint(op.reads()) and used.isdisjoint(op.frees())
+            if is_free and isinstance(op, REORDERABLE) and op.number != first:
+                if self.issue(op):
+                    self._note_issued(op)
+                    continue
+                self._last_passed = 0
+            written.update(op.writes())
+            used.update(op.reads(), op.writes())
+
+    def _note_issued(self, op: Op) -> None:
+        del self.held[op.number]
+        self._unwritten.difference_update(op.writes())
+        if self.records_issued and op.replayable:
+            self.history.append(op)
 
     def begin(self, op: Op) -> None:
         """Mark an op as pending. The scheduler calls `finish` when the op has ended."""

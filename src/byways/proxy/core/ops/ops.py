@@ -328,7 +328,7 @@ class Fetch(Op, frozen=True):
     """Offer the client a shard from the first device of the list, as host buffer `buffer`."""
 
     waiter: ReplyTo | None
-    """The client's request, or None if the buffer is pushed to the plugin."""
+    """The client's request, or None if the buffer goes on a transfer connection."""
     handle: int
     device_list: DeviceList
     strides: Shape | None
@@ -338,6 +338,8 @@ class Fetch(Op, frozen=True):
     program: str | None
     position: int = 0
     """The shard's position among the array's shards on its host."""
+    is_push: bool = False
+    """Whether the plugin only guesses that the program will want the shard."""
 
     def device_lists(self) -> Sequence[DeviceList]:
         return (self.device_list,)

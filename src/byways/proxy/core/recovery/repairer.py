@@ -308,7 +308,7 @@ class Repairer:
             return
         self.protector.recordings.note_ended(log.broken)
         self._free(log.absent)
-        self._stand_ins.deferred.clear()
+        self._stand_ins.postponed.clear()
         repair.steps = deque(self._sidecars.prepare(plan.steps))
         repair.temporaries, self.protector.replaying = plan.temporaries, True
         runs = (op for op in plan.steps if type(op) is Run)

@@ -149,12 +149,11 @@ class Snapshotter:
         for members in _by_device_list(each for each in among if each not in busy):
             self._spread(members)
 
-    def keep(self, arrays: Mapping[int, Array]) -> bool | None:
-        """Copy arrays at once. Returns False until they are safe, and None if one cannot be."""
-        self.pin(
-            {h: array for h, array in arrays.items() if h not in self.unprotected}, urgent=True
-        )
-        return all(map(self.has_settled, arrays)) and (all(map(self.can_load, arrays)) or None)
+    def keep(self, arrays: Mapping[int, Array]) -> bool:
+        """Copy arrays at once. Call this until it is True, and then ask `can_load`."""
+        new = {handle: array for handle, array in arrays.items() if handle not in self.unprotected}
+        self.pin(new, urgent=True)
+        return all(map(self.has_settled, arrays))
 
     def is_busy(self, snapshot: ArraySnapshot) -> bool:
         return any(snapshot in round_.members for round_ in self._rounds)

@@ -41,7 +41,7 @@ class StandIns:
         self._downloads, self._read, self._reading = downloads, policy.read, False
         self._fleet, self._log, self._scheduler = fleet, log, scheduler
         self._snapshotter, self._device_lists, self._handles = snapshotter, device_lists, handles
-        self.deferred: dict[int, Alias | Pack] = {}
+        self.postponed: dict[int, Alias | Pack] = {}
         self._temporaries: list[Part] = []
 
     def issue(self, op: Op) -> bool:
@@ -55,7 +55,7 @@ class StandIns:
             rest = {d: [h for h in each if h not in absent] for d, each in op.handles.items()}
             return self._scheduler.issue(replace(op, handles={d: h for d, h in rest.items() if h}))
         if (type(op) is Alias or type(op) is Pack) and absent == set(op.reads()):
-            self.deferred[op.handle] = op
+            self.postponed[op.handle] = op
             log.absent.add(op.handle)
             return True
         if type(op) is Fetch:
@@ -78,12 +78,12 @@ class StandIns:
         return True
 
     def _can_read(self, handle: int) -> bool:
-        if op := self.deferred.get(handle):
+        if op := self.postponed.get(handle):
             return all(map(self._can_read, op.reads()))
         return self._snapshotter.can_load(handle)
 
     def _array(self, handle: int) -> Array:
-        return (self.deferred.get(handle) or self._snapshotter.by_handle[handle]).array
+        return (self.postponed.get(handle) or self._snapshotter.by_handle[handle]).array
 
     def _read_on_the_head(self, op: Fetch, shard: int) -> bool:
         busy = self._reading or self._downloads.bytes_held() > _MAX_HELD_BYTES
@@ -104,11 +104,13 @@ class StandIns:
         return True
 
     def _files(self, handle: int, shard: int) -> list[str]:
-        deferred = self.deferred.get(handle)
-        if type(deferred) is Alias:
-            return self._files(deferred.part.handle, deferred.part.shard)
-        if type(deferred) is Pack:
-            return [key for h in deferred.sources for key in self._files(h, deferred.shards[shard])]
+        postponed = self.postponed.get(handle)
+        if type(postponed) is Alias:
+            return self._files(postponed.part.handle, postponed.part.shard)
+        if type(postponed) is Pack:
+            return [
+                key for h in postponed.sources for key in self._files(h, postponed.shards[shard])
+            ]
         snapshot = self._snapshotter.by_handle[handle]
         return [snapshot.key(snapshot.pieces[shard])]
 
@@ -119,14 +121,14 @@ class StandIns:
 
     def _load(self, handle: int, shard: int, device: int) -> Part:
         """Make a temporary array of one shard, in the host memory beside `device`."""
-        deferred, whole = self.deferred.get(handle), self._array(handle)
-        if type(deferred) is Alias:
-            return self._load(deferred.part.handle, deferred.part.shard, device)
+        postponed, whole = self.postponed.get(handle), self._array(handle)
+        if type(postponed) is Alias:
+            return self._load(postponed.part.handle, postponed.part.shard, device)
         shape, places = whole.shard_shapes[shard], self._device_lists.of((device,))
         array = Array(whole.dtype, shape, Sharding((device,), HOST_MEMORY), places, (shape,), None)
         self._temporaries.append(part := Part(next(self._handles), array, 0))
-        if type(deferred) is Pack:
-            sources = [self._load(h, deferred.shards[shard], device) for h in deferred.sources]
+        if type(postponed) is Pack:
+            sources = [self._load(h, postponed.shards[shard], device) for h in postponed.sources]
             handles = [source.handle for source in sources]
             self._scheduler.issue(Pack(None, part.handle, array, places, handles, [0]))
         else:

@@ -15,7 +15,8 @@ from byways.protocol.plugin import Call, Return
 from byways.protocol.resume import Callback
 from byways.proxy.core.services.callbacks import Callbacks
 
-MAX_QUEUED = 64
+MAX_QUEUED_BYTES = 64 << 20
+_BYTES_FOR_A_CALL = 1 << 10
 Then = Callable[[Failure | None], None]
 
 
@@ -25,6 +26,7 @@ class SkippedCallbacks:
         self._numbers = itertools.count(1)
         self._queue: deque[tuple[int, Call, bytes]] = deque()
         """The calls that have not returned, each with its number. The first is under way."""
+        self._queued_bytes = 0
         self._waiters: list[tuple[int, Then]] = []
         self._awaited: dict[int, int] = {}
         """For deferred arrays: the number of the last call that they depend on."""
@@ -32,8 +34,13 @@ class SkippedCallbacks:
         """The arrays that depend on a callback that has failed. The resumer fails them."""
 
     @property
-    def queued(self) -> int:
-        return len(self._queue)
+    def is_behind(self) -> bool:
+        return self._queued_bytes > MAX_QUEUED_BYTES
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether the client is running any callback, of a skipped call or of an issued one."""
+        return bool(self._callbacks.pending)
 
     def awaited_by(self, handles: Iterable[int]) -> int:
         """The number of the last unfinished call that these arrays depend on, or 0."""
@@ -58,6 +65,7 @@ class SkippedCallbacks:
         for each in calls:
             call = Call(0, 0, program, each.index, each.arguments)
             self._queue.append((next(self._numbers), call, each.payload))
+            self._queued_bytes += _BYTES_FOR_A_CALL + len(each.payload)
         return self.last()
 
     def start(self, calls: int) -> None:
@@ -74,11 +82,13 @@ class SkippedCallbacks:
         self._callbacks.ask(call, payload, self._returned)
 
     def _returned(self, answer: Return, _: Buffer) -> None:
-        number, *_rest = self._queue.popleft()
+        number, _call, payload = self._queue.popleft()
+        self._queued_bytes -= _BYTES_FOR_A_CALL + len(payload)
         if answer.error is not None:
             doomed = {handle for handle, awaited in self._awaited.items() if awaited >= number}
             self.failed = doomed.union(self.failed[0] if self.failed else ()), answer.error
             self._queue.clear()
+            self._queued_bytes = 0
         waiters, self._waiters = self._waiters, []
         for awaited, then in waiters:
             if awaited <= number or answer.error:

@@ -19,7 +19,7 @@ from byways.proxy.core.resume.record import Record
 MAX_BYTES = 8 << 30
 """The most that a client's deferred ops take, with their uploads and the arrays that they read."""
 BATCH_OPS, BATCH_BYTES = 256, 1 << 20
-INLINE_BYTES = 64 << 10
+SMALL_PIECE_BYTES = 64 << 10
 """A piece of an upload up to this size stays with its op."""
 _MAX_UNWRITTEN_BYTES = 32 << 20
 
@@ -112,7 +112,7 @@ class DeferredOps:
     # Writing.
 
     def keep(self, data: bytes) -> Piece:
-        if len(data) > INLINE_BYTES:
+        if len(data) > SMALL_PIECE_BYTES:
             return self._write(self._newest(), data)
         self._batch_bytes += len(data)
         return data

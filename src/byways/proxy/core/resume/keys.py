@@ -8,7 +8,7 @@ Keys are part of the stored format: a change here makes every stored run compute
 
 import functools
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 import xxhash
@@ -26,11 +26,18 @@ _MAX_REMEMBERED = 1024
 digest: Callable[[bytes], bytes] = xxhash.xxh3_128_digest
 
 
+Need = tuple[int, str]
+"""How many calls come before an op that always runs, and that op in words."""
+
+
 class Key(msgspec.Struct, gc=False, eq=False):
     value: bytes = b""
     """Empty until the key is known."""
     computed: bool = False
     """For an array: whether it took a call to make it, or an array that it is made from."""
+    need: "Need | None" = None
+    """For an array: the last op that needs it on the workers in every run."""
+    is_freed: bool = False
 
 
 def result_keys(key: bytes, count: int) -> list[bytes]:
@@ -52,6 +59,8 @@ class Keys:
         """The key of each array that an issued or deferred op has made, until it is freed."""
         self.arrays: dict[int, Array] = {}
         """The descriptions of the same arrays."""
+        self.last_unmet_need: Need = 0, ""
+        """The last need for an array that has been freed since, and so is in no later snapshot."""
         self._waiting: list[tuple[Sequence[Key], Callable[[list[bytes]], None]]] = []
         self._has_news = False
         self._devices = functools.lru_cache(_MAX_REMEMBERED)(self._hash_devices)
@@ -126,8 +135,17 @@ class Keys:
 
     def forget(self, handles: Sequence[int]) -> None:
         for handle in handles:
-            self.of.pop(handle, None)
-            self.arrays.pop(handle, None)
+            if (key := self.of.pop(handle, None)) is not None:
+                del self.arrays[handle]
+                key.is_freed = True
+                if key.need is not None:
+                    self.last_unmet_need = max(self.last_unmet_need, key.need)
+
+    def note_need(self, keys: Iterable[Key], need: Need) -> None:
+        for key in keys:
+            key.need = need
+            if key.is_freed:
+                self.last_unmet_need = max(self.last_unmet_need, need)
 
     # Ops.
 

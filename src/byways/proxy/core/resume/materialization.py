@@ -41,8 +41,8 @@ class DroppedError(Exception):
 
 
 @dataclass(frozen=True)
-class Parts:
-    """What a materialization uses of its session."""
+class Context:
+    """The parts of a session that deferring ops, and issuing them later, both use."""
 
     log: Log
     keys: Keys
@@ -62,7 +62,7 @@ class _Wishes(NamedTuple):
     wanted: set[int]
     """The arrays that lead to the targets."""
     spare: set[int]
-    """The arrays that lead to the client's other deferred arrays."""
+    """The arrays that lead to the client's other deferred arrays, besides those themselves."""
     read_later: set[int]
     """Those of the spare arrays that an op reads which stays deferred."""
 
@@ -78,9 +78,9 @@ class _Choice(NamedTuple):
 class _Given:
     """The arrays that need no deferred op: on the workers, in a snapshot, or among the `stored`."""
 
-    def __init__(self, parts: Parts, *stored: Container[int]) -> None:
-        self._made, self._deferred = parts.keys.of, parts.log.deferred
-        self._others = (parts.deferred.inputs, *stored)
+    def __init__(self, context: Context, *stored: Container[int]) -> None:
+        self._made, self._deferred = context.keys.of, context.log.deferred
+        self._others = (context.deferred.inputs, *stored)
 
     def __contains__(self, handle: object) -> bool:
         is_present = handle in self._made and handle not in self._deferred
@@ -90,19 +90,18 @@ class _Given:
 class Materialization:
     def __init__(
         self,
-        parts: Parts,
+        context: Context,
         targets: set[int],
         stored: dict[bytes, StoredArray],
         on_call: Callable[[DeferredOp], None],
     ) -> None:
         """A key whose files are damaged is removed from `stored`."""
-        self._parts, self._log, self._keys = parts, parts.log, parts.keys
-        self._deferred, self._snapshotter = parts.deferred, parts.protector.snapshotter
+        self._context, self._log, self._keys = context, context.log, context.keys
+        self._deferred, self._snapshotter = context.deferred, context.protector.snapshotter
         self.targets, self._stored, self._on_call = targets, stored, on_call
         self.is_loading = True
         self._names: dict[int, int] = {}
         """For each array that only deferred ops have: its handle while it is on the workers."""
-        self._live_stored: Loads = {}
         self._programs: dict[int, ops.BoundProgram] = {}
         self._has_all_inputs = True
         self.unsent: list[int] = []
@@ -142,12 +141,8 @@ class Materialization:
     def _search(
         self,
     ) -> Generator[None, None, tuple[list[tuple[Batch, _Wishes, bool, set[int] | None]], Loads]]:
-        keys, arrays, live = self._keys.of, self._keys.arrays, self._log.deferred
-        self._live_stored = {
-            h: (keys[h].value, arrays[h]) for h in live if keys[h].value in self._stored
-        }
-        loads = {h: self._live_stored[h] for h in self.targets & self._live_stored.keys()}
-        wishes, plan = _Wishes(self.targets - loads.keys(), live - self.targets, set()), []
+        loads = self._stored_among(self.targets)
+        wishes, plan = _Wishes(self.targets - loads.keys(), set(), set()), []
         for batch in reversed(self._deferred.batches):
             if not wishes.wanted:
                 break
@@ -159,31 +154,37 @@ class Materialization:
             raise DroppedError
         return plan, loads
 
+    def _stored_among(self, handles: set[int]) -> Loads:
+        """Those of the client's deferred arrays that are among `handles`, and in the snapshot."""
+        keys, arrays, live = self._keys.of, self._keys.arrays, handles & self._log.deferred
+        return {h: (keys[h].value, arrays[h]) for h in live if keys[h].value in self._stored}
+
     def _choose(self, batch: list[DeferredOp], wishes: _Wishes) -> _Choice:
-        stored: Loads = {}
+        all_ops = [each.op for each in batch]
+        written = {handle for op in all_ops for handle in op.writes()}
+        stored = self._stored_among({handle for op in all_ops for handle in op.reads()})
         for each in batch:
             if each.has_stored_result:
                 keys = result_keys(each.source, len(each.op.writes()))
                 made = zip(each.op.made(), keys, strict=True)
                 stored.update({h: (key, array) for (h, array), key in made if key in self._stored})
-        at_hand, given = _Given(self._parts), _Given(self._parts, stored, self._live_stored)
-        all_ops = [each.op for each in batch]
+        at_hand, given = _Given(self._context), _Given(self._context, stored)
         chosen, used = dependencies(all_ops, wishes.wanted, (), given, {})
         numbers = {op.number for op in chosen}
         # A stored array counts as spare too, since its file may turn out to be damaged.
         others = [op for op in all_ops if op.number not in numbers]
-        left, spare = dependencies(others, wishes.spare, (), at_hand, {})
+        left, spare = dependencies(
+            others, wishes.spare | (written & self._log.deferred), (), at_hand, {}
+        )
         left_inputs = {h for op in left for h in op.reads()}
         left_inputs.difference_update(h for op in left for h in op.writes())
-        written = {handle for op in all_ops for handle in op.writes()}
 
         def earlier(handles: set[int], known: Container[int]) -> set[int]:
             return {handle for handle in handles - written if handle not in known}
 
-        sources = self._live_stored | stored
         return _Choice(
             [each for each in batch if each.op.number in numbers],
-            {h: sources[h] for h in used & sources.keys() if h not in at_hand},
+            {h: stored[h] for h in used & stored.keys() if h not in at_hand},
             left_inputs if left else None,
             _Wishes(
                 earlier(used, given),
@@ -198,7 +199,7 @@ class Materialization:
         """Load stored arrays. Returns False, with none loaded, if one is damaged."""
         log, names = self._log, self._names
         for handle, (key, array) in loads.items():
-            name = names[handle] = handle if handle in log.deferred else next(self._parts.handles)
+            name = names[handle] = handle if handle in log.deferred else next(self._context.handles)
             log.number(load := ops.Load(None, name, array))
             while True:  # A trim drops a snapshot that nothing needs yet.
                 self._snapshotter.use_files(name, array, self._stored[key].files)
@@ -226,17 +227,17 @@ class Materialization:
 
     def _inspect(self) -> Generator[None, None, dict[int, Failure]]:
         """Wait for the loaded arrays. A lost slice is left to repair, which loads them again."""
-        protector, answers = self._parts.protector, list[dict[int, Failure]]()
+        protector, answers = self._context.protector, list[dict[int, Failure]]()
 
         def inspected(failures: dict[int, Failure]) -> None:
             answers.append(failures)
-            self._parts.wake()
+            self._context.wake()
 
         while True:
             while protector.repairing:
                 yield
             losses, arrays = protector.losses, self._log.temporaries.items()
-            self._parts.workers.inspect([(h, a.device_list) for h, a in arrays], inspected)
+            self._context.workers.inspect([(h, a.device_list) for h, a in arrays], inspected)
             while not answers:
                 yield
             if (failures := answers.pop()) is not None and protector.losses == losses:
@@ -278,7 +279,7 @@ class Materialization:
     def _issue_deferred(self, deferred: DeferredOp) -> Generator[None, None, list[int]]:
         """Returns the results that the workers have under another handle already."""
         log, names, op = self._log, self._names, deferred.op
-        results = {h: h if h in log.deferred else next(self._parts.handles) for h in op.writes()}
+        results = {h: h if h in log.deferred else next(self._context.handles) for h in op.writes()}
         issued = replace(op.renamed({h: names.get(h, h) for h in op.reads()} | results), number=0)
         if isinstance(issued, ops.Upload):
             issued = yield from self._upload_again(issued, deferred)
@@ -309,9 +310,9 @@ class Materialization:
     def _upload_again(
         self, op: ops.Upload, deferred: DeferredOp
     ) -> Generator[None, None, ops.Upload]:
-        uploads, buffers = self._parts.uploads, []
+        uploads, buffers = self._context.uploads, []
         for buffer, pieces in zip(op.buffers, deferred.pieces, strict=True):
-            buffers.append(replace(buffer, handle=next(self._parts.handles)))
+            buffers.append(replace(buffer, handle=next(self._context.handles)))
             sizes = (
                 len(each) if isinstance(each, bytes) else each and each.size for each in pieces
             )
@@ -328,31 +329,32 @@ class Materialization:
     def _keep_input(self, handle: int) -> Steps:
         """Take a snapshot of a result that an op reads which stays deferred."""
         name, snapshotter = self._names.get(handle, handle), self._snapshotter
-        while handle not in self._deferred.inputs:
-            if not self._parts.protector.repairing:
-                if (is_kept := snapshotter.keep({name: self._keys.arrays[name]})) is None:
-                    self._has_all_inputs = False
-                    return
-                if is_kept:
-                    return self._deferred.add_input(self._deferred.batches[-1], handle, name)
+        if handle in self._deferred.inputs:
+            return
+        arrays = {name: self._keys.arrays[name]}
+        while self._context.protector.repairing or not snapshotter.keep(arrays):
             yield
+        if snapshotter.can_load(name):
+            self._deferred.add_input(self._deferred.batches[-1], handle, name)
+        else:
+            self._has_all_inputs = False
 
     def _free(self, handles: list[int]) -> Steps:
         temporaries = self._log.temporaries
         names = [self._names.pop(handle) for handle in handles]
         for op in frees_of({name: temporaries[name] for name in names}):
-            while not self._parts.issue(op):
+            while not self._context.issue(op):
                 yield
             self._keys.forget([name for name in op.handles if name not in self._log.deferred])
             for name in op.handles:
                 del temporaries[name]
 
     def _try(self, op: Op) -> bool:
-        parts = self._parts
+        context = self._context
         for device_list in op.device_lists():
-            if loss := parts.workers.fleet.loss_at(device_list):
+            if loss := context.workers.fleet.loss_at(device_list):
                 raise FailureError(loss)
-        if parts.load.exceeds(parts.load.load, throttle.LIMIT) or not parts.issue(op):
+        if context.load.exceeds(context.load.load, throttle.LIMIT) or not context.issue(op):
             return False
         self.unsent.clear()
         return True

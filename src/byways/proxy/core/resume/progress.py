@@ -5,16 +5,18 @@ way there, nor by a run that fails as it starts.
 """
 
 import logging
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from byways.protocol.resume import Track
 from byways.proxy.core.dispatch.runs import Runs
 from byways.proxy.core.ops.ops import BoundProgram
-from byways.proxy.core.resume.record import Past
+from byways.proxy.core.resume.record import Past, Record
 
 logger = logging.getLogger(__name__)
 
+MAX_PROGRAMS = 8
+"""How many programs of one command keep a track of their own."""
 LEAST_SECONDS = 0.0005
 """A call counts as at least this much work, which is about what its dispatch takes."""
 
@@ -32,8 +34,10 @@ class Difference:
 
 @dataclass(slots=True)
 class Totals:
-    """The counts of all clients since the proxy began."""
+    """What all clients have done since the proxy began."""
 
+    finished: deque[int]
+    """The tracks of the programs that a batch run's command has run before its present one."""
     skipped: int = 0
     computed: int = 0
     recomputed: int = 0
@@ -44,9 +48,9 @@ class Totals:
 
 
 class Progress:
-    def __init__(self, totals: Totals, runs: Runs, max_replay: float, location: str) -> None:
+    def __init__(self, totals: Totals, runs: Runs, max_replay: float, record: Record) -> None:
         self._totals, self._runs = totals, runs
-        self._max_replay, self._location = max_replay, location
+        self._max_replay, self._record = max_replay, record
         totals.clients.append(self)
         self.past = Past()
         self.calls = self._recomputed = 0
@@ -79,11 +83,10 @@ class Progress:
         if program.number not in self._runs.seconds:
             self._untimed[program.number, differs] += calls
 
-    def recompute(self, seconds: float, differs: bool) -> None:
-        """Count a skipped call that is computed after all, for one that `differs` or another op."""
+    def recompute(self) -> None:
+        """Count a skipped call that is computed after all. Later calls may still be skipped."""
         self._recomputed += 1
         self._totals.recomputed += 1
-        self._drift += seconds * differs
 
     def _add_work(self, seconds: float, differs: bool) -> None:
         self.seconds += seconds
@@ -105,23 +108,27 @@ class Progress:
         logger.info(
             "skipped %s calls of the run in %s. The first that is not there is %s",
             f"{self._skipped.total():,}",
-            self._location,
+            self._record.location,
             first,
         )
 
     def _choose_track(self) -> int:
         """The track with most of the skipped calls, unless another client has more right to it."""
-        taken = set()
+        taken = {number for number in self._totals.finished if not self._has_followed(number)}
         for other in self._totals.clients:
             if other.track is not None:
                 taken.add(other.track)
             elif other is not self:
                 taken.update(n for n, c in other._skipped.most_common(1) if c > self._skipped[n])
-        numbers = range(max(self.past.tracks, default=0) + len(self._totals.clients) + 1)
+        numbers = range(max(self._record.manifest.tracks, default=0) + len(taken) + 2)
         return max((n for n in numbers if n not in taken), key=self._skipped.__getitem__)
 
+    def _has_followed(self, number: int) -> bool:
+        """Whether the client has skipped most of a track's calls, and so is the same program."""
+        return 2 * self._skipped[number] > self._record.manifest.tracks.get(number, Track()).calls
+
     def _rival(self) -> Track:
-        return self.past.tracks.get(self._choose_track()) or Track()
+        return self._record.manifest.tracks.get(self._choose_track()) or Track()
 
     def may_replace(self, is_on_its_way: bool) -> bool:
         """`is_on_its_way` is whether the client holds results that are neither made nor stored."""
@@ -138,6 +145,11 @@ class Progress:
 
     def close(self) -> None:
         self._totals.clients.remove(self)
+        for number in (
+            filter(self._has_followed, self._skipped) if self.track is None else [self.track]
+        ):
+            if number not in self._totals.finished:
+                self._totals.finished.append(number)
         if skipped := self._skipped.total():
             again = f", of which {self._recomputed:,} were computed after all"
             logger.info(

@@ -70,8 +70,6 @@ class Recorder:
         self._large_bytes = 0
         self._sources: dict[int, list[Key]] = {}
         """For each pack and alias, the keys of the arrays that it only helps to fetch."""
-        self.needs: dict[Key, tuple[int, str]] = {}
-        """The arrays that every run needs on its workers: after how many calls, and for what."""
 
     def note_program(self, program: ops.BoundProgram) -> None:
         """Write a program's own entry, by which a later run tells why a call differs."""
@@ -97,7 +95,7 @@ class Recorder:
         return [key for key in keys if key.computed]
 
     def note_need(self, handles: Sequence[int], purpose: str) -> None:
-        self.needs |= dict.fromkeys(self._keys_behind(handles), (self._progress.calls, purpose))
+        self._keys.note_need(self._keys_behind(handles), (self._progress.calls, purpose))
 
     def note_skipped(self, key: bytes, value: bytes) -> None:
         self._large_bytes += len(value) * (len(value) > INLINE_BYTES)
@@ -241,7 +239,7 @@ class Recorder:
         return has_room
 
     def _need(self, awaited: _Awaited, purpose: str) -> None:
-        self.needs |= dict.fromkeys(awaited.inputs, (awaited.calls, purpose))
+        self._keys.note_need(awaited.inputs, (awaited.calls, purpose))
 
     def _give_up(self, awaited: _Awaited) -> None:
         if awaited.ticket is not None:

@@ -23,12 +23,12 @@ from byways.proxy.core.resume import deferred
 from byways.proxy.core.resume.callbacks import SkippedCallbacks
 from byways.proxy.core.resume.journal import Journal
 from byways.proxy.core.resume.keys import Key, Keys
-from byways.proxy.core.resume.materialization import DroppedError, Materialization, Parts
+from byways.proxy.core.resume.materialization import Context, DroppedError, Materialization
 from byways.proxy.core.resume.progress import Progress, Totals
 from byways.proxy.core.resume.record import Past, Record
 from byways.proxy.core.resume.recorder import Recorder
 from byways.proxy.core.resume.saver import Saver
-from byways.proxy.core.resume.skipper import Skipper
+from byways.proxy.core.resume.skipper import Skipper, Verdict
 
 
 class Shared(Protocol):
@@ -58,7 +58,7 @@ class Resumer:
         self._keys = keys = Keys(workers.fleet.topology, session.uploads, wake)
         self._deferred = deferred.DeferredOps(record, wake)
         self._callbacks = SkippedCallbacks(session.callbacks, wake)
-        self._parts = parts = Parts(
+        self._context = context = Context(
             log,
             keys,
             self._deferred,
@@ -71,12 +71,12 @@ class Resumer:
             wake,
         )
         self._progress = progress = Progress(
-            shared.totals, session.scheduler.runs, outages.policy.max_replay, record.location
+            shared.totals, session.scheduler.runs, outages.policy.max_replay, record
         )
         journal = Journal(record.store_chunk)
         self._recorder = recorder = Recorder(log, keys, journal, protector, progress, self._pass_on)
         self._skipper = Skipper(
-            parts,
+            context,
             recorder,
             progress,
             self._callbacks,
@@ -84,7 +84,7 @@ class Resumer:
             session.downloads,
             lambda: self._begin(set(log.deferred), None),
         )
-        self.saver = Saver(log, keys, journal, recorder.needs, protector, outages, record, progress)
+        self.saver = Saver(log, keys, journal, protector, outages, record, progress)
         self.saver.may_begin, protector.follower = self._may_replace, self
         log.records_issued, log.delays_frees, log.on_answer = False, True, recorder.hear_answer
         log.forbid_fused_loops(True)
@@ -144,12 +144,12 @@ class Resumer:
         log, differs = self._log, True
         if (self._is_skipping and keys) or op.number in self._skipper.taken:
             self._keys.advance()
-            if (skipped := self._skipper.skip(op, keys[0])) is not None:
+            if (verdict := self._skipper.skip(op, keys[0])) is not Verdict.ISSUE:
                 self._step()
-                return skipped
+                return verdict is Verdict.SKIPPED
             differs = type(op) is Run and self._differs(op, keys[0])
         if log.deferred and (targets := log.deferred.intersection(op.reads())):
-            self._begin(targets, op, differs and type(op) is Run)
+            self._begin(targets, op)
             self._step()
             if not log.deferred.isdisjoint(targets) or self._materialization is not None:
                 return False
@@ -213,7 +213,7 @@ class Resumer:
 
     # Materializing.
 
-    def _begin(self, targets: set[int], trigger: Op | None, differs: bool = False) -> None:
+    def _begin(self, targets: set[int], trigger: Op | None) -> None:
         """Begin a materialization, unless something must end first. The caller then asks again."""
         is_busy = self._materialization or self._afterwards or self._repairer.repair
         if is_busy or self._skipper.taken or self._callbacks.awaited_by(targets):
@@ -221,14 +221,14 @@ class Resumer:
 
         def count(call: deferred.DeferredOp) -> None:
             assert call.called is not None and isinstance(call.op, Run)
-            self._progress.recompute(call.called.seconds, differs)
-            if differs:
+            self._progress.recompute()
+            if not self._is_skipping:
                 self.saver.count(call.op.program.device_list, call.called.seconds)
             if call.op.program.signature.callbacks:
                 self._repairer.protector.recordings.mute(call.op.number, call.called.callbacks)
 
         self._trigger = trigger
-        self._materialization = Materialization(self._parts, targets, self._skipper.stored, count)
+        self._materialization = Materialization(self._context, targets, self._skipper.stored, count)
 
     def _step(self) -> None:
         if (materialization := self._materialization) is None or self._has_left:
@@ -250,7 +250,7 @@ class Resumer:
         self._keys.forget([handle for handle in log.temporaries if handle not in log.deferred])
         log.temporaries.clear()
         for buffer in materialization.unsent:
-            self._parts.uploads.name(buffer, [])
+            self._context.uploads.name(buffer, [])
         revived = (each for each in materialization.programs() if each.number in self._unloaded)
         self._afterwards += (ops.Unload(None, program) for program in revived)
         self._catch_up()
@@ -276,12 +276,12 @@ class Resumer:
         )
 
     def has_made(self, handles: list[int]) -> bool:
-        """Whether arrays that another session takes are on the workers. If not, make them."""
+        """False while arrays that another session takes are deferred. This has them made."""
         self._recorder.note_need([h for h in handles if h in self._keys.of], "a publication")
         if unmade := self._log.deferred.intersection(handles):
             self._wanted |= unmade
             self.advance()
-        return self._log.deferred.isdisjoint(handles) and all(h in self._keys.of for h in handles)
+        return self._log.deferred.isdisjoint(handles)
 
     def note_failure(self, handles: set[int] | None, error: Failure) -> None:
         """Call this before arrays fail, or with None before an interrupt or a slice's last loss."""
@@ -315,6 +315,12 @@ class Resumer:
         self.saver.advance()
         if log.deleted and self.saver.is_saving and not self.saver.is_unsaved:
             log.free_deleted()
+
+    @property
+    def may_await_callback(self) -> bool:
+        """Whether the first held op may be waiting for a host callback."""
+        is_resuming = self._is_skipping or bool(self._log.deferred)
+        return is_resuming and self._callbacks.is_under_way
 
     @property
     def has_failures(self) -> bool:

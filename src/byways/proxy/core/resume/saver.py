@@ -32,7 +32,6 @@ class _Attempt:
     keys: dict[int, Key]
     track: Track
     """The track as far as it is known. At first its arrays are only those stored already."""
-    needs: dict[Key, tuple[int, str]]
     host_bytes: int
     failures: int
     has_journal: bool = False
@@ -43,8 +42,8 @@ def _size_of(snapshot: ArraySnapshot) -> int:
     return sum(map(snapshot.array.shard_bytes, set(snapshot.pieces)))
 
 
-def _total(arrays: Arrays) -> int:
-    return sum(array.size for array in arrays.values())
+def _size_outside(arrays: Arrays, others: Arrays) -> int:
+    return sum(array.size for key, array in arrays.items() if key not in others)
 
 
 class Saver:
@@ -56,13 +55,12 @@ class Saver:
         log: Log,
         keys: Keys,
         journal: Journal,
-        needs: dict[Key, tuple[int, str]],
         protector: Protector,
         outages: Outages,
         record: Record,
         progress: Progress,
     ) -> None:
-        self._log, self._keys, self._journal, self._needs = log, keys, journal, needs
+        self._log, self._keys, self._journal = log, keys, journal
         self._protector, self._snapshotter = protector, protector.snapshotter
         self._outages, self._record, self._progress = outages, record, progress
         self.pace = Pace(outages.policy.max_replay)
@@ -79,7 +77,6 @@ class Saver:
         """The arrays that had failed on their workers at the last stored snapshot."""
         self.failures = self._failures_saved = 0
         """How often the proxy itself has failed arrays, as it does at an interrupt."""
-        self._computed: tuple[int, str] = 0, ""
 
     @property
     def is_saving(self) -> bool:
@@ -115,6 +112,8 @@ class Saver:
             calls=progress.calls,
             seconds=progress.seconds,
             arrays={key: stored[key] for key in deferred if key in stored},
+            computed_until=self._keys.last_unmet_need[0],
+            computed_for=self._keys.last_unmet_need[1],
         )
         sizes: Counter[int] = Counter()
         for snapshot in filter(None, map(self._snapshotter.by_handle.get, handles)):
@@ -126,7 +125,6 @@ class Saver:
             writing,
             {h: keys[h] for h in handles},
             track,
-            dict(self._needs),
             host_bytes,
             self.failures,
         )
@@ -195,12 +193,7 @@ class Saver:
             return self._end(succeeded=False)
         is_whole = self._is_whole(arrays, has_new_failure, attempt.track.seconds)
         arrays = arrays if is_whole else (self._whole or {}) | arrays
-        for key, need in attempt.needs.items():
-            if key.value not in arrays:
-                self._computed = max(self._computed, need)
-                self._needs.pop(key, None)
-        calls, purpose = self._computed
-        track = replace(attempt.track, arrays=arrays, computed_until=calls, computed_for=purpose)
+        track = replace(attempt.track, arrays=arrays)
         number, attempt.is_committing = self._progress.claim_track(), True
 
         def change(manifest: Manifest) -> Manifest:
@@ -221,7 +214,9 @@ class Saver:
 
         A program that fails or ends may lose its state first, and still make a few calls.
         """
-        if not has_new_failure and 2 * _total(arrays) >= _total(self._whole or {}):
+        last = self._whole or {}
+        gained, lost = _size_outside(arrays, last), _size_outside(last, arrays)
+        if not has_new_failure and 2 * gained >= lost:
             self._suspected_at = None
             return True
         if self._suspected_at is None or has_new_failure:

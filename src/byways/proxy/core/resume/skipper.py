@@ -1,32 +1,40 @@
 """Skips the ops that an earlier run has recorded: defers them, or answers them from the journal."""
 
+import enum
 import functools
 from collections.abc import Callable
 
 import msgspec
 from msgspec.structs import replace
 
-from byways.base.errors import Failure
+from byways.base.errors import Code, Failure
 from byways.protocol.resume import Called, StoredArray
 from byways.proxy.core.data.downloads import Downloads
 from byways.proxy.core.ops import ops
 from byways.proxy.core.ops.channel import Channel
 from byways.proxy.core.ops.log import frees_of
 from byways.proxy.core.ops.ops import Op
-from byways.proxy.core.resume.callbacks import MAX_QUEUED, SkippedCallbacks
+from byways.proxy.core.resume.callbacks import SkippedCallbacks
 from byways.proxy.core.resume.deferred import DeferredOp, Piece
 from byways.proxy.core.resume.keys import Key, digest
-from byways.proxy.core.resume.materialization import Parts
+from byways.proxy.core.resume.materialization import Context
 from byways.proxy.core.resume.progress import Progress
 from byways.proxy.core.resume.recorder import Recorder, callbacks_key
 
 _decode_call = msgspec.msgpack.Decoder(Called).decode
+_NOT_PUSHED = Failure.of(Code.CANCELLED, "the result of a skipped call is fetched only on request")
+
+
+class Verdict(enum.Enum):
+    SKIPPED = enum.auto()
+    HOLD = enum.auto()
+    ISSUE = enum.auto()
 
 
 class Skipper:
     def __init__(
         self,
-        parts: Parts,
+        context: Context,
         recorder: Recorder,
         progress: Progress,
         callbacks: SkippedCallbacks,
@@ -34,7 +42,7 @@ class Skipper:
         downloads: Downloads,
         materialize_all: Callable[[], None],
     ) -> None:
-        self._parts, self._log, self._keys = parts, parts.log, parts.keys
+        self._context, self._log, self._keys = context, context.log, context.keys
         self._recorder, self._progress, self._callbacks = recorder, progress, callbacks
         self._channel, self._downloads, self._materialize_all = channel, downloads, materialize_all
         self.stored: dict[bytes, StoredArray] = {}
@@ -42,35 +50,48 @@ class Skipper:
         self.taken: dict[int, list[list[Piece]]] = {}
         """By op number: the bytes so far of the upload that is being deferred, if any."""
 
-    def skip(self, op: Op, key: Key) -> bool | None:
-        """Returns True if the op is skipped, False if it must be held, or None to issue it."""
+    def skip(self, op: Op, key: Key) -> Verdict:
         deferred, reads = self._log.deferred, op.reads()
         if isinstance(op, ops.Await | ops.Fetch | ops.Alias) and deferred.isdisjoint(reads):
-            return None
-        if not key.value or self._callbacks.queued > MAX_QUEUED:
-            return False
+            return Verdict.ISSUE
+        if not key.value:
+            return Verdict.HOLD
         if op.number in self.taken or type(op) is ops.Alias:
             return self._defer(op, key)
         if (found := self._progress.past.find(key.value)) is None:
-            # A copy costs little whenever it is made, so it is no reason to compute its source.
-            is_copy = not isinstance(op, ops.Run | ops.Await | ops.Fetch)
-            return self._defer(op, key) if is_copy and any(map(self.is_unmade, reads)) else None
+            return self._skip_unknown(op, key)
         track, value = found
         if isinstance(op, ops.Await | ops.Fetch):
-            skipped: bool | None = self._answer(op, value)
-            if skipped:
-                self._recorder.note_skipped(key.value, value)
-            return skipped
+            if not self._answer(op, value):
+                return Verdict.HOLD
+            self._recorder.note_skipped(key.value, value)
+            return Verdict.SKIPPED
         if type(op) is not ops.Run:
-            pinned = self._parts.protector.snapshotter.by_handle
+            # Deferring a copy of arrays that are on the workers would cost snapshots of those.
+            pinned = self._context.protector.snapshotter.by_handle
             is_cheap = reads and not any(h in deferred or h in pinned for h in reads)
-            return None if is_cheap else self._defer(op, key)
+            return Verdict.ISSUE if is_cheap else self._defer(op, key)
         called = _decode_call(value)
-        if skipped := self._defer(op, key, called) if called.skippable else None:
+        if not called.skippable:
+            return Verdict.ISSUE
+        if called.callbacks and self._callbacks.is_behind:
+            return Verdict.HOLD
+        if (verdict := self._defer(op, key, called)) is Verdict.SKIPPED:
             self._recorder.note_program(op.program)
             self._recorder.note_skipped(key.value, value)
             self._progress.skip(track, called.seconds)
-        return skipped
+        return verdict
+
+    def _skip_unknown(self, op: Op, key: Key) -> Verdict:
+        """A copy or a push may depend on timing, so it is no reason to compute its source."""
+        if isinstance(op, ops.Run | ops.Await) or not any(map(self.is_unmade, op.reads())):
+            return Verdict.ISSUE
+        if not isinstance(op, ops.Fetch):
+            return self._defer(op, key)
+        if not op.is_push:
+            return Verdict.ISSUE
+        self._downloads.offer(op.buffer, None, _NOT_PUSHED)
+        return Verdict.SKIPPED
 
     def is_unmade(self, handle: int) -> bool:
         """Whether only its deferred op can make an array."""
@@ -86,25 +107,27 @@ class Skipper:
         deferred = self._log.deferred
         rest = {d: [h for h in each if h not in deferred] for d, each in op.handles.items()}
         if rest := {device_list: handles for device_list, handles in rest.items() if handles}:
-            return not awaited and self._parts.issue(replace(op, handles=rest))
+            return not awaited and self._context.issue(replace(op, handles=rest))
         self._callbacks.after(awaited, functools.partial(self._channel.settle, op.waiter))
         return True
 
-    def _defer(self, op: Op, key: Key, called: Called | None = None) -> bool | None:
-        parts, log, keys = self._parts, self._log, self._keys
+    def _defer(self, op: Op, key: Key, called: Called | None = None) -> Verdict:
+        context, log, keys = self._context, self._log, self._keys
         # Two uploads that were read back from disk in turns could each wait for the other's room.
-        overtakes = type(op) is ops.Upload and next(iter(log.held), op.number) != op.number
-        if overtakes or parts.deferred.is_behind or not self._make_room(op):
-            return False
+        if type(op) is ops.Upload and next(iter(log.held), op.number) != op.number:
+            return Verdict.ISSUE if self._callbacks.is_under_way else Verdict.HOLD
+        if context.deferred.is_behind or not self._make_room(op):
+            return Verdict.HOLD
         inputs = {h: keys.arrays[h] for h in op.reads() if h not in log.deferred}
-        if inputs and parts.protector.repairing:
-            return False
-        if inputs and not (is_kept := parts.protector.snapshotter.keep(inputs)):
-            return is_kept
+        snapshotter = context.protector.snapshotter
+        if inputs and (context.protector.repairing or not snapshotter.keep(inputs)):
+            return Verdict.HOLD
+        if not all(map(snapshotter.can_load, inputs)):
+            return Verdict.ISSUE
         if isinstance(op, ops.Upload) and not self._take_bytes(op):
-            return False
+            return Verdict.HOLD
         for free in frees_of({h: inputs[h] for h in op.frees() if h in inputs}):
-            parts.issue(free)
+            context.issue(free)
 
         source, writes = key.value, op.writes()
         if isinstance(op, ops.Run) and op.program.signature.callbacks:
@@ -117,14 +140,14 @@ class Skipper:
         self.stored |= stored
         pieces = self.taken.pop(op.number, [])
         unawaited = op if op.waiter is None else replace(op, waiter=None)
-        parts.deferred.append(DeferredOp(unawaited, source, bool(stored), called, pieces), inputs)
+        context.deferred.append(DeferredOp(unawaited, source, bool(stored), called, pieces), inputs)
         self._call_back(op, called)
         self._recorder.note_made(op, results)
         log.deferred.difference_update(op.frees())
         log.deferred.update(writes)
         if called is None and type(op) is not ops.Alias:
             self._recorder.note_skipped(key.value, b"")
-        return True
+        return Verdict.SKIPPED
 
     def _call_back(self, op: Op, called: Called | None) -> None:
         callbacks = self._callbacks
@@ -139,7 +162,7 @@ class Skipper:
 
     def _make_room(self, op: Op) -> bool:
         """At the limit, drop the oldest ops, unless the earlier run shows that they are needed."""
-        deferred, progress = self._parts.deferred, self._progress
+        deferred, progress = self._context.deferred, self._progress
         if op.number in self.taken or not deferred.is_full:
             return True
         until = max((track.computed_until for track in progress.past.tracks.values()), default=0)
@@ -151,10 +174,10 @@ class Skipper:
 
     def _take_bytes(self, op: ops.Upload) -> bool:
         """Move an upload's bytes to the deferred ops' files. Call this until it is True."""
-        deferred, taken = self._parts.deferred, self.taken.setdefault(op.number, [[]])
+        deferred, taken = self._context.deferred, self.taken.setdefault(op.number, [[]])
         while len(taken) <= len(op.buffers):
             handle = op.buffers[len(taken) - 1].handle
-            if deferred.is_behind or (chunk := self._parts.uploads.take_chunk(handle)) is None:
+            if deferred.is_behind or (chunk := self._context.uploads.take_chunk(handle)) is None:
                 return False
             taken[-1].append(None if isinstance(chunk, Failure) else deferred.keep(chunk[0]))
             if isinstance(chunk, Failure) or chunk[1]:

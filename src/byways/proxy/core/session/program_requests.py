@@ -182,7 +182,8 @@ class ProgramRequests:
             table.poison(results, error.failure)
             channel.settle(waiter, error.failure)
         if push is not None:
-            self._transfers.fetch(push.tag, [(results[at], shards) for at, shards in push.shards])
+            wanted = [(results[at], shards) for at, shards in push.shards]
+            self._transfers.fetch(push.tag, wanted, is_push=True)
         if not first:
             return channel.acknowledge(reply_to)
         response = pb.ExecuteResponse(status_handle=status, outputs=executable.outputs)

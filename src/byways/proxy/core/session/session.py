@@ -10,7 +10,7 @@ import functools
 import logging
 import secrets
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from typing import Any, Protocol
 
@@ -34,8 +34,8 @@ from byways.proxy.core.dispatch import throttle
 from byways.proxy.core.dispatch.scheduler import Scheduler
 from byways.proxy.core.dispatch.shares import Account, Shares
 from byways.proxy.core.ops.channel import Channel
-from byways.proxy.core.ops.log import Log
-from byways.proxy.core.ops.ops import Free, Op, Run
+from byways.proxy.core.ops.log import REORDERABLE, Log
+from byways.proxy.core.ops.ops import Op, Unload
 from byways.proxy.core.ops.table import Table
 from byways.proxy.core.programs.loading import Loader
 from byways.proxy.core.recovery.assembly import make_repairer
@@ -47,6 +47,7 @@ from byways.proxy.core.services.compiling import Compiler, Compiling
 from byways.proxy.core.services.published import Published
 from byways.proxy.core.session.array_requests import ArrayRequests
 from byways.proxy.core.session.client import Client, Nobody
+from byways.proxy.core.session.failures import Failures
 from byways.proxy.core.session.host_requests import HostRequests
 from byways.proxy.core.session.program_requests import ProgramRequests
 
@@ -126,16 +127,18 @@ class Session:
             self.callbacks,
             owner.direct_moves,
         )
+        self._failures = Failures(table, log, self.scheduler)
         self.repairer: Repairer | None = None
         self.resumer: Resumer | None = None
         if (outages := owner.outages) is not None:
-            shared, fail = owner.resumption, self._fail_arrays
+            shared, fail = owner.resumption, self._failures.fail_arrays
             files = shared.record if shared else None
             self.repairer = repairer = make_repairer(
                 self, workers, owner.device_lists, outages, files, fail, owner.wake
             )
             if shared and not isinstance(client, Nobody):
                 self.resumer = Resumer(self, repairer, workers, outages, shared, fail, owner.wake)
+                self._failures.before = self.resumer.note_failure
         log.issue, log.live = (self.resumer or self.repairer or self.scheduler).issue, table.arrays
         self.compiling = Compiling(
             self.number,
@@ -227,6 +230,8 @@ class Session:
                 self._handle(self._unread.popleft())
             if not self._unread:
                 self.client.release()
+        if resumer is not None and resumer.may_await_callback:
+            self.log.resume_independent()
         self.uploads.pump()
         if resumer is not None and resumer.unreadable:
             self._owner.close(self, resumer.unreadable)
@@ -243,7 +248,10 @@ class Session:
             self.resume()
 
     def tick(self, elapsed: float) -> None:
-        waits = self.held_back or bool(self._unread or self.log.held)
+        held: Iterable[Op] = self.log.held.values()
+        if self.resumer is not None and self.resumer.may_await_callback:
+            held = (op for op in held if not isinstance(op, (*REORDERABLE, Unload)))
+        waits = self.held_back or bool(self._unread) or any(held)
         self.callbacks.tick(elapsed, waits and self.detached is None)
         # Set again if the next attempt to issue a run must wait its turn.
         self.account.waiting = False
@@ -307,14 +315,9 @@ class Session:
 
     def lose(self, index: int, error: Failure) -> None:
         """Fail the arrays and held ops that need a lost slice. Workers fail the issued ops."""
-
-        def needs_it(op: Op) -> bool:
-            return any(device_list.mask >> index & 1 for device_list in op.device_lists())
-
-        self._note_failure(None, error)
         self.scheduler.gangs.lose(1 << index)
         self.scheduler.calls.objects.lose_slice(index)
-        self.table.lose(index, error, self._withdraw(needs_it, error))
+        self._failures.fail_slice(index, error)
         self.downloads.lose(error)
         if self.repairer is not None:
             self.repairer.give_up(index)
@@ -325,35 +328,14 @@ class Session:
         self.scheduler.gangs.lose(1 << index)
         self.repairer.lose(index, by_fault)
 
-    def _fail_arrays(self, handles: set[int], error: Failure) -> None:
-        """Fail arrays that are not on their workers, and the held ops that depend on them."""
-        self._note_failure(handles, error)
-        handles |= self._withdraw(lambda op: not handles.isdisjoint(op.reads()), error)
-        self.table.drop([handle for handle, _ in self.table.arrays() if handle in handles], error)
-
-    def _note_failure(self, handles: set[int] | None, error: Failure) -> None:
-        if self.resumer is not None:
-            self.resumer.note_failure(handles, error)
-
-    def _withdraw(self, doomed: Callable[[Op], bool], error: Failure) -> set[int]:
-        """Fail the held ops that match, and their dependents. Returns the arrays left unmade."""
-        unmade: set[int] = set()
-        for op in self.log.withdraw(doomed):
-            self.scheduler.cancel(op, error)
-            unmade.update(op.writes())
-            if isinstance(op, Run) and (donated := op.frees()):
-                self.log.append(Free(None, op.program.device_list, donated))
-        return unmade
-
     def interrupt(self) -> None:
         """Cancel every run that this client has requested so far, whether running or waiting."""
         workers = self._workers
-        self._note_failure(None, _INTERRUPTED)
         self.scheduler.gangs.lose(-1)
         self.account.reset()
         workers.post(workers.fleet.in_use(), Interrupt(self.number, _INTERRUPTED))
         self.callbacks.fail_all(_INTERRUPTED)
-        self._fail_arrays(self._withdraw(lambda op: type(op) is Run, _INTERRUPTED), _INTERRUPTED)
+        self._failures.fail_runs(_INTERRUPTED)
         if self.repairer is not None:
             self.repairer.interrupt(_INTERRUPTED)
         self._interrupted_requests = len(self._unread)
