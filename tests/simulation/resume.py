@@ -168,7 +168,6 @@ class Lives:
                 world.seen["crash"] += 1
         self.seen += world.seen
         self.seen.update(skipped=totals.skipped, recomputed=totals.recomputed)
-        assert not (self.is_plain and totals.recomputed), "a skipped call was computed after all"
         return totals
 
     def _serve(self, world, may_crash):
@@ -204,7 +203,8 @@ class Lives:
         rng, resumption = self.rng, world.proxy.resumption
         world.settle()
         saved = sum(track.calls for track in resumption.record.manifest.tracks.values())
-        is_alone, skipped = not resumption.leaving, resumption.totals.skipped
+        totals, is_alone = resumption.totals, not resumption.leaving
+        skipped, recomputed = totals.skipped, totals.recomputed
         client, fate = ScriptClient(world, self.script), None
         for _ in range(3000):
             for _ in range(rng.choice([1, 3, 30])):
@@ -228,6 +228,10 @@ class Lives:
                 world.pass_time() if world.whole else world.heal()
         else:
             raise AssertionError("a call has not ended")
+        # A call after the snapshot is skipped too if it repeats an earlier one.
+        repeats = max(totals.skipped - skipped - saved, 0)
+        if self.is_plain and is_alone:
+            assert totals.recomputed - recomputed <= repeats, "a skipped call was computed after all"
         if fate == "crash":
             raise Crash
         if client.error:
@@ -235,7 +239,7 @@ class Lives:
             assert not self.is_plain, f"a dropped op was needed: {client.error}"
             world.seen["dropped"] += 1
         elif client.has_finished and self.is_plain and is_alone:
-            assert resumption.totals.skipped - skipped >= saved, "a saved call was computed"
+            assert totals.skipped - skipped >= saved, "a saved call was computed"
         elif fate == "interrupted":
             client.is_ending = True
             client.session.interrupt()
