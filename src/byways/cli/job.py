@@ -16,7 +16,7 @@ from byways.cli import flags
 from byways.cli.foreign import add_foreign_flags
 from byways.cli.workload_flags import WHERE, add_settings, open_engine, resolve
 from byways.launch.engine import Engine, Report, Status
-from byways.launch.local.folder import serving_elsewhere
+from byways.launch.local.folder_engine import serving_elsewhere
 from byways.launch.logs import print_logs
 from byways.launch.spec.file import read_env_file, read_spec
 from byways.launch.spec.layers import make_layer

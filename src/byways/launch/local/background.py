@@ -19,7 +19,8 @@ from byways.base.address import Address
 from byways.base.children import Process, module_command
 from byways.base.errors import BywaysError
 from byways.launch.engine import Report, Status, Tunnel, now
-from byways.launch.local.folder import Folder, FolderEngine, Record
+from byways.launch.local.folder import Folder, Record
+from byways.launch.local.folder_engine import FolderEngine
 from byways.launch.local.gpus import share_gpus
 from byways.launch.local.head import Head, Service
 from byways.launch.local.supervisor import Supervisor

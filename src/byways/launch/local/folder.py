@@ -5,8 +5,6 @@ import dataclasses
 import os
 import secrets
 import shlex
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -15,11 +13,11 @@ import msgspec
 from byways.base.address import Address
 from byways.base.errors import BywaysError
 from byways.base.files import write_atomically
-from byways.base.logs import message_of, tell
+from byways.base.logs import message_of
 from byways.launch import suspension
-from byways.launch.engine import Engine, Logs, Report, Status, now
-from byways.launch.local.size import SIZE_FORMAT, Box, Size
-from byways.launch.spec.workload import SETTINGS, Workload, is_name
+from byways.launch.engine import Report, Status, now
+from byways.launch.local.size import SIZE_FORMAT, Size
+from byways.launch.spec.workload import SETTINGS, Workload
 
 FOLDER_FORMAT = 1
 DEFAULT_STATE_DIR = ".local/state/byways"
@@ -27,8 +25,6 @@ SUSPEND = "SUSPEND"
 """The file whose presence asks the head to keep the workload suspended."""
 RESIZE = "RESIZE"
 """The file that asks the head to resize: a `Size` with the new total, and the slices to add."""
-_POLL_SECONDS = 0.5
-_RESIZE_POLLS = 240
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -201,133 +197,5 @@ class Folder:
         )
 
 
-class _Files(Logs):
-    def __init__(self, folder: Folder, wanted: Callable[[str], bool]) -> None:
-        self._folder, self._wanted = folder, wanted
-
-    def files(self, last: bool) -> dict[Path, str]:
-        paths = sorted(self._folder.logs.glob("*.log"))
-        return {path: path.stem for path in paths if self._wanted(path.stem)}
-
-
 def state_dir(settings: Workload) -> Path:
     return Path(settings.state_dir or Path.home() / DEFAULT_STATE_DIR)
-
-
-def serving_elsewhere(settings: Workload) -> list[str]:
-    """The other engines that have a workload whose folder is marked READY."""
-    engines = {path.parent.parent.name for path in state_dir(settings).glob("*/*/READY")}
-    return sorted(engines - {settings.on})
-
-
-class FolderEngine(Engine):
-    """An engine whose workloads each have a folder."""
-
-    @property
-    def root(self) -> Path:
-        return state_dir(self.settings) / self.settings.on
-
-    def folders(self, name: str | None) -> list[Folder]:
-        paths = [self.root / name] if name else sorted(self.root.glob("*"))
-        return [Folder(p) for p in paths if is_name(p.name) and (p / "workload.json").exists()]
-
-    def folder(self, name: str) -> Folder:
-        for folder in self.folders(name):
-            return folder
-        raise self.unknown(name)
-
-    def unknown(self, name: str) -> BywaysError:
-        for path in sorted(state_dir(self.settings).glob(f"*/{name}/workload.json")):
-            here, there = self.settings.on, path.parent.parent.name
-            return BywaysError(f"workload {name} is on {there}, not on {here}: add --on {there}")
-        return super().unknown(name)
-
-    def readable(self, name: str | None) -> list[Folder]:
-        """The folders that can be read. In a listing, a damaged folder only causes a warning."""
-        folders = []
-        for folder in self.folders(name):
-            try:
-                folder.record(), folder.state(), folder.size()
-                folders.append(folder)
-            except BywaysError as error:
-                if name:
-                    raise
-                tell(f"warning: {error}")
-        return folders
-
-    def claim(self, record: Record) -> Folder:
-        """Creates the workload's folder, and renames that of an ended workload of the same name."""
-        name = record.workload.name
-        folder = Folder(self.root / name)
-        try:
-            for report in self.reports(name):
-                if not (report.ended and self.await_release(name, 15)):
-                    raise BywaysError(
-                        f"workload {name} exists and has not ended: end it with `byways job "
-                        f"cancel {name}`, or choose another --name"
-                    )
-                stamp = report.created.replace(":", "")
-                folder.path.rename(self.root / f"{name}.{stamp}.{folder.record().run}")
-            folder.create(record)
-        except OSError as error:
-            raise BywaysError(f"cannot use {self.root}: {error}. Set --state-dir") from None
-        return folder
-
-    def logs(self, name: str, wanted: Callable[[str], bool], follow: bool) -> Logs:
-        return _Files(self.folder(name), wanted)
-
-    def suspend(self, name: str) -> None:
-        folder = self.folder(name)
-        workload = folder.record().workload
-        if not (workload.repairs and workload.scratch):
-            cause = "only a workload with --scratch, and with repair, can be"
-            raise suspension.not_suspended(name, cause)
-        self._require_running(name)
-        folder.write(SUSPEND, now())
-        while not folder.state().suspended:
-            withdrawn = folder.read(SUSPEND) is None
-            self._require_running(name)
-            if withdrawn:
-                raise suspension.not_suspended(name, folder.state().refusal)
-            time.sleep(_POLL_SECONDS)
-
-    def resume(self, name: str) -> None:
-        folder = self.folder(name)
-        self._require_running(name)
-        folder.erase(SUSPEND)
-        while folder.state().suspended:
-            time.sleep(_POLL_SECONDS)
-            self._require_running(name)
-
-    def resize(self, name: str, slices: int | None, hostfile: str | None = None) -> int:
-        assert slices is not None
-        return self._ask_to_resize(name, slices, [[]] * (slices - self.folder(name).size().slices))
-
-    def _ask_to_resize(self, name: str, slices: int, added: list[list[Box]]) -> int:
-        folder = self.folder(name)
-        self._require_running(name)
-        folder.write(
-            RESIZE, msgspec.json.encode(Size(SIZE_FORMAT, slices, dict(enumerate(added)))).decode()
-        )
-        try:
-            for _ in range(_RESIZE_POLLS):
-                if folder.read(RESIZE) is None:
-                    break
-                time.sleep(_POLL_SECONDS)
-                self._require_running(name)
-        finally:
-            folder.erase(RESIZE)
-        if folder.size().slices != slices:
-            why = (
-                folder.state().refusal
-                or "its head did not answer, as one of an older release would not"
-            )
-            raise BywaysError(f"{name} keeps its size: {why}")
-        return slices
-
-    def _require_running(self, name: str) -> None:
-        """Raises unless the head is running, since only then does it act on SUSPEND and RESIZE."""
-        report = self.report(name)
-        if report.status is not Status.RUNNING and report.reason != suspension.REASON:
-            reason = f" ({report.reason})" if report.reason else ""
-            raise BywaysError(f"{name} is {report.status}{reason}, and not running")

@@ -9,7 +9,8 @@ from byways.base.errors import BywaysError
 from byways.base.logs import tell
 from byways.base.topology import plural
 from byways.launch.engine import Report, Status, Tunnel, now
-from byways.launch.local.folder import Folder, FolderEngine, Record
+from byways.launch.local.folder import Folder, Record
+from byways.launch.local.folder_engine import FolderEngine
 from byways.launch.slurm import queue, setup
 from byways.launch.slurm.commands import Commands
 from byways.launch.slurm.ssh import SshTunnel, ThroughLogin
