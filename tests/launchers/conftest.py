@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("launchers.scenarios", "launchers.sites")
+pytest.register_assert_rewrite("launchers.resuming", "launchers.scenarios", "launchers.sites")
 
 
 def pytest_configure(config):

@@ -12,7 +12,7 @@ import pytest
 
 import users
 from byways.launch.kubernetes.manifests import COMMAND_CONTAINER, PROXY_CONTAINER
-from launchers import scenarios
+from launchers import resuming, scenarios
 from launchers.sites import TOOLS, Bed, eventually, need, python_folders, short_folder
 from support import BYWAYS, ROOT, running, wait_until
 
@@ -33,6 +33,21 @@ class Kubernetes(Bed):
         """Each listing learns of a CRD by itself. `kubectl wait` fails while it has no status."""
         groups = self.kubectl("get", "--raw=/apis")
         return group in groups and f"{kind}.{group}" in self.kubectl("api-resources", "-oname")
+
+    def claim(self, name):
+        """Makes a PersistentVolumeClaim, and returns the folder of this machine behind it."""
+        (folder := self.folder / name).mkdir()
+        volume = {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(folder)}}
+        claim = {"volumeName": name, "resources": {"requests": {"storage": "1Gi"}}}
+        for kind, spec in (("PersistentVolume", volume), ("PersistentVolumeClaim", claim)):
+            spec |= {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+            item = {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+            self.kubectl("create", "-f-", stdin=json.dumps(item))
+        return folder
+
+    def delete_head(self, name, kind="pods"):
+        selector = f"byways/workload={name},byways/component=pathways-head"
+        assert "deleted" in self.kubectl("delete", kind, "-l", selector, "--wait=false")
 
     def leftovers(self, name):
         """An ended workload keeps its records, but no pod runs. A cancelled one keeps nothing."""
@@ -184,13 +199,7 @@ def test_a_slice_returns_after_its_pod_was_deleted(site, processes):
 
 @pytest.mark.heavy
 def test_a_plain_loop_outlives_a_preemption_and_a_suspension(site, processes):
-    volume = {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(site.folder / "scratch")}}
-    claim = {"volumeName": "scratch", "resources": {"requests": {"storage": "1Gi"}}}
-    (site.folder / "scratch").mkdir()
-    for kind, spec in (("PersistentVolume", volume), ("PersistentVolumeClaim", claim)):
-        spec |= {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
-        item = {"apiVersion": "v1", "kind": kind, "metadata": {"name": "scratch"}, "spec": spec}
-        site.kubectl("create", "-f-", stdin=json.dumps(item))
+    site.claim("scratch")
 
     def preempt():
         assert "deleted" in site.kubectl("delete", "pods", "-l", "job-name=kept-worker-1")
@@ -200,6 +209,44 @@ def test_a_plain_loop_outlives_a_preemption_and_a_suspension(site, processes):
 
     mount = "--mount=scratch:/scratch"
     scenarios.preempt_and_suspend(site, processes, "/scratch", preempt, holds_slices, mount)
+
+
+def test_a_run_outlives_its_heads_pod(site):
+    training = resuming.Training(site, "moved", site.claim("moved"))
+    training.submit("--hosts=2", "--max-restarts=1", f"--mount=moved:{training.folder}")
+    with training.resumes():
+        site.delete_head("moved")
+    report = training.finish("--hosts=2")
+    assert (report["status"], report["restarts"]) == ("Succeeded", 1)
+    site.job("cancel", "moved")
+    assert not site.find(f"{KINDS},configmaps", "moved")
+
+
+@pytest.mark.heavy
+def test_a_run_goes_on_however_its_head_ends(site, processes):
+    training = resuming.Training(site, "long", site.claim("long"))
+    flags = "--hosts=2", f"--mount=long:{training.folder}"
+    resuming.end_in_every_way(training, processes, lambda: site.delete_head("long", "jobs"), *flags)
+
+
+@pytest.mark.heavy
+def test_a_stopping_head_is_started_again_with_its_size_and_its_patch(site, tmp_path):
+    training = resuming.Training(site, "again", site.claim("again"))
+    (patch := tmp_path / "patch.yaml").write_text("metadata: {labels: {patched: here}}")
+    training.submit("--slices=2", f"--mount=again:{training.folder}", f"--pod-patch={patch}")
+    patch.unlink()
+    with training.resumes():
+        site.delete_head("again")
+        assert "starts again" in site.job("resume", "again").stderr
+    site.job("resize", "again", "--slices=1")
+    site.job("cancel", "again")
+    site.job("resume", "again")
+    eventually(lambda: len(training.resumptions()) == 2, "a run on one slice")
+    assert [entry["devices"] for entry in training.resumptions()] == [2, 1]
+    assert len(site.find("pods", "again", "patched=here")) == 1
+    for _ in range(2):
+        site.job("cancel", "again")
+    assert site.report("again") is None and not site.find(f"{KINDS},configmaps", "again")
 
 
 @pytest.mark.heavy

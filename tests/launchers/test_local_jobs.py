@@ -6,8 +6,9 @@ import pytest
 
 from byways.base.address import Address
 from byways.observe import remote
-from launchers import scenarios
+from launchers import resuming, scenarios
 from launchers.sites import Site, eventually
+from support import BYWAYS, ROOT
 
 
 @pytest.fixture
@@ -54,6 +55,35 @@ def test_a_plain_loop_outlives_a_preemption_and_a_suspension(site, processes, tm
 
     flags = ["--max-slice-restarts=1"]
     scenarios.preempt_and_suspend(site, processes, tmp_path / "s", preempt, holds_slices, *flags)
+
+
+def _signal_head(tmp_path, name, number):
+    os.kill(int(next(tmp_path.glob(f"state*/local/{name}/pid")).read_text()), number)
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+def test_a_run_goes_on_however_its_head_ends(site, processes, tmp_path):
+    def kill_head():
+        _signal_head(tmp_path, "long", signal.SIGKILL)
+
+    resuming.end_in_every_way(resuming.Training(site, "long"), processes, kill_head, "--hosts=2")
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+def test_a_stopping_head_is_started_again_with_its_size_and_working_directory(site, tmp_path):
+    training = resuming.Training(site, "long")
+    training.submit("--slices=2")
+    with training.resumes():
+        _signal_head(tmp_path, "long", signal.SIGTERM)
+        assert "starts again" in site.run("env", "-C/", *BYWAYS, "job", "resume", "long").stderr
+    site.job("resize", "long", "--slices=1")
+    site.job("cancel", "long")
+    site.job("resume", "long")
+    eventually(lambda: len(training.resumptions()) == 2, "a run on one slice")
+    seen = [(entry["cwd"], entry["devices"]) for entry in training.resumptions()]
+    assert seen == [(str(ROOT), 2), (str(ROOT), 1)]
 
 
 @pytest.mark.slow

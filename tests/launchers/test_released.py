@@ -77,6 +77,11 @@ def test_saved_defaults_make_the_same_record(cli, tmp_path):
     assert json.JSONDecoder().raw_decode(plan, plan.index("\n{") + 1)[0]["workload"] == stored
 
 
+def test_a_stored_workload_that_has_ended_says_why_it_cannot_be_resumed(cli):
+    error = cli("job", "resume", "old", "--state-dir", RELEASED, status=1)
+    assert "old is Failed" in error and "Submit it again, with --resume" in error
+
+
 def test_a_stored_workload_is_listed_and_gives_its_roles_the_same_commands(cli):
     (report,) = json.loads(cli("job", "list", "--json", "--state-dir", RELEASED))
     assert (report["name"], report["status"], report["exit_code"]) == ("old", "Failed", 3)

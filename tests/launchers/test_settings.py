@@ -19,7 +19,13 @@ from byways.launch.spec.settings import Kind, settings_of
 SETTINGS = settings_of(ClusterSpec)
 FOR_USERS = {name: it for name, it in SETTINGS.items() if not it.internal}
 SHAPE = {"hosts", "devices", "topology"}  # The roles get all three as one --topology.
-SAMPLES = {Kind.NUMBER: 3, Kind.TIMEOUT: 7.5, Kind.TEXT: "a b", Kind.ITEMS: ["a b", "c"]}
+SAMPLES = {
+    Kind.LOCATION: "/a",
+    Kind.NUMBER: 3,
+    Kind.TIMEOUT: 7.5,
+    Kind.TEXT: "a b",
+    Kind.ITEMS: ["a b", "c"],
+}
 JOB = ["job", "submit", "--name=a", "--headless"]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from launchers import scenarios
+from launchers import resuming, scenarios
 from launchers.sites import Bed, eventually, need, package_folders, short_folder
 from support import BYWAYS, ROOT, SENDS_THE_TOKEN, client_command
 
@@ -25,6 +25,15 @@ class Slurm(Bed):
 
     def path(self, name):
         return self.folder / "state of $it's/slurm" / name
+
+    def head_of(self, name):
+        return next(p for p in super().leftovers(name) if "byways.launch.slurm" in p.cmdline())
+
+    def announce_time_limit(self, name):
+        """Sends the signal that Slurm sends ahead of the head's limit."""
+        jobs = map(str.split, self.run("squeue", "-ho%j %i").stdout.splitlines())
+        head = next(job for title, job in jobs if title.startswith(f"{name}-head"))
+        self.run("scancel", "--batch", "--signal=USR1", head)
 
     def host_pid(self, host):
         return (self.bed / "pid" / host).read_text().split()[0]
@@ -113,6 +122,52 @@ def test_a_plain_loop_outlives_a_preemption_and_a_suspension(site, processes):
     scenarios.preempt_and_suspend(site, processes, scratch, preempt, holds_slices, "--hosts=2")
 
 
+def test_a_run_outlives_its_time_limit(site):
+    training = resuming.Training(site, "timed")
+    with training.resumes():
+        training.submit("--hosts=2", "--time-limit=2")
+    report = training.finish("--hosts=2")
+    assert (report["status"], report["restarts"]) == ("Succeeded", 0)
+    assert "at its time limit: requeueing it" in site.job("logs", "timed", "-c", "head").stdout
+
+
+@pytest.mark.heavy
+def test_a_run_outlives_the_time_limit_of_its_slice(site):
+    training = resuming.Training(site, "brief")
+    flags = "--slice-sbatch=--time=1", "--preemption-grace=10", "--max-slice-restarts=0"
+    training.submit("--hosts=2", *flags)
+    eventually(lambda: "slice 0 met its time limit" in site.job("logs", "brief").stdout, "a limit")
+    training.goes_on()
+    assert training.finish("--hosts=2")["status"] == "Succeeded"
+    assert not training.resumptions()
+
+
+@pytest.mark.heavy
+def test_a_suspended_or_idle_workload_ends_at_its_time_limit(site):
+    training = resuming.Training(site, "idle")
+    training.submit("--hosts=2")
+    site.job("suspend", "idle")
+    with training.resumes():
+        site.announce_time_limit("idle")
+        assert "time limit while suspended" in training.has_ended()["reason"]
+        site.job("resume", "idle")
+    scenarios.cancel(site, "idle")
+    site.job("submit", "--name=idle", "--headless", f"--resume={training.location}")
+    for count in range(3):
+        eventually(lambda n=count: site.job("logs", "idle").stdout.count("READY") > n, "a start")
+        site.announce_time_limit("idle")
+    assert "computed nothing new" in training.has_ended()["reason"]
+    site.wait_until_released("idle")
+
+
+@pytest.mark.heavy
+def test_a_run_goes_on_however_its_head_ends(site, processes):
+    def kill_head():
+        os.kill(site.head_of("long").pid, signal.SIGKILL)
+
+    resuming.end_in_every_way(resuming.Training(site, "long"), processes, kill_head, "--hosts=2")
+
+
 def test_a_slice_is_requeued_until_its_restarts_are_used(site, sshd):
     flags = ["--headless", "--expose", "--max-slice-restarts=1", "--wait"]
     site.job("submit", "--name=frail", *flags)
@@ -141,9 +196,7 @@ def test_waiting_slices_show_why_and_end_with_a_head_that_is_killed(site):
     reason = eventually(lambda: "BeginTime" in (r := site.report("stuck")["reason"]) and r, "why")
     assert "Waiting for at least 2 of 2 slices" in reason
     assert site.report("stuck")["status"] == "Pending"
-    processes = super(Slurm, site).leftovers("stuck")
-    head = next(p for p in processes if "byways.launch.slurm" in p.cmdline())
-    os.kill(head.pid, signal.SIGKILL)
+    os.kill(site.head_of("stuck").pid, signal.SIGKILL)
     eventually(lambda: not site.leftovers("stuck"), "the slices to end")
     assert site.report("stuck")["status"] == "Failed"
 

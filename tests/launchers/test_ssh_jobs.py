@@ -16,7 +16,7 @@ import namespaces
 import tutorial
 from byways import BywaysError
 from byways.launch.ssh.hostfile import read_hostfile
-from launchers import scenarios
+from launchers import resuming, scenarios
 from launchers.sites import Site, eventually, need, short_folder
 from support import BYWAYS, ROOT, running
 
@@ -150,6 +150,27 @@ def test_a_box_is_added_and_removed_and_nothing_outlives_a_killed_head(site, pro
     eventually(lambda: len(site.status("dev")["workers"]) == 3, "a new worker")
     os.kill(int((site.folder / "state/ssh/dev/pid").read_text()), signal.SIGKILL)
     eventually(lambda: not site.leftovers("dev"), "everything to end", 20)
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+def test_a_run_goes_on_however_its_head_ends(site, processes):
+    def kill_head():
+        os.kill(int((site.folder / "state/ssh/long/pid").read_text()), signal.SIGKILL)
+
+    training = resuming.Training(site, "long")
+    resuming.end_in_every_way(training, processes, kill_head, site.hostfile("box1\nbox2\n"))
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+def test_a_box_that_does_not_share_the_runs_folder_is_named(site):
+    (own := site.folder / "own").mkdir()
+    site.run("nsenter", "-m", "-t", site.servers[2].pid, "mount", "-t", "tmpfs", "tmpfs", own)
+    flags = site.hostfile("box1\nbox2\n"), "--headless", f"--resume={own}/runs/a"
+    complaint = site.job("submit", "--name=apart", *flags, status=1).stderr
+    assert f"box2: it does not share {own}/runs/a" in complaint and "box1" not in complaint
+    assert site.report("apart") is None and not list(own.iterdir())
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Settings from flags, files and saved defaults, as `--dry-run` shows them."""
 
 import json
+import math
 import random
 import re
 import shlex
@@ -11,6 +12,7 @@ import yaml
 
 from byways.launch.kubernetes.image import write_layer
 from byways.launch.local.folder import Record, decode
+from byways.launch.slurm.time_limits import seconds_of
 from launchers.sites import AWKWARD
 
 TOML = """\
@@ -153,6 +155,11 @@ def test_a_bad_spec_file_is_refused_with_the_cause(cli, tmp_path, name, content,
         ("--headless --on k8s --base-image b", "go together"),
         ("--headless --on k8s --image i --render jobs --queue q", "needs a JobSet"),
         ("--headless --on k8s --image i --render jobs --mount data", "CLAIM:/PATH"),
+        ("--headless --resume ftp://a/b", "--resume: 'ftp://a/b' is not a location"),
+        ("--headless --on k8s --image i --resume runs/a", "an absolute path under a --mount"),
+        ("--headless --on k8s --image i --resume /ab --mount c:/a", "on no volume"),
+        ("--headless --on k8s --image i --resume /a/b --mount c:/a:ro", "on no volume"),
+        ("--headless --on slurm --resume /a --time-limit 0:50", "at least 2 minutes"),
         ("--headless --on slurm --state-dir /a%j", "no % or"),
     ],
 )
@@ -256,6 +263,49 @@ def test_the_slurm_plan_has_a_job_for_each_slice(cli):
     assert "--dependency=afterany:HEAD_JOB_ID" in sweep
     assert len(slices) == 2
     assert all({"--partition=t p", "--nodes=3", "--requeue"} <= set(job) for job in slices)
+
+
+def test_a_runs_folder_starts_from_where_it_was_named(cli, workload, tmp_path, monkeypatch):
+    (spec := tmp_path / "specs/a.toml").parent.mkdir()
+    spec.write_text('name = "a"\nheadless = true\nresume = "runs/a"')
+    monkeypatch.chdir(tmp_path)
+    assert workload(spec)["resume"] == str(tmp_path / "specs/runs/a")
+    assert workload(spec, "--resume=runs/b")["resume"] == str(tmp_path / "runs/b")
+    assert workload(spec, "--resume=file:///runs/c")["resume"] == "file:///runs/c"
+    assert "cannot be a default" in cli("config", "set", "resume", "runs", status=1)
+
+
+def test_only_with_resume_does_a_slurm_head_hear_of_its_time_limit(cli):
+    def head(*flags):
+        plan = cli("job", "submit", "--on=slurm", "--name=a", "--headless", "--dry-run", *flags)
+        return next(shlex.split(line) for line in plan.splitlines() if line.startswith("sbatch"))
+
+    added = {"--requeue", "--signal=B:USR1@60"}
+    assert added <= set(head("--resume=/a")) and added.isdisjoint(head())
+    times = {"5": 300, "5:07": 307, "1:02:03": 3723, "1-2": 93_600, "1-0:02": 86_520}
+    times |= {"1-00:00:01": 86_401, "UNLIMITED": math.inf, "": math.inf}
+    assert {time: seconds_of(time) for time in times} == times
+
+
+def test_with_resume_a_heads_pod_has_time_to_save_and_a_record_outlives_it(objects, tmp_path):
+    def grace(found):
+        pod = found["Job", "w-pathways-head-0"]["spec"]["template"]["spec"]
+        return pod["terminationGracePeriodSeconds"]
+
+    plain, kept = objects("--headless"), objects("--headless", "--resume=/a/b", "--mount=c:/a/")
+    assert (grace(plain), grace(kept)) == (30, 630)
+    assert kept.keys() - plain.keys() == {("ConfigMap", "w-byways")}
+
+
+@pytest.mark.parametrize(("volume", "status"), [("nfs: {server: s}", 0), ("emptyDir: {}", 1)])
+def test_a_patch_may_bring_the_volume_of_a_run(cli, tmp_path, volume, status):
+    flags = ["--on=k8s", "--render=jobs", "--image=i", "--name=a", "--headless", "--resume=/a/b"]
+    for flag, container in ("pod", "pathways-worker"), ("head-pod", "pathways-proxy"):
+        mount = f"{{name: {container}, volumeMounts: [{{name: v, mountPath: /a}}]}}"
+        text = f"spec: {{volumes: [{{name: v, {volume}}}], containers: [{mount}]}}"
+        (tmp_path / flag).write_text(text)
+        flags.append(f"--{flag}-patch={tmp_path / flag}")
+    cli("job", "submit", "--dry-run", *flags, status=status)
 
 
 def test_a_layer_follows_dockerignore_and_depends_only_on_content(tmp_path):

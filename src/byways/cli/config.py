@@ -5,7 +5,7 @@ import shlex
 from byways.base.errors import BywaysError
 from byways.launch.spec.layers import load_defaults, make_layer, save_defaults, setting_named
 
-_PER_WORKLOAD = ("name", "command", "headless", "expose", "allow_anyone")
+_PER_WORKLOAD = ("name", "command", "headless", "resume", "expose", "allow_anyone")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

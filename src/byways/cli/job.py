@@ -93,7 +93,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     action(_wait, "do what `submit --wait` does, for a workload that is already submitted")
     action(_suspend, "save a workload's arrays, and give its slices back; its clients wait")
-    action(_resume, "ask for a suspended workload's slices again, and carry on")
+    action(_resume, "carry on with a suspended workload, or with an ended one that has --resume")
     add = action(_resize, "add slices to a running workload, or remove its last ones").add_argument
     add(
         "--slices",
@@ -256,8 +256,7 @@ def _suspend(options: argparse.Namespace) -> int:
 
 
 def _resume(options: argparse.Namespace) -> int:
-    _engine(options).resume(options.workload)
-    tell(f"{options.workload} carries on as soon as it has its slices")
+    tell(_engine(options).resume(options.workload))
     return 0
 
 

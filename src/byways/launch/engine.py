@@ -15,8 +15,11 @@ from urllib.parse import unquote, urlsplit
 
 from byways.base.errors import BywaysError
 from byways.launch.spec.workload import Workload
+from byways.protocol.resume import LAST_SNAPSHOT_SECONDS
 
 _TOOL_SECONDS = 120.0
+SAVING_STOP_SECONDS = LAST_SNAPSHOT_SECONDS + 30
+"""The longest that a head with `--resume` takes to end its command, its proxy and its slices."""
 
 
 class Status(enum.StrEnum):
@@ -96,8 +99,11 @@ class Engine(ABC):
         """Saves the workload's arrays and releases its slices. Its head keeps running."""
 
     @abstractmethod
-    def resume(self, name: str) -> None:
-        """Asks for a suspended workload's slices again, without waiting for them to start."""
+    def resume(self, name: str) -> str:
+        """Asks for a suspended workload's slices, or starts an ended one that has `--resume`.
+
+        It does not wait for the slices. Returns what to tell the user.
+        """
 
     @abstractmethod
     def resize(self, name: str, slices: int | None, hostfile: str | None = None) -> int:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from byways.base.errors import BywaysError
 from byways.observe.remote import Ask
 
-REASON = "its arrays are in the scratch location until `byways job resume`"
+REASON = "its arrays are in storage until `byways job resume`"
 # The pause between polls grows, since on Kubernetes each poll starts a `kubectl exec`.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 
 
 def save(ask: Ask, wanted: Callable[[], bool] = lambda: True) -> None:
-    """Suspends the proxy, and returns once all the workers' arrays are in the scratch location."""
+    """Suspends the proxy, and returns once all the workers' arrays are in storage."""
     repair, pause = ask("/suspend", {})["repair"], _FIRST_PAUSE
     while repair["state"] == "suspending" and wanted():
         time.sleep(pause)

@@ -3,15 +3,48 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import PurePosixPath
 
 from byways.base.errors import BywaysError
 from byways.base.logs import tell
 from byways.launch.kubernetes.kubectl import Kubectl
-from byways.launch.kubernetes.manifests import mounts
+from byways.launch.kubernetes.manifests import (
+    PROXY_CONTAINER,
+    WORKER_CONTAINER,
+    Manifests,
+    Object,
+    mounts,
+)
 from byways.launch.spec.workload import Workload
 
 # The first release with sidecar containers on by default.
 _OLDEST = (1, 29)
+
+
+def check_location(workload: Workload) -> None:
+    """Raises if `--resume` names a folder that ends with a pod, or that a role cannot write."""
+    if (folder := workload.resume_folder) is None:
+        return
+    jobs = [item for item in Manifests(workload, "").as_jobs() if item["kind"] == "Job"]
+    for pod in (job["spec"]["template"]["spec"] for job in jobs):
+        for container in (*pod.get("initContainers", []), *pod["containers"]):
+            name = container.get("name")
+            if name in (PROXY_CONTAINER, WORKER_CONTAINER) and not _keeps(pod, container, folder):
+                raise BywaysError(
+                    f"--resume {folder} is on no volume that {name} can write and that outlives "
+                    "its pod. Give a bucket, or an absolute path under a --mount CLAIM:/PATH"
+                )
+
+
+def _keeps(pod: Object, container: Object, folder: str) -> bool:
+    """Whether the container has `folder` on a lasting volume, which a pod patch may have added."""
+    by_path = {PurePosixPath(m.get("mountPath", "")): m for m in container.get("volumeMounts", [])}
+    volumes = {volume.get("name"): volume for volume in pod.get("volumes", [])}
+    for path in (PurePosixPath(folder), *PurePosixPath(folder).parents):
+        if mount := by_path.get(path):
+            kinds = volumes.get(mount.get("name"), {}).keys()
+            return not (mount.get("readOnly") or kinds & {"emptyDir", "ephemeral"})
+    return False
 
 
 def check_cluster(kubectl: Kubectl, workload: Workload, jobset: bool) -> None:

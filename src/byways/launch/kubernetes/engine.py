@@ -9,14 +9,15 @@ import yaml
 
 from byways.base.errors import BywaysError
 from byways.base.logs import tell
-from byways.launch import suspension
-from byways.launch.engine import Engine, Logs, Report, Tunnel
+from byways.launch import resuming, suspension
+from byways.launch.engine import SAVING_STOP_SECONDS, Engine, Logs, Report, Status, Tunnel
 from byways.launch.kubernetes import status
-from byways.launch.kubernetes.checks import check_cluster
+from byways.launch.kubernetes.checks import check_cluster, check_location
 from byways.launch.kubernetes.image import check_image, prepare_image
 from byways.launch.kubernetes.kubectl import JOBSETS, Kubectl
-from byways.launch.kubernetes.manifests import WORKER, WORKLOAD_LABEL, Manifests, Object
+from byways.launch.kubernetes.manifests import HEAD, WORKER, WORKLOAD_LABEL, Manifests, Object
 from byways.launch.kubernetes.pod_logs import PodLogs
+from byways.launch.kubernetes.record import Record, Records, report_of
 from byways.launch.kubernetes.tunnel import ExecTunnel
 from byways.launch.resizing import resize_proxy
 from byways.launch.spec.workload import Workload
@@ -24,6 +25,7 @@ from byways.launch.spec.workload import Workload
 _SUPPORT_KINDS = "secrets,services,networkpolicies"
 _REAPER_KINDS = "serviceaccounts,roles,rolebindings"
 _POLL_SECONDS = 0.5
+_REMOVAL_SECONDS = 120.0
 
 
 class _Dumper(yaml.SafeDumper):
@@ -41,10 +43,20 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_str)
 
 
+def _happens(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True
+
+
 class KubernetesEngine(Engine):
     def __init__(self, settings: Workload) -> None:
         super().__init__(settings)
         self._kubectl = Kubectl(settings)
+        self._records = Records(self._kubectl)
 
     def _uses_jobset(self) -> bool:
         render, queue = self.settings.render, self.settings.queue
@@ -56,8 +68,14 @@ class KubernetesEngine(Engine):
         manifests = Manifests(self.settings, image)
         return manifests.as_jobset() if jobset else manifests.as_jobs()
 
+    def _record_objects(self, jobset: bool, image: str) -> list[Object]:
+        if self.settings.resume is None:
+            return []
+        return [Record.of(self.settings, image, jobset).as_object()]
+
     def render(self) -> str:
         check_image(self.settings)
+        check_location(self.settings)
         try:
             jobset = self._uses_jobset()
         except BywaysError:
@@ -65,12 +83,14 @@ class KubernetesEngine(Engine):
                 raise
             tell("no cluster answers, so this is a JobSet; --render jobs gives plain Jobs")
             jobset = True
-        objects = self._objects(jobset, prepare_image(self.settings, push=False))
+        image = prepare_image(self.settings, push=False)
+        objects = self._objects(jobset, image) + self._record_objects(jobset, image)
         return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=1 << 20)
 
     def submit(self) -> str:
         workload, kubectl, name = self.settings, self._kubectl, self.settings.name
         check_image(workload)
+        check_location(workload)
         jobset = self._uses_jobset()
         check_cluster(kubectl, workload, jobset)
         if self._resources(name) or kubectl.get("secret", f"{name}-byways"):
@@ -78,7 +98,19 @@ class KubernetesEngine(Engine):
                 f"workload {name} exists: remove it with `byways job cancel {name}`, or choose "
                 "another --name"
             )
-        secret, *rest = objects = self._objects(jobset, prepare_image(workload, push=True))
+        image = prepare_image(workload, push=True)
+        objects, records = self._objects(jobset, image), self._record_objects(jobset, image)
+
+        def replace_record() -> None:
+            self._records.delete(name)
+            if records:
+                kubectl.run("create", objects=records)
+
+        return self._create(objects, jobset, replace_record)
+
+    def _create(self, objects: list[Object], jobset: bool, claimed: Callable[[], None]) -> str:
+        """Creates the objects. `claimed` is called first, once the workload's name is ours."""
+        kubectl, name, (secret, *rest) = self._kubectl, self.settings.name, objects
         try:
             # A dry run of a RoleBinding fails while its Role does not exist.
             trial = [item for item in objects if item["kind"] != "RoleBinding"]
@@ -91,6 +123,7 @@ class KubernetesEngine(Engine):
         # If two submissions race for a name, one fails here.
         kubectl.run("create", objects=[secret])
         try:
+            claimed()
             kubectl.run("create", objects=rest)
             self._adopt(objects)
         except BaseException:
@@ -130,22 +163,59 @@ class KubernetesEngine(Engine):
                 if name:
                     raise
                 tell(f"warning: {error}")
+        if not (name and reports):
+            reports += self._cancelled(name, {report.name for report in reports})
+        return reports
+
+    def _cancelled(self, name: str | None, known: set[str]) -> list[Report]:
+        """The reports of workloads that have only their records, for `job resume`."""
+        reports = []
+        for found in self._records.find(name):
+            try:
+                if status.label(found, WORKLOAD_LABEL) not in known:
+                    reports.append(report_of(found))
+            except BywaysError as error:
+                if name:
+                    raise
+                tell(f"warning: {error}")
         return reports
 
     def logs(self, name: str, wanted: Callable[[str], bool], follow: bool) -> Logs:
         return PodLogs(self._kubectl, name, wanted, follow)
 
+    def _kinds(self, plain: bool) -> str:
+        return ",".join([self._job_kinds, _SUPPORT_KINDS, *[_REAPER_KINDS] * plain])
+
     def _delete(self, name: str, plain: bool) -> str:
-        kinds = ",".join([self._job_kinds, _SUPPORT_KINDS, *[_REAPER_KINDS] * plain])
         selector = f"--selector={WORKLOAD_LABEL}={name}"
         flags = ["--ignore-not-found", "--wait=false", "--output=name"]
-        return self._kubectl.run("delete", kinds, selector, *flags)
+        return self._kubectl.run("delete", self._kinds(plain), selector, *flags)
 
     def cancel(self, name: str) -> None:
         resources = self._resources(name)
         plain = any(r["kind"] == "Job" and status.is_root(r) for r in resources)
-        if not self._delete(name, plain).strip() and not resources:
+        recorded = bool(self._records.find(name))
+        roots = filter(status.is_root, resources if recorded else [])
+        resumable = any(status.report(r, resources).status is not Status.SUCCEEDED for r in roots)
+        if resumable:
+            self._stop_head(name, resources)
+        if not (self._delete(name, plain).strip() or resources or recorded):
             raise self.unknown(name)
+        if resumable:
+            tell(f"{name} stays listed for `byways job resume`, until it is cancelled once more")
+        elif recorded:
+            self._records.delete(name)
+
+    def _stop_head(self, name: str, resources: list[Object]) -> None:
+        """Ends the head's pod while the workers live, so that the proxy takes its last snapshot."""
+
+        def stopped() -> bool:
+            return not any(map(status.is_live, status.pods_of(self._resources(name), HEAD)))
+
+        if any(map(status.is_live, status.pods_of(resources, HEAD))):
+            for job in status.head_jobs(resources):
+                self._patch(job, {"spec": {"parallelism": 0}})
+            _happens(stopped, SAVING_STOP_SECONDS)
 
     def suspend(self, name: str) -> None:
         self.report(name)
@@ -158,11 +228,46 @@ class KubernetesEngine(Engine):
         while any(map(status.is_live, status.pods_of(self._resources(name), WORKER))):
             time.sleep(_POLL_SECONDS)
 
-    def resume(self, name: str) -> None:
-        self.report(name)
+    def resume(self, name: str) -> str:
+        record = self._records.read(name)
+        if record is None:
+            if (report := self.report(name)).ended:
+                raise resuming.nothing_kept(report)
+        elif outcome := self._start_if_ended(name, record):
+            return outcome
         self._scale_workers(name, wanted=True)
-        with contextlib.closing(ExecTunnel(self._kubectl, name)) as tunnel:
-            suspension.resume_proxy(tunnel.ask)
+        # With `--resume`, a head that is not ready yet is a new one, which is not suspended.
+        if record is None or any(map(status.is_ready, status.pods_of(self._resources(name), HEAD))):
+            with contextlib.closing(ExecTunnel(self._kubectl, name)) as tunnel:
+                suspension.resume_proxy(tunnel.ask)
+        return resuming.carries_on(name)
+
+    def _start_if_ended(self, name: str, record: Record) -> str | None:
+        """Returns what to tell the user, or None if the workload has not ended."""
+
+        def settled() -> bool:
+            return not status.head_is_stopping(self._resources(name))
+
+        def removed() -> bool:
+            kinds = f"{self._kinds(plain=not record.jobset)},pods"
+            return not self._kubectl.find(kinds, f"{WORKLOAD_LABEL}={name}")
+
+        if not _happens(settled, SAVING_STOP_SECONDS):
+            raise resuming.still_ending(name)
+        with self._records.locked(name), record.settings(self.settings) as workload:
+            if not (report := self.report(name)).ended:
+                return None
+            if report.status is Status.SUCCEEDED:
+                return resuming.succeeded(name)
+            workload.check()
+            check_cluster(self._kubectl, workload, record.jobset)
+            self._delete(name, plain=not record.jobset)
+            if not _happens(removed, _REMOVAL_SECONDS):
+                raise resuming.still_ending(name)
+            engine = KubernetesEngine(workload)
+            objects = engine._objects(record.jobset, record.image)
+            where = engine._create(objects, record.jobset, claimed=lambda: None)
+        return resuming.started_again(name, where)
 
     def resize(self, name: str, slices: int | None, hostfile: str | None = None) -> int:
         """Resizes by scaling Jobs to no pods and back, since a JobSet recreates a deleted Job."""
@@ -184,6 +289,7 @@ class KubernetesEngine(Engine):
             self._patch(job, patch)
         root = next(filter(status.is_root, resources))
         self._patch(root, {"metadata": {"annotations": status.resized_summary(root, slices)}})
+        self._records.resize(name, slices)
         return slices
 
     def _patch(self, resource: Object, patch: Object) -> None:

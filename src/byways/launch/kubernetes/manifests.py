@@ -14,6 +14,7 @@ from byways.launch.kubernetes.patches import patched
 from byways.launch.spec import settings
 from byways.launch.spec.workload import Workload
 from byways.protocol.hardware import CUDA
+from byways.protocol.resume import LAST_SNAPSHOT_SECONDS
 from byways.transport.secret import SECRET_VARIABLE, TOKEN_VARIABLE
 
 Object = dict[str, Any]
@@ -24,6 +25,7 @@ SLICE_LABEL, SUMMARY_ANNOTATION = "byways/slice", "byways/summary"
 JOBSET_INDEX_LABEL = "jobset.sigs.k8s.io/job-index"
 HEAD, WORKER, REAPER = "pathways-head", "worker", "reaper"
 COMMAND_CONTAINER, PROXY_CONTAINER = "workload-container", "pathways-proxy"
+WORKER_CONTAINER = "pathways-worker"
 _NODE_POOL = "cloud.google.com/gke-nodepool"
 _MOUNT = re.compile(r"([a-z0-9][a-z0-9.-]*):(/[^:]*)(?::(ro|rw))?")
 # Pods may wait a long time for nodes, and it is for Kubernetes to end the workers.
@@ -44,6 +46,10 @@ def mounts(workload: Workload) -> list[Mount]:
             raise BywaysError(f"--mount {text!r}: write CLAIM:/PATH, or CLAIM:/PATH:ro")
         found.append(Mount(match[1], match[2], match[3] == "ro"))
     return found
+
+
+def own_labels(name: str) -> dict[str, str]:
+    return {"app.kubernetes.io/managed-by": "byways", WORKLOAD_LABEL: name}
 
 
 def _literal(text: str) -> str:
@@ -121,8 +127,7 @@ class Manifests:
         return [*self._shared(), self._object("v1", "Service", "", spec=service), *jobs, *reaper]
 
     def _labels(self, component: str | None = None) -> dict[str, str]:
-        labels = {"app.kubernetes.io/managed-by": "byways", WORKLOAD_LABEL: self._name}
-        return labels | ({COMPONENT_LABEL: component} if component else {})
+        return own_labels(self._name) | ({COMPONENT_LABEL: component} if component else {})
 
     def _object(self, version: str, kind: str, suffix: str, **content: object) -> Object:
         metadata = {"name": self._name + suffix, **_given(namespace=self._workload.namespace)}
@@ -276,6 +281,9 @@ class Manifests:
         for sidecar in containers["initContainers"]:
             sidecar["restartPolicy"] = "Always"
         pod = self._pod(HEAD, workload.head_node_selector, restartPolicy="Never", **containers)
+        if workload.resume is not None:
+            # The kubelet ends the command, the proxy and the manager in turn, in one grace period.
+            pod["spec"]["terminationGracePeriodSeconds"] += math.ceil(LAST_SNAPSHOT_SECONDS)
         return self._indexed(1, retries, patched(pod, workload.head_pod_patch))
 
     def _worker_job(self, index: int | None) -> Object:
@@ -283,7 +291,7 @@ class Manifests:
         workload, shape = self._workload, self._cluster.shape
         manager = Address(f"{self._name}-{HEAD}-0-0.{self._name}", MANAGER_PORT)
         role, *arguments = self._cluster.arguments(settings.WORKER, manager)
-        worker = self._role("pathways-worker", [role, *_PATIENCE, *arguments], WORKER_PORT)
+        worker = self._role(WORKER_CONTAINER, [role, *_PATIENCE, *arguments], WORKER_PORT)
         worker["command"] += ["--slice=$(BYWAYS_SLICE)", "--host=$(JOB_COMPLETION_INDEX)"]
         label = JOBSET_INDEX_LABEL if index is None else SLICE_LABEL
         source = {"fieldRef": {"fieldPath": f"metadata.labels['{label}']"}}

@@ -34,6 +34,10 @@ def worker_jobs(resources: Sequence[Object]) -> list[Object]:
     return [r for r in resources if (r["kind"], label(r, m.COMPONENT_LABEL)) == ("Job", m.WORKER)]
 
 
+def head_jobs(resources: Sequence[Object]) -> list[Object]:
+    return [r for r in resources if (r["kind"], label(r, m.COMPONENT_LABEL)) == ("Job", m.HEAD)]
+
+
 def slice_of_job(job: Object) -> int:
     return int(job["metadata"]["name"].rpartition("-")[2])
 
@@ -113,6 +117,18 @@ def _exit_code(heads: Sequence[Object]) -> int | None:
     return None
 
 
+def head_is_stopping(resources: Sequence[Object]) -> bool:
+    """Whether the head's pod is ending, or has ended and is neither replaced nor reported yet."""
+    if live := [pod for pod in pods_of(resources, m.HEAD) if is_live(pod)]:
+        return "deletionTimestamp" in live[-1]["metadata"] or _exit_code(live) is not None
+    counts = "active", "terminating", "failed", "succeeded"
+    had_pod = any(job["status"].get(count) for job in head_jobs(resources) for count in counts)
+    statuses = [report(root, resources).status for root in filter(is_root, resources)]
+    settled = {Status.SUCCEEDED, Status.FAILED}.issuperset(statuses)
+    queued = any(root["spec"].get("suspend") for root in filter(is_root, resources))
+    return had_pod and not (settled or queued)
+
+
 def report(root: Object, resources: Sequence[Object]) -> Report:
     name, annotations = label(root, m.WORKLOAD_LABEL), root["metadata"]["annotations"]
     summary = _summary(root)
@@ -132,6 +148,8 @@ def report(root: Object, resources: Sequence[Object]) -> Report:
             if code
             else _explain(ended.get("reason", "Failed"), ended.get("message"))
         )
+    elif any(job["spec"]["parallelism"] == 0 for job in head_jobs(resources)):
+        status, reason = Status.FAILED, "cancelled"  # `cancel` stops the head before the rest.
     elif root["spec"].get("suspend"):
         queue = label(root, "kueue.x-k8s.io/queue-name")
         status, reason = Status.SUSPENDED, f"not admitted by queue {queue}" if queue else ""

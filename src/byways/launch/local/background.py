@@ -18,7 +18,7 @@ from byways.base import process
 from byways.base.address import Address
 from byways.base.children import Process, module_command
 from byways.base.errors import BywaysError
-from byways.launch.engine import Report, Status, Tunnel, now
+from byways.launch.engine import SAVING_STOP_SECONDS, Report, Status, Tunnel, now
 from byways.launch.local.folder import Folder, Record
 from byways.launch.local.folder_engine import FolderEngine
 from byways.launch.local.gpus import share_gpus
@@ -66,6 +66,19 @@ class LocalEngine(FolderEngine):
         share_gpus(self.settings.cluster, os.environ | self.settings.env)  # Raises if too few.
         return self._start_head(self.claim(Record.of(self.settings)))
 
+    def _head_is_stopping(self, folder: Folder) -> bool:
+        return folder.is_closing() and _alive(folder)
+
+    def _start_again(self, folder: Folder) -> str:
+        self._check_again(folder)
+        folder.forget_ending()
+        return self._start_head(folder)
+
+    def _check_again(self, folder: Folder) -> None:
+        """Repeats the checks of `submit`, since the machines may have changed meanwhile."""
+        workload = folder.workload()
+        share_gpus(workload.cluster, os.environ | workload.env)
+
     def _start_head(self, folder: Folder) -> str:
         command, log = self._command(folder.path), folder.logs / "head.log"
         with (folder.path / "pid").open("w") as pid:
@@ -85,9 +98,10 @@ class LocalEngine(FolderEngine):
         folder = self.folder(name)
         if _alive(folder) and (pid := folder.read("pid")):
             folder.write("CANCELLED", now())
+            saves = folder.record().workload.resume is not None
             with contextlib.suppress(ProcessLookupError):
                 os.kill(int(pid), signal.SIGTERM)
-                if not self.await_release(name, _STOP_SECONDS):
+                if not self.await_release(name, SAVING_STOP_SECONDS if saves else _STOP_SECONDS):
                     os.kill(int(pid), signal.SIGKILL)
         folder.withdraw()
 

@@ -1,7 +1,6 @@
 """The folder that holds a local, SSH or Slurm workload: its spec, its state and its logs."""
 
 import contextlib
-import dataclasses
 import os
 import secrets
 import shlex
@@ -17,7 +16,7 @@ from byways.base.logs import message_of
 from byways.launch import suspension
 from byways.launch.engine import Report, Status, now
 from byways.launch.local.size import SIZE_FORMAT, Size
-from byways.launch.spec.workload import SETTINGS, Workload
+from byways.launch.spec.workload import Workload
 
 FOLDER_FORMAT = 1
 DEFAULT_STATE_DIR = ".local/state/byways"
@@ -42,16 +41,12 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
         return cls(FOLDER_FORMAT, secrets.token_hex(3), now(), os.getcwd(), workload)
 
     def text(self) -> str:
-        content, plain = msgspec.to_builtins(self), msgspec.to_builtins(Workload())
-        values = content["workload"]
-        content["workload"] = {
-            name: values[name] for name in SETTINGS if values[name] != plain[name]
-        }
+        content = msgspec.to_builtins(self) | {"workload": self.workload.given()}
         return msgspec.json.format(msgspec.json.encode(content)).decode() + "\n"
 
 
 class State(msgspec.Struct, frozen=True):
-    """A workload's current state, stored in `state.json`. Only the head writes that file."""
+    """A workload's current state, stored in `state.json`. Only a live head changes it."""
 
     format: int = FOLDER_FORMAT
     host: str = ""
@@ -64,6 +59,10 @@ class State(msgspec.Struct, frozen=True):
     suspended: bool = False
     refusal: str = ""
     """Why the head last failed to suspend or resize the workload."""
+    time_limits: int = 0
+    """How often a Slurm head has requeued itself at its time limit, which is no restart."""
+    idle_limits: int = 0
+    """How many of the latest of those, in a row, came with nothing new computed."""
 
 
 _Stored = TypeVar("_Stored", Record, State, Size)
@@ -133,9 +132,7 @@ class Folder:
 
     def workload(self) -> Workload:
         """The workload as it was submitted, but with its current number of slices."""
-        workload, slices = self.record().workload, self.size().slices
-        least = workload.min_slices and max(workload.min_slices + slices - workload.slices, 1)
-        return dataclasses.replace(workload, slices=slices, min_slices=least)
+        return self.record().workload.resized(self.size().slices)
 
     def update(self, **changes: Any) -> None:
         state = msgspec.structs.replace(self.state(), **changes)
@@ -150,9 +147,20 @@ class Folder:
     def withdraw(self) -> None:
         self.erase("READY", "cluster.env", SUSPEND, RESIZE)
 
+    def forget_ending(self) -> None:
+        """Makes an ended workload's folder ready for a new head. Its size and its logs stay."""
+        self.withdraw()
+        self.erase("state.json", "CANCELLED")
+
     def erase(self, *names: str) -> None:
         for name in names:
             (self.path / name).unlink(missing_ok=True)
+
+    def is_closing(self) -> bool:
+        """Whether the workload is cancelled, or its head has stopped serving or has finished."""
+        state = self.state()
+        withdrawn = state.ready and self.read("READY") is None
+        return withdrawn or state.completed is not None or self.read("CANCELLED") is not None
 
     def proxy(self) -> Address:
         state = self.state()

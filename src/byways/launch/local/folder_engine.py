@@ -1,15 +1,19 @@
 """What the local, SSH and Slurm engines share: commands that act on a workload's folder."""
 
+import contextlib
+import fcntl
+import os
 import time
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
 
 from byways.base.errors import BywaysError
 from byways.base.logs import tell
-from byways.launch import suspension
-from byways.launch.engine import Engine, Logs, Status, now
+from byways.launch import resuming, suspension
+from byways.launch.engine import SAVING_STOP_SECONDS, Engine, Logs, Status, now
 from byways.launch.local.folder import RESIZE, SUSPEND, Folder, Record, state_dir
 from byways.launch.local.size import SIZE_FORMAT, Box, Size
 from byways.launch.spec.workload import Workload, is_name
@@ -31,6 +35,20 @@ def serving_elsewhere(settings: Workload) -> list[str]:
     """The other engines that have a workload whose folder is marked READY."""
     engines = {path.parent.parent.name for path in state_dir(settings).glob("*/*/READY")}
     return sorted(engines - {settings.on})
+
+
+@contextlib.contextmanager
+def _one_at_a_time(folder: Folder) -> Iterator[None]:
+    """Keeps other `job resume` commands waiting. The kernel drops the lock of one that dies."""
+    with contextlib.ExitStack() as stack:
+        try:
+            fcntl.flock(stack.enter_context((folder.path / "lock").open("w")), fcntl.LOCK_EX)
+        except OSError as error:
+            raise BywaysError(
+                f"cannot lock {folder.path}: {error.strerror}. Submit the workload again with the "
+                "same --resume, which also goes on from where it was"
+            ) from None
+        yield
 
 
 class FolderEngine(Engine):
@@ -92,8 +110,8 @@ class FolderEngine(Engine):
     def suspend(self, name: str) -> None:
         folder = self.folder(name)
         workload = folder.record().workload
-        if not (workload.repairs and workload.scratch):
-            cause = "only a workload with --scratch, and with repair, can be"
+        if not (workload.repairs and workload.has_storage):
+            cause = "only a workload with --scratch, and with repair, or one with --resume, can be"
             raise suspension.not_suspended(name, cause)
         self._require_running(name)
         folder.write(SUSPEND, now())
@@ -104,13 +122,50 @@ class FolderEngine(Engine):
                 raise suspension.not_suspended(name, folder.state().refusal)
             time.sleep(_POLL_SECONDS)
 
-    def resume(self, name: str) -> None:
+    def resume(self, name: str) -> str:
         folder = self.folder(name)
+        if folder.record().workload.resume is not None:
+            with _one_at_a_time(folder):
+                if outcome := self._start_if_ended(name, folder):
+                    return outcome
+        elif (report := self.report(name)).ended:
+            raise resuming.nothing_kept(report)
         self._require_running(name)
         folder.erase(SUSPEND)
         while folder.state().suspended:
             time.sleep(_POLL_SECONDS)
             self._require_running(name)
+        return resuming.carries_on(name)
+
+    def _start_if_ended(self, name: str, folder: Folder) -> str | None:
+        """Returns what to tell the user, or None if a live head may have to leave a suspension."""
+        deadline = time.monotonic() + SAVING_STOP_SECONDS
+        while self._head_is_stopping(folder):
+            if time.monotonic() > deadline:
+                raise resuming.still_ending(name)
+            time.sleep(_POLL_SECONDS)
+        match self.report(name).status:
+            case Status.SUCCEEDED:
+                return resuming.succeeded(name)
+            case Status.PENDING:
+                return resuming.carries_on(name)
+            case Status.FAILED:
+                if not os.path.isdir(workdir := folder.record().workdir):
+                    raise BywaysError(
+                        f"{name} was submitted from {workdir}, which is gone: put it back, or "
+                        "submit the workload again with the same --resume"
+                    )
+                with contextlib.chdir(workdir):  # Settings may hold relative paths.
+                    return resuming.started_again(name, self._start_again(folder))
+        return None
+
+    @abstractmethod
+    def _head_is_stopping(self, folder: Folder) -> bool:
+        """Whether the head still runs, but only to take its last snapshot and end its parts."""
+
+    @abstractmethod
+    def _start_again(self, folder: Folder) -> str:
+        """Starts a new head for an ended workload, and says where it runs, as `submit` does."""
 
     def resize(self, name: str, slices: int | None, hostfile: str | None = None) -> int:
         assert slices is not None

@@ -59,6 +59,9 @@ class Service(ABC):
     def end_slices(self, indices: Collection[int]) -> None:
         """Ends these slices' workers, whose absence is then no failure until `start_slices`."""
 
+    def keep_alive(self) -> None:  # noqa: B027
+        """Tells the workers' machines that the head lives, while it is too busy for `check`."""
+
     @property
     def proxy(self) -> Address:
         return Address("127.0.0.1", self.port)
@@ -115,6 +118,13 @@ class Head:
         logger.info("the workload has ended: %s", outcome.reason or "its command succeeded")
         self.folder.update(completed=now(), exit_code=outcome.exit_code, reason=outcome.reason)
         return 1 if outcome.exit_code is None else outcome.exit_code
+
+    def has_computed(self, service: Service) -> bool:
+        """Whether a proxy with `--resume` has run any call that no earlier run had done."""
+        try:
+            return bool(self._asker(service)("/status", None)["resume"]["computed"])
+        except BywaysError:
+            return False
 
     def _ready_slices(self, service: Service) -> int:
         try:
@@ -177,8 +187,12 @@ class Head:
         return functools.partial(remote.call, service.proxy, self.token)
 
     def _suspend(self, service: Service) -> None:
+        def wanted() -> bool:
+            service.keep_alive()
+            return self._should_suspend()
+
         try:
-            suspension.save(self._asker(service), self._should_suspend)
+            suspension.save(self._asker(service), wanted)
         except BywaysError as error:
             logger.warning("cannot suspend: %s", error)
             self.folder.update(refusal=str(error))

@@ -2,17 +2,20 @@
 
 import os
 import socket
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 
 from byways.base.address import Address
 from byways.base.children import Child
 from byways.base.errors import BywaysError
 from byways.launch.local.head import Head
 from byways.launch.spec.settings import MANAGER
+from byways.protocol.resume import LAST_SNAPSHOT_SECONDS
 from byways.transport.secret import TOKEN_VARIABLE
 from byways.transport.sockets import LISTENER_VARIABLE, listen
 
 _STOP_SECONDS = 3.0
+_POLL_SECONDS = 1.0
 
 
 class HeadRoles:
@@ -42,6 +45,17 @@ class HeadRoles:
         for name, role in self._roles.items():
             if role.poll() is not None:
                 raise BywaysError(f"its {name} {role.fate}: {self._head.folder.last_line(name)}")
+
+    def save(
+        self, seconds: float = LAST_SNAPSHOT_SECONDS, meanwhile: Callable[[], None] = lambda: None
+    ) -> None:
+        """With `--resume`, has the proxy take its last snapshot and exit. It needs the workers."""
+        if self._head.workload.resume is None or (proxy := self._roles.get("proxy")) is None:
+            return
+        deadline = time.monotonic() + seconds
+        proxy.terminate()
+        while not proxy.exits_within(_POLL_SECONDS) and time.monotonic() < deadline:
+            meanwhile()
 
     def stop(self) -> None:
         """Ends the proxy first, so that it does not report the other roles as lost."""

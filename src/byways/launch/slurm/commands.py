@@ -6,6 +6,7 @@ from pathlib import Path
 
 from byways.base.sizes import parse_size
 from byways.launch.local.folder import Folder, Record, first_size
+from byways.launch.slurm.time_limits import HEAD_SIGNAL, head_lead
 from byways.protocol.hardware import CUDA
 
 # xpk's levels. Slurm lets users only lower their priority, so the highest is the usual one.
@@ -33,9 +34,11 @@ class Commands:
 
     def head(self) -> list[str]:
         workload = self._workload
+        resumes = workload.resume is not None
         flags = [
             "--nodes=1",
-            "--requeue" if workload.max_restarts else "--no-requeue",
+            "--requeue" if workload.max_restarts or resumes else "--no-requeue",
+            *[f"--signal=B:{HEAD_SIGNAL.name.removeprefix('SIG')}@{head_lead(workload)}"] * resumes,
             *_given(partition=workload.head_partition, time=workload.time_limit),
             *workload.head_sbatch,
         ]

@@ -1,23 +1,39 @@
 """Submits, lists and cancels workloads on Slurm."""
 
+import contextlib
 import dataclasses
 import os
 import shlex
 import sys
+import time
 
 from byways.base.errors import BywaysError
 from byways.base.logs import tell
 from byways.base.topology import plural
-from byways.launch.engine import Report, Status, Tunnel, now
+from byways.launch import resuming
+from byways.launch.engine import SAVING_STOP_SECONDS, Report, Status, Tunnel, now
 from byways.launch.local.folder import Folder, Record
 from byways.launch.local.folder_engine import FolderEngine
-from byways.launch.slurm import queue, setup
+from byways.launch.slurm import queue, setup, time_limits
 from byways.launch.slurm.commands import Commands
 from byways.launch.slurm.ssh import SshTunnel, ThroughLogin
+
+_POLL_SECONDS = 1.0
 
 
 def _commands(folder: Folder) -> Commands:
     return Commands(folder.record(), folder.path)
+
+
+def _stop_in_order(commands: Commands) -> None:
+    """Has a running head take its last snapshot. `scancel` would end all its processes at once."""
+    deadline = time.monotonic() + SAVING_STOP_SECONDS
+    for job in queue.jobs(commands.head_name):
+        if job.state == "RUNNING":
+            with contextlib.suppress(BywaysError):  # The head has just ended.
+                queue.slurm("scancel", "--batch", "--signal=TERM", job.id)
+                while queue.is_running(commands.head_name) and time.monotonic() < deadline:
+                    time.sleep(_POLL_SECONDS)
 
 
 def _head_status(job: queue.Job | None) -> tuple[Status | None, str]:
@@ -37,6 +53,7 @@ class SlurmEngine(FolderEngine):
             raise BywaysError(
                 f"Slurm cannot log under {self.root}: set a --state-dir with no % or \\"
             )
+        time_limits.check_limit(self.settings)
         python = self.settings.python or setup.shared_python(self.settings) or sys.executable
         python = os.path.abspath(python) if os.sep in python else python
         return Record.of(dataclasses.replace(self.settings, python=python))
@@ -89,14 +106,31 @@ class SlurmEngine(FolderEngine):
             raise
         return f"Slurm job {head}; logs in {folder.logs}"
 
+    def _head_is_stopping(self, folder: Folder) -> bool:
+        states = {job.state for job in queue.jobs(_commands(folder).head_name)}
+        return "COMPLETING" in states or ("RUNNING" in states and folder.is_closing())
+
+    def _start_again(self, folder: Folder) -> str:
+        commands, name = _commands(folder), folder.path.name
+        # The old head's sweep job would cancel the new head's slices, which have the same names.
+        queue.cancel(*commands.names)
+        if not self.await_release(name):
+            raise resuming.still_ending(name)
+        folder.forget_ending()
+        return f"Slurm job {queue.submit(commands.head())}; logs in {folder.logs}"
+
     def reports(self, name: str | None = None) -> list[Report]:
         heads = {_commands(folder).head_name: folder for folder in self.readable(name)}
-        jobs = {job.name: job for job in queue.jobs(*heads if name else ())} if heads else {}
+        jobs = queue.latest(queue.jobs(*heads if name else ())) if heads else {}
         return [folder.report(*_head_status(jobs.get(head))) for head, folder in heads.items()]
 
     def cancel(self, name: str) -> None:
         folder = self.folder(name)
         ended = self.report(name).ended
+        if folder.record().workload.resume is not None:
+            if not ended:
+                folder.write("CANCELLED", now())  # The head must not requeue itself meanwhile.
+            _stop_in_order(_commands(folder))
         queue.cancel(*_commands(folder).names)
         if not ended:
             folder.write("CANCELLED", now())

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import logging
 import os
+import signal
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -16,14 +18,19 @@ from byways.base.errors import BywaysError
 from byways.launch.local.folder import Folder
 from byways.launch.local.head import Head, Outcome, Service
 from byways.launch.local.roles import HeadRoles
-from byways.launch.slurm import queue
+from byways.launch.slurm import queue, time_limits
 from byways.launch.slurm.commands import Commands
 from byways.launch.spec.settings import PROXY
+from byways.protocol.resume import LAST_SNAPSHOT_SECONDS
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _FIRST_ASK_SECONDS, _MAX_ASK_SECONDS = 1.0, 15.0
+# The last snapshot is given up this long before the time limit, so that the head can still requeue.
+_REQUEUE_SECONDS = 10.0
+# Otherwise a hung or idle workload would requeue itself for ever.
+_MAX_IDLE_LIMITS = 3
 
 
 class _Jobs(Service):
@@ -32,7 +39,8 @@ class _Jobs(Service):
         self._roles = HeadRoles(head)
         self._started = self._next_ask = time.monotonic()
         self._waiting = ""
-        self._wanted: set[int] = set()
+        self._wanted: dict[int, str] = {}
+        """The job id of each slice that should run."""
 
     def start(self) -> None:
         folder, commands, restarts = self._head.folder, self._commands, self._restarts
@@ -41,8 +49,10 @@ class _Jobs(Service):
         arguments = self._head.workload.cluster.arguments(PROXY, Address("127.0.0.1", port))
         self.host, self.port = self._roles.start_proxy(arguments)
         host = socket.gethostname()
-        folder.update(host=host, port=self.port, ready=False, reason="", restarts=restarts)
-        if restarts:
+        folder.update(
+            host=host, port=self.port, ready=False, reason="", restarts=restarts, suspended=False
+        )
+        if _requeues():
             queue.cancel(commands.sweep_name, *commands.slice_names.values())
         queue.submit(commands.sweep(os.environ["SLURM_JOB_ID"]))
         self.start_slices(commands.slice_names)
@@ -50,14 +60,15 @@ class _Jobs(Service):
     def start_slices(self, indices: Collection[int]) -> None:
         for index in indices:
             submit = functools.partial(queue.submit, self._commands.slice(index))
-            logger.info("slice %d is job %s", index, self._retry(submit))
-            self._wanted.add(index)
+            self._wanted[index] = self._retry(submit)
+            logger.info("slice %d is job %s", index, self._wanted[index])
 
     def end_slices(self, indices: Collection[int]) -> None:
         """Cancels the slices' jobs. A requeue and hold would use up a restart, and resume late."""
         if not (names := list(map(self._commands.slice_name, indices))):
             return
-        self._wanted, self._waiting = self._wanted.difference(indices), ""
+        self._wanted = {index: job for index, job in self._wanted.items() if index not in indices}
+        self._waiting = ""
         self._retry(lambda: queue.cancel(*names))
         while not all(job.ended for job in self._retry(lambda: queue.jobs(*names))):
             if self._head.stopped.wait(_FIRST_ASK_SECONDS):
@@ -76,6 +87,9 @@ class _Jobs(Service):
                     raise
 
     def stop(self) -> None:
+        if self._head.workload.resume is not None:
+            left = time_limits.seconds_left() - _REQUEUE_SECONDS
+            self._roles.save(min(left, LAST_SNAPSHOT_SECONDS))
         self._roles.stop()
         try:
             queue.cancel(*self._commands.slice_names.values())
@@ -102,9 +116,12 @@ class _Jobs(Service):
     def _ask_slurm(self, ready: bool) -> None:
         workload, names = self._head.workload, self._commands.slice_names
         try:
-            jobs = {job.name: job for job in queue.jobs(*names.values()) if not job.ended}
+            found = queue.jobs(*names.values())
         except BywaysError as error:  # A busy controller is no reason to end a run.
             return logger.warning("%s", error)
+        if workload.resume is not None and self._renew_slices(found):
+            return
+        jobs = {job.name: job for job in found if not job.ended}
         groups: dict[str, list[str]] = {}
         for index, name in names.items():
             if name not in jobs or jobs[name].state != "RUNNING":
@@ -117,11 +134,57 @@ class _Jobs(Service):
             last = self._head.folder.last_line(f"slice-{first}")
             raise BywaysError(f"too few slices are left: {self._waiting}. Slice {first}: {last}")
 
+    def _renew_slices(self, found: list[queue.Job]) -> bool:
+        """Submits a job for each slice that met its time limit. Returns whether there was any."""
+        # A slice's job succeeds only if its workers left on the limit's signal.
+        over = {job.id for job in found if job.state in ("COMPLETED", "TIMEOUT")}
+        if indices := [index for index, job in self._wanted.items() if job in over]:
+            logger.info("slice %s met its time limit", ", ".join(map(str, indices)))
+            self.start_slices(indices)
+        return bool(indices)
+
+
+def _requeues() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def _requeue(head: Head, reason: str, outcome: Outcome) -> int:
+    """Requeues this job. If Slurm refuses, the workload ends with `outcome`."""
+    head.folder.update(ready=False, reason=reason)
+    try:
+        queue.slurm("scontrol", "requeue", os.environ["SLURM_JOB_ID"])
+        return 1
+    except BywaysError as error:
+        logger.warning("%s", error)
+    return head.finish(outcome)
+
+
+def _meet_time_limit(head: Head, computed: bool) -> int:
+    state, remedy = head.folder.state(), "`byways job resume` starts it again"
+    if state.suspended:  # A requeue would take the slices that the user gave back.
+        return head.finish(Outcome(None, f"it met its time limit while suspended: {remedy}"))
+    idle = 0 if computed else state.idle_limits + 1
+    if idle >= _MAX_IDLE_LIMITS:
+        reason = f"it computed nothing new within its time limit, {idle} times in a row: {remedy}"
+        return head.finish(Outcome(None, reason))
+    logger.info("this job is at its time limit: requeueing it")
+    head.folder.update(time_limits=state.time_limits + 1, idle_limits=idle)
+    refused = Outcome(None, f"it met its time limit, and Slurm did not requeue it: {remedy}")
+    return _requeue(head, "requeued at its time limit", refused)
+
 
 def run_head(folder: Folder) -> int:
     head = Head(folder)
     workload, commands = head.workload, Commands(head.record, folder.path)
-    restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    out_of_time, computed = threading.Event(), False
+
+    def hear_time_limit(*_: object) -> None:
+        out_of_time.set()
+        head.stopped.set()
+
+    if workload.resume is not None:
+        signal.signal(time_limits.HEAD_SIGNAL, hear_time_limit)
+    restarts = max(_requeues() - folder.state().time_limits, 0)
     if restarts > workload.max_restarts:
         queue.cancel(commands.sweep_name, *commands.slice_names.values())
         limit = f"--max-restarts {workload.max_restarts}"
@@ -133,25 +196,24 @@ def run_head(folder: Folder) -> int:
     try:
         service.start()
         outcome = head.serve(service)
+        computed = out_of_time.is_set() and head.has_computed(service)
     except BywaysError as error:
         outcome = Outcome(None, str(error))
     finally:
         service.stop()
-    if outcome is not None and outcome.exit_code == 0 and not head.stopped.is_set():
+    ended_by_itself = out_of_time.is_set() or not head.stopped.is_set()
+    if outcome is not None and outcome.exit_code == 0 and ended_by_itself:
         return head.finish(outcome)
     # Slurm signals all of a job's processes, so its own stop can look like a failure at first.
+    ending = folder.read("CANCELLED") is not None
     with contextlib.suppress(BywaysError):
-        if not queue.is_running(commands.head_name):
-            outcome = None
-    if outcome is None:
+        ending = ending or not queue.is_running(commands.head_name)
+    if out_of_time.is_set() and not ending and (outcome is None or outcome.exit_code is None):
+        return _meet_time_limit(head, computed)
+    if outcome is None or ending:
         logger.info("Slurm is ending this job")
         return 1
     if restarts < workload.max_restarts:
         logger.warning("restart %d, because %s", restarts + 1, outcome.reason)
-        folder.update(ready=False, reason=f"restarting, because {outcome.reason}")
-        try:
-            queue.slurm("scontrol", "requeue", os.environ["SLURM_JOB_ID"])
-            return 1
-        except BywaysError as error:
-            logger.warning("%s", error)
+        return _requeue(head, f"restarting, because {outcome.reason}", outcome)
     return head.finish(outcome)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from byways.base.errors import BywaysError
@@ -64,6 +64,11 @@ def jobs(*names: str) -> list[Job]:
     user = f"--user={os.getuid()}"
     lines = slurm("squeue", "--noheader", "--all", "--states=all", user, "-o%i|%T|%r|%j", *only)
     return [Job(*line.split("|", 3)) for line in lines.splitlines() if line.count("|") >= 3]
+
+
+def latest(found: Iterable[Job]) -> dict[str, Job]:
+    """The current job of each name. Slurm lists ended jobs for a while, beside their successors."""
+    return {job.name: job for job in sorted(found, key=lambda j: (not j.ended, len(j.id), j.id))}
 
 
 def is_running(name: str) -> bool:

@@ -7,7 +7,7 @@ from byways.base.children import Process, module_command
 from byways.base.errors import BywaysError
 from byways.launch.local.folder import Folder
 from byways.launch.local.head import abandon
-from byways.launch.slurm import queue
+from byways.launch.slurm import queue, time_limits
 from byways.launch.slurm.commands import Commands
 from byways.launch.spec.settings import WORKER
 
@@ -70,6 +70,10 @@ def run_slice(folder: Folder, index: int) -> int:
     false_start = restarts + 1 >= _MAX_FALSE_STARTS and not folder.state().ready
     if workers.returncode == _USAGE_ERROR or false_start:
         raise BywaysError(f"{failure}: {folder.last_line(f'worker-{index}-0')}")
+    notice = workload.preemption_grace + time_limits.EARLY_SECONDS
+    if workload.resume is not None and time_limits.seconds_left() <= notice:
+        logger.info("this job is at its time limit: the head submits another")
+        return 0
     if restarts == workload.max_slice_restarts:
         abandon(folder, index, used_up)
         raise BywaysError(f"{failure}, and {used_up}")

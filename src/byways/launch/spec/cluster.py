@@ -116,7 +116,7 @@ class ClusterSpec:
         roles=(PROXY,),
     )
     resume: Location | None = setting(
-        Kind.TEXT,
+        Kind.LOCATION,
         "LOCATION",
         "keep the run in this folder or bucket, and skip what an earlier run there has done",
         locate=partial(read_shared, "--resume"),

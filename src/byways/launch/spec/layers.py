@@ -82,6 +82,10 @@ def _convert(kind: Kind, value: object, base: Path) -> object:
             return _line(value)
         case Kind.PATH:
             return os.path.normpath(base / os.path.expanduser(_line(value)))
+        case Kind.LOCATION:
+            text = _line(value)
+            is_whole = text.startswith("/") or "://" in text
+            return text if is_whole else _convert(Kind.PATH, text, base)
         case Kind.NUMBER:
             return int(re.sub(r"\.0*$", "", _line(value)))
         case Kind.TIMEOUT:

@@ -22,6 +22,7 @@ MIN_TIMEOUT, MAX_TIMEOUT = 2.0, 86_400
 class Kind(enum.Enum):
     TEXT = "one line of text"
     PATH = "a path"
+    LOCATION = "a folder or a bucket"
     NUMBER = "a whole number"
     TIMEOUT = "a number of seconds"
     SWITCH = "true or false"

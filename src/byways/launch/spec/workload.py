@@ -8,12 +8,16 @@ import re
 import shlex
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any, Self
+
+import msgspec
 
 from byways.base.address import Address
 from byways.base.errors import BywaysError
 from byways.base.tpus import TpuShape
 from byways.client.environment import client_variables
 from byways.launch.spec.cluster import ClusterSpec
+from byways.launch.spec.paths import read_shared
 from byways.launch.spec.settings import (
     KUBERNETES,
     LOCAL,
@@ -214,6 +218,24 @@ class Workload(ClusterSpec):
     def needs_token(self) -> bool:
         return self.on != LOCAL and self.expose and not self.allow_anyone
 
+    @property
+    def resume_folder(self) -> str | None:
+        """The location of `--resume`, if it is a folder and not a bucket."""
+        if self.resume is None:
+            return None
+        location = read_shared("--resume", self.resume)
+        return location if location.startswith("/") else None
+
+    def given(self) -> dict[str, Any]:
+        """The settings that differ from their defaults, which is how a workload is stored."""
+        values, plain = msgspec.to_builtins(self), msgspec.to_builtins(Workload())
+        return {name: values[name] for name in SETTINGS if values[name] != plain[name]}
+
+    def resized(self, slices: int) -> Self:
+        """A copy with this many slices, of which as many as before may be missing at first."""
+        least = self.min_slices and max(self.min_slices + slices - self.slices, 1)
+        return dataclasses.replace(self, slices=slices, min_slices=least)
+
     @cached_property
     def cluster(self) -> ClusterSpec:
         """The roles' checked settings. Unless headless, the proxy exits after too many losses."""
@@ -234,6 +256,8 @@ class Workload(ClusterSpec):
             )
         if self.cluster.shape.each and self.on in (SLURM, KUBERNETES):
             raise BywaysError(f"on {self.on}, the hosts of a slice must have equally many devices")
+        if self.resume is not None:
+            read_shared("--resume", self.resume)
         for name in self.env:
             if not _VARIABLE.fullmatch(name):
                 raise BywaysError(f"--env: {name!r} is not a variable's name: write KEY=VALUE")

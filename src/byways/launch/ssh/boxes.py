@@ -1,10 +1,13 @@
 """Runs commands on the machines of a hostfile ("boxes"), and checks that each can be a worker."""
 
 import json
+import os
 import shlex
 import subprocess
+import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TypeVar
 
 from byways.base.errors import BywaysError
@@ -26,6 +29,7 @@ _OPTIONS = "BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "Serve
 _AT_ONCE = 16
 _CHECK_SECONDS = 90.0
 _SETUP = "run `byways ssh setup`, or name its Python with --python"
+_PROBE = "import os, sys; print(); print(os.access(sys.argv[1], os.R_OK | os.W_OK | os.X_OK))"
 
 
 def python_command(settings: Workload, host: str, *arguments: str, own: bool = True) -> list[str]:
@@ -73,7 +77,7 @@ def on_each(settings: Workload, boxes: Sequence[Box], work: Callable[[Box], T]) 
 
 
 def check_boxes(settings: Workload, groups: list[list[Box]]) -> list[list[Box]]:
-    """Checks each machine's versions and GPUs. Returns them with `devices` and `head` filled in."""
+    """Checks that each machine can be a worker. Returns them with `devices` and `head` set."""
 
     def check(box: Box) -> Box:
         command = python_command(settings, box.host, "-Pm", "byways.launch.ssh.keeper", "describe")
@@ -94,5 +98,28 @@ def check_boxes(settings: Workload, groups: list[list[Box]]) -> list[list[Box]]:
         devices = box.devices or (found["gpus"] if on_gpus else 1)
         return Box(box.host, devices, settings.head_address or found["head"])
 
-    checked = iter(on_each(settings, [box for group in groups for box in group], check))
+    boxes = [box for group in groups for box in group]
+    checked = iter(on_each(settings, boxes, check))
+    if folder := settings.resume_folder:
+        _check_shared(settings, boxes, folder)
     return [[next(checked) for _ in group] for group in groups]
+
+
+def _check_shared(settings: Workload, boxes: Sequence[Box], folder: str) -> None:
+    """Raises unless every machine can write in a private folder made here, at or above `folder`."""
+    nearest = next(path for path in (Path(folder), *Path(folder).parents) if os.path.exists(path))
+    try:
+        probe = tempfile.TemporaryDirectory(prefix=".byways-", dir=nearest)
+    except OSError as error:
+        raise BywaysError(f"--resume: cannot write in {nearest}: {error.strerror}") from None
+
+    def check(box: Box) -> None:
+        command = python_command(settings, box.host, "-Ic", _PROBE, probe.name)
+        if last_line_of(command, _CHECK_SECONDS) != "True":
+            raise BywaysError(
+                f"it does not share {folder} with this machine, as the same user: give --resume "
+                "a folder that they all mount at the same path, or a bucket"
+            )
+
+    with probe:
+        on_each(settings, boxes, check)

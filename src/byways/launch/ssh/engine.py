@@ -6,7 +6,7 @@ from pathlib import Path
 
 from byways.base.errors import BywaysError
 from byways.launch.local.background import LocalEngine
-from byways.launch.local.folder import Record
+from byways.launch.local.folder import Folder, Record
 from byways.launch.local.size import SIZE_FORMAT, Box, Size
 from byways.launch.spec.workload import Workload
 from byways.launch.ssh.boxes import check_boxes, python_command
@@ -46,6 +46,13 @@ class SshEngine(LocalEngine):
         folder = self.claim(Record.of(self.settings))
         folder.keep_size(Size(SIZE_FORMAT, self.settings.slices, dict(enumerate(groups))))
         return self._start_head(folder)
+
+    def _check_again(self, folder: Folder) -> None:
+        """Also asks the machines anew for this one's address, which a reboot may have changed."""
+        size = folder.size()
+        groups = check_boxes(folder.workload(), list(size.physical.values()))
+        physical = dict(zip(size.physical, groups, strict=True))
+        folder.keep_size(Size(SIZE_FORMAT, size.slices, physical))
 
     def resize(self, name: str, slices: int | None, hostfile: str | None = None) -> int:
         """Adds the hostfile's new machines as further slices, or shrinks to `slices`."""

@@ -83,23 +83,28 @@ class _Boxes(Service):
             ssh.end()
 
     def stop(self) -> None:
+        self._roles.save(meanwhile=self.keep_alive)
         self._roles.stop()
         self.end_slices({worker.slice for worker in self._workers})
 
+    def keep_alive(self) -> None:
+        for worker in self._workers:
+            if worker.ssh is not None:
+                assert worker.ssh.stdin is not None
+                with contextlib.suppress(OSError):  # The `ssh` has just ended, or its pipe is full.
+                    os.write(worker.ssh.stdin.fileno(), b"\n")
+
     def check(self, ready: bool) -> str:
         self._roles.check()
+        self.keep_alive()
         for worker in self._workers:
             if worker.ssh is None:
                 if time.monotonic() >= worker.due:
                     self._start(worker)
             elif worker.ssh.poll() is not None:
                 self._ended(worker, ready)
-            else:
-                assert worker.ssh.stdin is not None
-                with contextlib.suppress(OSError):  # The `ssh` has just ended, or its pipe is full.
-                    os.write(worker.ssh.stdin.fileno(), b"\n")
-                if worker.trouble and "serving as" in self._head.folder.last_line(worker.name):
-                    worker.trouble = ""
+            elif worker.trouble and "serving as" in self._head.folder.last_line(worker.name):
+                worker.trouble = ""
         troubled = [worker for worker in self._workers if worker.trouble or not ready]
         last = {w.box.host: w.trouble or self._head.folder.last_line(w.name) for w in troubled}
         # A healthy worker says "serving on" and then "serving as", and neither is a reason.
