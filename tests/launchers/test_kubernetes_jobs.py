@@ -235,14 +235,19 @@ def test_a_stopping_head_is_started_again_with_its_size_and_its_patch(site, tmp_
     (patch := tmp_path / "patch.yaml").write_text("metadata: {labels: {patched: here}}")
     training.submit("--slices=2", f"--mount=again:{training.folder}", f"--pod-patch={patch}")
     patch.unlink()
+    (head,) = site.find("pods", "again", "byways/component=pathways-head")
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": head["metadata"]}
+    with training.resumes():  # An eviction uses no restart, and this workload has none.
+        path = f"/api/v1/namespaces/default/pods/{head['metadata']['name']}/eviction"
+        site.kubectl("create", f"--raw={path}", "-f-", stdin=json.dumps(eviction))
     with training.resumes():
         site.delete_head("again")
         assert "starts again" in site.job("resume", "again").stderr
     site.job("resize", "again", "--slices=1")
     site.job("cancel", "again")
     site.job("resume", "again")
-    eventually(lambda: len(training.resumptions()) == 2, "a run on one slice")
-    assert [entry["devices"] for entry in training.resumptions()] == [2, 1]
+    eventually(lambda: len(training.resumptions()) == 3, "a run on one slice")
+    assert [entry["devices"] for entry in training.resumptions()] == [2, 2, 1]
     assert len(site.find("pods", "again", "patched=here")) == 1
     for _ in range(2):
         site.job("cancel", "again")
@@ -313,6 +318,7 @@ def test_the_jobset_fits_its_crd_and_its_pods_make_a_cluster(site):
         eventually(lambda: site.serves("jobsets", "jobset.x-k8s.io"), "JobSet's API")
         everything = ["--queue=q", "--priority=high", "--accelerator=nvidia.com/gpu"]
         everything += [f"--name={'n' * 39}", "--mount=data:/data:ro", "--worker-memory=1GiB"]
+        everything += ["--mount=runs:/runs", "--resume=/runs/a"]
         plan = site.job("submit", "--command=true", "--dry-run", *everything).stdout
         site.kubectl("create", "--dry-run=server", "--validate=strict", "-f-", stdin=plan)
 

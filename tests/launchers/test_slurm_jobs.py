@@ -29,11 +29,13 @@ class Slurm(Bed):
     def head_of(self, name):
         return next(p for p in super().leftovers(name) if "byways.launch.slurm" in p.cmdline())
 
+    def head_job(self, name):
+        jobs = map(str.split, self.run("squeue", "-ho%j %i").stdout.splitlines())
+        return next(job for title, job in jobs if title.startswith(f"{name}-head"))
+
     def announce_time_limit(self, name):
         """Sends the signal that Slurm sends ahead of the head's limit."""
-        jobs = map(str.split, self.run("squeue", "-ho%j %i").stdout.splitlines())
-        head = next(job for title, job in jobs if title.startswith(f"{name}-head"))
-        self.run("scancel", "--batch", "--signal=USR1", head)
+        self.run("scancel", "--batch", "--signal=USR1", self.head_job(name))
 
     def host_pid(self, host):
         return (self.bed / "pid" / host).read_text().split()[0]
@@ -140,6 +142,25 @@ def test_a_run_outlives_the_time_limit_of_its_slice(site):
     training.goes_on()
     assert training.finish("--hosts=2")["status"] == "Succeeded"
     assert not training.resumptions()
+
+
+@pytest.mark.heavy
+def test_a_run_outlives_what_slurm_does_to_its_head_and_uses_no_restart(site):
+    training = resuming.Training(site, "tossed")
+    training.submit("--hosts=2")
+    training.is_saved()
+    with training.resumes(in_order=False):
+        site.run("scontrol", "requeue", site.head_job("tossed"))
+    with training.resumes(in_order=False):
+        site.control("kill-node", "cpu0")
+        try:
+            eventually(lambda: "PENDING" in site.report("tossed")["reason"], "a requeue")
+        finally:
+            site.control("up")
+    with training.resumes(in_order=False):
+        site.run("scancel", site.head_job("tossed"))
+        assert "starts again" in site.job("resume", "tossed").stderr
+    assert training.finish("--hosts=2")["status"] == "Succeeded"
 
 
 @pytest.mark.heavy

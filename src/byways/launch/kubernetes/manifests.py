@@ -31,6 +31,7 @@ _MOUNT = re.compile(r"([a-z0-9][a-z0-9.-]*):(/[^:]*)(?::(ro|rw))?")
 # Pods may wait a long time for nodes, and it is for Kubernetes to end the workers.
 _PATIENCE = ["--startup-timeout=86400", "--grace-period=600"]
 _LEAVING_SECONDS = 5
+_DISRUPTED = {"type": "DisruptionTarget", "status": "True"}
 
 
 class Mount(NamedTuple):
@@ -281,10 +282,14 @@ class Manifests:
         for sidecar in containers["initContainers"]:
             sidecar["restartPolicy"] = "Always"
         pod = self._pod(HEAD, workload.head_node_selector, restartPolicy="Never", **containers)
+        policy = {}
         if workload.resume is not None:
+            # An eviction, a preemption or a lost node is not the workload's failure.
+            rule = {"action": "Ignore", "onPodConditions": [_DISRUPTED]}
+            policy = {"podFailurePolicy": {"rules": [rule]}}
             # The kubelet ends the command, the proxy and the manager in turn, in one grace period.
             pod["spec"]["terminationGracePeriodSeconds"] += math.ceil(LAST_SNAPSHOT_SECONDS)
-        return self._indexed(1, retries, patched(pod, workload.head_pod_patch))
+        return self._indexed(1, retries, patched(pod, workload.head_pod_patch)) | policy
 
     def _worker_job(self, index: int | None) -> Object:
         """One slice's Job. `index` is None in a JobSet, whose controller numbers the slices."""

@@ -165,7 +165,10 @@ def report(root: Object, resources: Sequence[Object]) -> Report:
             reason = "the JobSet controller has created no Jobs: check that it runs"
         elif not reason:
             reason = "some pods do not exist yet: see `kubectl get events`"
-    restarts = root.get("status", {}).get("restarts", max(len(heads) - 1, 0))
+    # A deleted pod is gone from `heads`, but its Job has counted it.
+    failures = root.get("status", {}).get("failed", 0) - (status is Status.FAILED)
+    replaced = max(len(heads) - 1, min(failures, root["spec"].get("backoffLimit", 0)), 0)
+    restarts = root.get("status", {}).get("restarts", replaced)
     return Report(
         name,
         status,

@@ -59,10 +59,8 @@ class State(msgspec.Struct, frozen=True):
     suspended: bool = False
     refusal: str = ""
     """Why the head last failed to suspend or resize the workload."""
-    time_limits: int = 0
-    """How often a Slurm head has requeued itself at its time limit, which is no restart."""
     idle_limits: int = 0
-    """How many of the latest of those, in a row, came with nothing new computed."""
+    """How many time limits in a row a Slurm head has met with nothing new computed."""
 
 
 _Stored = TypeVar("_Stored", Record, State, Size)

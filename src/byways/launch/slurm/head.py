@@ -148,9 +148,9 @@ def _requeues() -> int:
     return int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
-def _requeue(head: Head, reason: str, outcome: Outcome) -> int:
-    """Requeues this job. If Slurm refuses, the workload ends with `outcome`."""
-    head.folder.update(ready=False, reason=reason)
+def _requeue(head: Head, outcome: Outcome, **changes: object) -> int:
+    """Changes the state and requeues this job. If Slurm refuses, it ends with `outcome`."""
+    head.folder.update(ready=False, **changes)
     try:
         queue.slurm("scontrol", "requeue", os.environ["SLURM_JOB_ID"])
         return 1
@@ -168,9 +168,8 @@ def _meet_time_limit(head: Head, computed: bool) -> int:
         reason = f"it computed nothing new within its time limit, {idle} times in a row: {remedy}"
         return head.finish(Outcome(None, reason))
     logger.info("this job is at its time limit: requeueing it")
-    head.folder.update(time_limits=state.time_limits + 1, idle_limits=idle)
     refused = Outcome(None, f"it met its time limit, and Slurm did not requeue it: {remedy}")
-    return _requeue(head, "requeued at its time limit", refused)
+    return _requeue(head, refused, reason="requeued at its time limit", idle_limits=idle)
 
 
 def run_head(folder: Folder) -> int:
@@ -182,9 +181,13 @@ def run_head(folder: Folder) -> int:
         out_of_time.set()
         head.stopped.set()
 
+    restarts = _requeues()
     if workload.resume is not None:
         signal.signal(time_limits.HEAD_SIGNAL, hear_time_limit)
-    restarts = max(_requeues() - folder.state().time_limits, 0)
+        # Only the workload's own failures count, and not a time limit, a preemption or a lost node.
+        restarts = folder.state().restarts
+        if folder.state().completed is not None:  # A cluster may requeue on some exit codes.
+            return 1
     if restarts > workload.max_restarts:
         queue.cancel(commands.sweep_name, *commands.slice_names.values())
         limit = f"--max-restarts {workload.max_restarts}"
@@ -215,5 +218,6 @@ def run_head(folder: Folder) -> int:
         return 1
     if restarts < workload.max_restarts:
         logger.warning("restart %d, because %s", restarts + 1, outcome.reason)
-        return _requeue(head, f"restarting, because {outcome.reason}", outcome)
+        reason = f"restarting, because {outcome.reason}"
+        return _requeue(head, outcome, reason=reason, restarts=restarts + 1)
     return head.finish(outcome)

@@ -239,7 +239,9 @@ class Workload(ClusterSpec):
     @cached_property
     def cluster(self) -> ClusterSpec:
         """The roles' checked settings. Unless headless, the proxy exits after too many losses."""
-        return dataclasses.replace(self, batch=not self.headless).checked()
+        # Such a slice returns after its time limit, whatever `max_slice_restarts` says.
+        renewed = self.on == SLURM and self.resume is not None
+        return dataclasses.replace(self, batch=not self.headless, restarted=renewed).checked()
 
     def arguments(self, role: str, manager: Address | str | None = None) -> list[str]:
         more = {MANAGER: self.manager_args, PROXY: self.proxy_args, WORKER: self.worker_args}
