@@ -3,13 +3,13 @@
 import contextlib
 import json
 import os
-import signal
+import threading
 
 import psutil
 
 from launchers import scenarios
 from launchers.sites import eventually
-from support import BYWAYS, client_command, wait_until
+from support import BYWAYS, client_command, freeze, wait_until
 
 # A plain loop with no checkpoint. It writes to a journal, since a pod's log ends with the pod.
 TRAINING = client_command("""
@@ -43,6 +43,12 @@ TRAINING = client_command("""
             break
         time.sleep(0.1 * (step > reached and not last.exists()))
 """)
+
+
+def _process(matches):
+    found = [p for p in psutil.process_iter(["cmdline"]) if matches(p.info["cmdline"] or [])]
+    assert len(found) == 1, found
+    return found[0]
 
 
 class Training:
@@ -92,13 +98,18 @@ class Training:
         self.goes_on()
 
     def kill_the_command(self):
-        def is_it(process):
-            with contextlib.suppress(psutil.Error):
-                words = process.cmdline()
-                return words[1:] == [*TRAINING[1:], str(self.folder)]
+        _process(lambda words: words[1:] == [*TRAINING[1:], str(self.folder)]).kill()
 
-        (process,) = filter(is_it, psutil.process_iter())
-        os.kill(process.pid, signal.SIGKILL)
+    @contextlib.contextmanager
+    def slow_proxy(self, seconds):
+        """Freezes the proxy, so that its last snapshot takes longer than a role's usual stop."""
+        proxy = _process(lambda words: {"proxy", f"--resume={self.location}"} <= set(words))
+        freeze(proxy.pid)
+        (thaw := threading.Timer(seconds, proxy.resume)).start()
+        try:
+            yield
+        finally:
+            thaw.join()
 
     def has_ended(self):
         def failed():
@@ -133,7 +144,8 @@ def end_in_every_way(training, processes, kill_head, *flags):
     assert site.report(name)["restarts"] == 1
 
     with training.resumes():
-        scenarios.cancel(site, name)
+        with training.slow_proxy(seconds=7):
+            scenarios.cancel(site, name)
         assert site.report(name)["reason"] == "cancelled"
         both = [site.start(processes, "job", "resume", name) for _ in range(2)]
         assert sum("starts again" in each.finish() for each in both) == 1

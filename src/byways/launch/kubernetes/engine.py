@@ -108,8 +108,8 @@ class KubernetesEngine(Engine):
 
         return self._create(objects, jobset, replace_record)
 
-    def _create(self, objects: list[Object], jobset: bool, claimed: Callable[[], None]) -> str:
-        """Creates the objects. `claimed` is called first, once the workload's name is ours."""
+    def _create(self, objects: list[Object], jobset: bool, then: Callable[[], None]) -> str:
+        """Creates the objects and calls `then`. If either fails, it removes the objects again."""
         kubectl, name, (secret, *rest) = self._kubectl, self.settings.name, objects
         try:
             # A dry run of a RoleBinding fails while its Role does not exist.
@@ -123,9 +123,9 @@ class KubernetesEngine(Engine):
         # If two submissions race for a name, one fails here.
         kubectl.run("create", objects=[secret])
         try:
-            claimed()
             kubectl.run("create", objects=rest)
             self._adopt(objects)
+            then()
         except BaseException:
             with contextlib.suppress(BywaysError):
                 self._delete(name, plain=not jobset)
@@ -266,7 +266,7 @@ class KubernetesEngine(Engine):
                 raise resuming.still_ending(name)
             engine = KubernetesEngine(workload)
             objects = engine._objects(record.jobset, record.image)
-            where = engine._create(objects, record.jobset, claimed=lambda: None)
+            where = engine._create(objects, record.jobset, then=lambda: None)
         return resuming.started_again(name, where)
 
     def resize(self, name: str, slices: int | None, hostfile: str | None = None) -> int:

@@ -96,11 +96,16 @@ class Records:
         """The records of all workloads, or of one. Only `--resume` needs access to ConfigMaps."""
         selector = f"{WORKLOAD_LABEL}={name}" if name else WORKLOAD_LABEL
         try:
-            return self._kubectl.find("configmaps", selector)
+            found = self._kubectl.find("configmaps", selector)
         except BywaysError as error:
             if "Forbidden" not in str(error):
                 raise
             return []
+        return [
+            item
+            for item in found
+            if item["metadata"]["name"] == _name_of(status.label(item, WORKLOAD_LABEL))
+        ]
 
     def read(self, name: str) -> Record | None:
         return next(map(_decode, self.find(name)), None)
