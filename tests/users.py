@@ -116,7 +116,8 @@ def listening_ports(pid):
             for descriptor in (folder / "fd").iterdir():
                 with contextlib.suppress(FileNotFoundError):
                     files.add(os.readlink(descriptor))
-            for table in folder.glob("net/tcp*"):
+            # Listing `net` fails with EINVAL once the process has exited.
+            for table in filter(Path.exists, (folder / "net/tcp", folder / "net/tcp6")):
                 for row in map(str.split, table.read_text().splitlines()):
                     if row[3] == "0A" and f"socket:[{row[9]}]" in files:
                         ports.add(int(row[1].rpartition(":")[2], 16))
