@@ -231,7 +231,9 @@ class Lives:
         # A call after the snapshot is skipped too if it repeats an earlier one.
         repeats = max(totals.skipped - skipped - saved, 0)
         if self.is_plain and is_alone:
-            assert totals.recomputed - recomputed <= repeats, "a skipped call was computed after all"
+            assert totals.recomputed - recomputed <= repeats, (
+                "a skipped call was computed after all"
+            )
         if fate == "crash":
             raise Crash
         if client.error:
