@@ -7,7 +7,6 @@ altogether, so that its snapshots fall in its own time. The runs are stored in T
 """
 
 import contextlib
-import os
 import re
 import signal
 import subprocess
@@ -21,8 +20,7 @@ import harness
 import repair
 import report
 
-QUICK = bool(os.environ.get("BYWAYS_BENCHMARK_QUICK"))
-SECONDS = 90 if QUICK else 300
+SECONDS = 150
 RESTART_SECONDS = 600
 SKIPPED_STEPS = 10**5
 DEMO = harness.HERE.parent / "examples" / "train_transformer.py"
