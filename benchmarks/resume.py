@@ -1,6 +1,6 @@
 """What `--resume` costs while all is well, and how fast a second run skips.
 
-    python benchmarks/resume.py [demo] [large] [skipping] [restart]
+    python benchmarks/resume.py [demo] [large] [restoring] [skipping] [restart]
 
 For the first two, a cluster with the flag and one without take turns. The one that waits is stopped
 altogether, so that its snapshots fall in its own time. The runs are stored in TMPDIR.
@@ -31,7 +31,7 @@ def slowdown(work, steps_a_turn):
     with contextlib.ExitStack() as stack:
         folder, sides, spent, turns = stack.enter_context(tempfile.TemporaryDirectory()), {}, {}, 0
         for location in folder, None:
-            options = {"resume": location, "worker_timeout": 600, "client_timeout": 600}
+            options = {"resume": location, "worker_timeout": 600}
             sides[location], spent[location] = repair.Side(stack, work, 2, slices=1, **options), 0.0
             sides[location].signal(signal.SIGSTOP)
         while spent[None] < SECONDS:
@@ -57,6 +57,48 @@ def large():
     yield f"1 GiB of state, steps of {step}, against no flag", f"{slower:+.1%}", "+5%"
 
 
+def restore_and_train(checkpoint, step_number):
+    """Saves 256 MiB with Orbax. It prints the time that restoring them and 100 steps take."""
+    import jax
+    import jax.numpy as jnp
+    import orbax.checkpoint as ocp
+
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+    step = jax.jit(
+        lambda x: jax.lax.fori_loop(0, 7, lambda _, x: jnp.tanh(x) + 1, x), donate_argnums=0
+    )
+    like = jax.ShapeDtypeStruct((1 << 26,), jnp.float32, sharding=rows)
+    with ocp.StandardCheckpointer() as saver:
+        saver.save(
+            checkpoint,
+            {"x": jnp.full(like.shape, int(step_number), like.dtype, device=rows)},
+            force=True,
+        )
+        saver.wait_until_finished()
+        began = time.perf_counter()
+        x = saver.restore(checkpoint, {"x": like})["x"]
+    for _ in range(100):
+        x = step(x)
+    x.block_until_ready()
+    print(time.perf_counter() - began)
+
+
+def restoring():
+    """Each round has a new checkpoint, so the flag can skip no step of the last round."""
+    spent = {True: 0.0, False: 0.0}
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(4):
+            for flag in (True, False)[:: (-1) ** number]:
+                options = {"resume": f"{folder}/run" if flag else None, "log_level": "error"}
+                with harness.cluster(1, 2, **options) as cluster:
+                    env = cluster.env | harness.PLUGIN | {"ENABLE_PATHWAYS_PERSISTENCE": "1"}
+                    words = "restore_and_train", f"{folder}/checkpoint", number
+                    with harness.client(env, "resume.py", *words) as client:
+                        spent[flag] += harness.result_of(client)
+    title = f"Restoring its own 256 MiB, and {spent[False] / 4:.0f} s of steps, against no flag"
+    yield title, f"{spent[True] / spent[False] - 1:+.1%}", "no slower"
+
+
 def loop(steps, proxy):
     """A batch of 6 KiB goes up at each step, and a loss comes down. It prints its figures."""
     import jax
@@ -65,6 +107,7 @@ def loop(steps, proxy):
     import train_transformer
 
     train_transformer.register_backend()
+    steps, proxy = int(steps), int(proxy)
     rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
     step = jax.jit(lambda w, x: (w * 0.5 + x, (w * x).mean()), donate_argnums=0)
     weights, marks, total = jax.device_put(np.zeros((24, 64), np.float32), rows), [], 0.0
@@ -136,10 +179,18 @@ def restart():
     yield title, f"{skipping:.1f} s, and {replay}", "30 s, and the replay"
 
 
-SUITES = {"demo": demo, "large": large, "skipping": skipping, "restart": restart}
+SUITES = {
+    "demo": demo,
+    "large": large,
+    "restoring": restoring,
+    "skipping": skipping,
+    "restart": restart,
+}
 
-if __name__ == "__main__" and sys.argv[1:2] == ["loop"]:
-    loop(*map(int, sys.argv[2:]))
+CLIENTS = {"loop": loop, "restore_and_train": restore_and_train}
+
+if __name__ == "__main__" and CLIENTS.keys() & sys.argv[1:2]:
+    CLIENTS[sys.argv[1]](*sys.argv[2:])
 elif __name__ == "__main__":
     lines = [("Work", "Measured", "Target")]
     for name in sys.argv[1:] or SUITES:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from resuming import check, run, train, wait_until_saved
-from support import BYWAYS, PRELUDE, ROOT, heavy
+from support import BYWAYS, PRELUDE, ROOT, heavy, sharded
 
 
 def double(weights):
@@ -107,6 +107,44 @@ def test_a_new_call_early_in_the_run_does_not_cost_the_later_steps(start):
     cluster = start(1, 1, max_replay=2)
     first, peeking = run(cluster, program, None), run(cluster, program, 80)
     assert peeking.result == first.result and peeking.counts == (100, 81, 1)
+
+
+@pytest.mark.heavy
+@pytest.mark.slow
+@pytest.mark.parametrize("plugin", [False, True])
+def test_large_uploads_wait_on_disk_until_an_edit_needs_them(start, plugin):
+    def program(odd_step):
+        rows, total = sharded(jax.devices(), "x"), np.int32(0)
+        add = jax.jit(lambda total, batch: total + batch.max())
+        for index in range(4):  # Each batch is larger than the proxy's spill buffer.
+            batch = np.full(1 << 25, index + 10 * (index == odd_step), np.int32)
+            total = add(total, jax.device_put(batch, rows))
+        return int(total)
+
+    cluster = start(1, 2)
+    for odd_step, expected, counts in (
+        (None, 6, (0, 0, 4)),
+        (None, 6, (4, 0, 0)),
+        (3, 16, (3, 3, 1)),
+    ):
+        outcome = run(cluster, program, odd_step, plugin=plugin)
+        assert (outcome.result, outcome.counts) == (expected, counts)
+
+
+@pytest.mark.heavy
+@pytest.mark.slow
+def test_another_jax_release_computes_again(processes, location):
+    if not (other := os.environ.get("BYWAYS_OTHER_PYTHON")):
+        pytest.skip("needs BYWAYS_OTHER_PYTHON: one with Byways and another jax")
+
+    def skipped_by(python):
+        script = "import jax; print(jax.jit(lambda x: x + 1)(41))"
+        command = python, "-m", "byways", "run", f"--resume={location}", "--", python, "-c", script
+        output = processes.start(*command, env={"BYWAYS_PLUGIN": "1"}).finish()
+        assert "42" in output.splitlines()
+        return "It skipped 1 calls" in output
+
+    assert list(map(skipped_by, [sys.executable, other, other])) == [False, False, True]
 
 
 @pytest.mark.parametrize("change", [heavy("topology"), heavy("flags"), heavy("preload")])

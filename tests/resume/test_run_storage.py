@@ -201,7 +201,16 @@ def test_a_full_disk_leaves_the_job_running_and_the_last_snapshot_whole(small_di
 def test_the_demo_goes_on_after_everything_is_killed(processes, location, tmp_path):
     def demo(steps, *flags):
         script = ROOT / "examples/train_transformer.py"
-        command = "run", "--hosts=2", *flags, "--", sys.executable, script, f"--steps={steps}"
+        command = (
+            "run",
+            "--hosts=2",
+            f"--scratch={tmp_path}/scratch",
+            *flags,
+            "--",
+            sys.executable,
+            script,
+            f"--steps={steps}",
+        )
         return processes.byways(*command)
 
     flags = f"--resume={location}", "--max-replay=2"
