@@ -53,7 +53,7 @@ def demo():
 
 
 def large():
-    step, slower = slowdown(repair.large, 10)
+    step, slower = slowdown(repair.large, repair.LARGE_TURN)
     yield f"1 GiB of state, steps of {step}, against no flag", f"{slower:+.1%}", "+5%"
 
 

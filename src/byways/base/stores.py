@@ -95,6 +95,8 @@ class Folder:
                 if self._durable:
                     file.flush()
                     os.fdatasync(file)
+                    # The next write then reuses these pages, and evicts none of the user's data.
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             partial.replace(self._path / key)
         finally:
             partial.unlink(missing_ok=True)

@@ -17,8 +17,9 @@ MAX_BYTES = 1 << 30
 OVERFLOW_ENTRIES, OVERFLOW_BYTES = 2 * MAX_ENTRIES, 4 * MAX_BYTES
 """If snapshots fall so far behind, the history is given up, and its arrays are unprotected."""
 _TRIM_ENTRIES, _TRIM_BYTES = 16_000, 8 << 20
-_PREFERRED_COST, _HIGHEST_COST = 0.01, 0.05
-"""The share of the time that snapshots for `--resume` should take, and the most that they may."""
+_PREFERRED_COST, _HIGHEST_COST = 0.01, 0.035
+"""The share of the time that snapshots for `--resume` should take, and the most that they may.
+A cost is reckoned only roughly, so the second leaves room below the 5% that is promised."""
 _AHEAD_SECONDS = 2.0
 _SHARE_OF_THE_LIMIT = 0.8  # The rest is for the time that a snapshot takes.
 

@@ -30,6 +30,9 @@ class Follower(Protocol):
     def is_saving(self) -> bool:
         """True while it waits for a snapshot's files."""
 
+    def weigh_snapshot(self) -> None:
+        """Called when a snapshot in storage is due. It may make the pace wait longer."""
+
     def note_snapshot(self) -> None:
         """Called once every needed array is pinned."""
 
@@ -141,6 +144,9 @@ class Protector:
             busy = self.snapshotter.copying(urgent_too=False)
             if self.follower is not None and self._outages.needs_scratch:
                 busy |= self.follower.is_saving  # Storage would hold three snapshots.
+                if not busy:
+                    self.follower.weigh_snapshot()
+                    busy = not self.pace.due
             if not busy and (self.trouble or not self.pace.postpone(len(self._unpinned()))):
                 self.snapshot()
 

@@ -117,9 +117,8 @@ class Materialization:
         self.is_loading = False
         for batch, wishes, is_chosen, _ in reversed(plan):
             if is_chosen:
-                yield from self._issue_batch(
-                    self._choose((yield from self._read(batch)), wishes), wishes
-                )
+                deferred = yield from self._read(batch)
+                yield from self._issue_batch(self._choose(deferred, wishes), wishes)
         yield from self._free(list(self._names))
         inputs = self._deferred.inputs
         for batch, _, _, left_inputs in plan:
@@ -240,7 +239,8 @@ class Materialization:
             self._context.workers.inspect([(h, a.device_list) for h, a in arrays], inspected)
             while not answers:
                 yield
-            if (failures := answers.pop()) is not None and protector.losses == losses:
+            failures = answers.pop()
+            if protector.losses == losses:
                 return failures
 
     # Deferred ops.

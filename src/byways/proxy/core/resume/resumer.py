@@ -359,6 +359,9 @@ class Resumer:
     def is_saving(self) -> bool:
         return self.saver.is_saving
 
+    def weigh_snapshot(self) -> None:
+        self.saver.weigh()
+
     def note_snapshot(self) -> None:
         log, skipper = self._log, self._skipper
         if not self.saver.offer(skipper.stored):

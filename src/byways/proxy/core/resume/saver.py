@@ -1,7 +1,7 @@
 """Makes some of a client's snapshots outlive the proxy: it stores them by key, with the journal."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -23,6 +23,8 @@ from byways.proxy.core.resume.writing import Writing
 
 _PINNED_BYTES_PER_SECOND = 2 << 30
 """About how fast a host copies the arrays that it pins, while its program waits."""
+_WRITTEN_BYTES_PER_SECOND = 1 << 30
+"""About how much a host can pin and write for each second that this takes from its program."""
 Arrays = dict[bytes, StoredArray]
 
 
@@ -97,6 +99,20 @@ class Saver:
         is_free = self._attempt is None and not self._protector.repairing
         return self.is_unsaved and is_free and self.may_begin()
 
+    def _unwritten_bytes(self, handles: Iterable[int]) -> int:
+        """The most that any host has of those of these arrays that are not in files yet."""
+        snapshots, sizes = self._snapshotter.by_handle, Counter[int]()
+        unwritten = (h for h in handles if h not in snapshots or not snapshots[h].in_scratch)
+        for array, count in Counter(map(self._keys.arrays.__getitem__, unwritten)).items():
+            for at in distinct_shards(array):
+                sizes[array.device_list.host_of[at]] += count * array.shard_bytes(at)
+        return max(sizes.values(), default=0)
+
+    def weigh(self) -> None:
+        """Put a due snapshot off if it is far larger than the last, as the first one is."""
+        size = self._unwritten_bytes(self._log.needed_arrays() & self._keys.of.keys())
+        self._set_cost(max(self.pace.cost, size / _WRITTEN_BYTES_PER_SECOND))
+
     def offer(self, stored: Arrays) -> bool:
         """Store the snapshot that was just pinned, if one is wanted. Returns whether it is.
 
@@ -115,12 +131,8 @@ class Saver:
             computed_until=self._keys.last_unmet_need[0],
             computed_for=self._keys.last_unmet_need[1],
         )
-        sizes: Counter[int] = Counter()
-        for snapshot in filter(None, map(self._snapshotter.by_handle.get, handles)):
-            array = snapshot.array
-            for at in () if snapshot.in_scratch else distinct_shards(array):
-                sizes[array.device_list.host_of[at]] += array.shard_bytes(at)
-        writing, host_bytes = Writing(self._snapshotter, handles), max(sizes.values(), default=0)
+        host_bytes = self._unwritten_bytes(handles)
+        writing = Writing(self._snapshotter, handles)
         self._attempt = _Attempt(
             writing,
             {h: keys[h] for h in handles},
@@ -141,11 +153,12 @@ class Saver:
         if self._attempt is not None:
             self._follow(self._attempt)
         elif self.pace.due and not self._snapshotter.copying(urgent_too=False):
-            if self._can_begin():
-                self._protector.snapshot()
-            else:
+            if not self._can_begin():
                 self.pace.restart(0)
-                self.pace.count(self.is_unsaved)
+                return self.pace.count(self.is_unsaved)
+            self.weigh()
+            if self.pace.due:
+                self._protector.snapshot()
 
     def save_now(self, patient: bool) -> bool:
         """Store all that is issued. Call this until it is True.
@@ -227,8 +240,11 @@ class Saver:
         return True
 
     def _note_cost(self, host_bytes: int) -> None:
-        writing = max(self._snapshotter.write_seconds.values(), default=0.0)
-        seconds = writing + host_bytes / _PINNED_BYTES_PER_SECOND
+        # The kernel's own threads, and removing the last snapshot, take about as much again.
+        writing = 2 * max(self._snapshotter.write_seconds.values(), default=0.0)
+        self._set_cost(writing + host_bytes / _PINNED_BYTES_PER_SECOND)
+
+    def _set_cost(self, seconds: float) -> None:
         self.pace.set_cost(seconds)
         if self._outages.needs_scratch:
             self._protector.pace.set_cost(seconds)
