@@ -49,6 +49,9 @@ FOUND_AT = {
     "a_replay_calls_back_again": 72,
     "a_survivor_makes_a_call_again": 30,
     "a_lost_object_is_constructed_afresh": 61,
+    "a_callbacks_value_is_not_in_the_key": 147,
+    "a_loaders_results_are_keyed_by_their_shape": 20,
+    "a_snapshot_does_not_wait_for_its_entries": 9,
 }
 """The first seed that finds each planted bug which takes long to find. The search starts there."""
 

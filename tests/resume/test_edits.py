@@ -125,7 +125,7 @@ def test_large_uploads_wait_on_disk_until_an_edit_needs_them(start, plugin):
     for odd_step, expected, counts in (
         (None, 6, (0, 0, 4)),
         (None, 6, (4, 0, 0)),
-        (3, 16, (3, 3, 1)),
+        (2, 16, (2, 2, 2)),
     ):
         outcome = run(cluster, program, odd_step, plugin=plugin)
         assert (outcome.result, outcome.counts) == (expected, counts)
