@@ -49,7 +49,7 @@ FOUND_AT = {
     "a_replay_calls_back_again": 72,
     "a_survivor_makes_a_call_again": 30,
     "a_lost_object_is_constructed_afresh": 61,
-    "a_callbacks_value_is_not_in_the_key": 147,
+    "a_callbacks_value_is_not_in_the_key": 125,
     "a_loaders_results_are_keyed_by_their_shape": 20,
     "a_snapshot_does_not_wait_for_its_entries": 9,
 }
@@ -93,7 +93,9 @@ def test_every_feature_with_faults_under_repair(seeds):
     run(repair, FeatureClient, seeds, (*FEATURES, "repaired", "object saved", "object loaded"))
 
 
-@pytest.mark.parametrize("seeds", [range(30), slow(SLOW[: len(SLOW) // 2])], ids=["quick", "slow"])
+@pytest.mark.parametrize(
+    "seeds", [(*range(28), 808, 1266), slow(SLOW[: len(SLOW) // 2])], ids=["quick", "slow"]
+)
 def test_values_outlive_crashes_and_edits_under_resume(seeds, monkeypatch):
     resume.install(monkeypatch)
     run(resume, None, seeds, RESUMING)

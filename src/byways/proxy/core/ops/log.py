@@ -71,6 +71,9 @@ class Log:
         """The client's arrays that no worker has, because their ops were deferred."""
         self.temporaries: dict[int, Array] = {}
         """The arrays that only deferred ops will read, while those are being issued after all."""
+        self.made: dict[int, Array] = {}
+        """Under `--resume`: the results of issued and deferred ops, until their frees are issued.
+        A deferred op may read one that the client has deleted."""
         self.delays_frees = False
         self.deleted: dict[int, Array] = {}
         """If `delays_frees`: what the client has deleted since it last made an array."""
@@ -266,7 +269,7 @@ class Log:
         return (needed - self.deferred).union(self.temporaries) if self.delays_frees else needed
 
     def _held_arrays(self) -> Iterator[tuple[int, Array]]:
-        return itertools.chain(self.live(), self.deleted.items(), self.temporaries.items())
+        return itertools.chain(self.live(), self.made.items(), self.temporaries.items())
 
     def describe(self, handles: set[int]) -> dict[int, Array]:
         """The descriptions of those of `handles` that the client has, or that the history made."""

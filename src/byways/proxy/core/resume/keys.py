@@ -58,7 +58,7 @@ class Keys:
         self.of: dict[int, Key] = {}
         """The key of each array that an issued or deferred op has made, until it is freed."""
         self.arrays: dict[int, Array] = {}
-        """The descriptions of the same arrays."""
+        """The descriptions of the same arrays, but for those that a loss has taken for good."""
         self.last_unmet_need: Need = 0, ""
         """The last need for an array that has been freed since, and so is in no later snapshot."""
         self._waiting: list[tuple[Sequence[Key], Callable[[list[bytes]], None]]] = []
@@ -136,7 +136,7 @@ class Keys:
     def forget(self, handles: Sequence[int]) -> None:
         for handle in handles:
             if (key := self.of.pop(handle, None)) is not None:
-                del self.arrays[handle]
+                self.arrays.pop(handle, None)
                 key.is_freed = True
                 if key.need is not None:
                     self.last_unmet_need = max(self.last_unmet_need, key.need)

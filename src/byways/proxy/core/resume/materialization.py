@@ -79,7 +79,7 @@ class _Given:
     """The arrays that need no deferred op: on the workers, in a snapshot, or among the `stored`."""
 
     def __init__(self, context: Context, *stored: Container[int]) -> None:
-        self._made, self._deferred = context.keys.of, context.log.deferred
+        self._made, self._deferred = context.keys.arrays, context.log.deferred
         self._others = (context.deferred.inputs, *stored)
 
     def __contains__(self, handle: object) -> bool:
@@ -264,7 +264,7 @@ class Materialization:
     def _load_inputs(self, op: Op) -> Steps:
         snapshotter, inputs = self._snapshotter, self._deferred.inputs
         for handle in op.reads():
-            if handle not in self._names and handle not in self._keys.of:
+            if handle not in self._names and handle not in self._keys.arrays:
                 name = inputs[handle]
                 while True:
                     if not snapshotter.can_load(name):
@@ -301,7 +301,7 @@ class Materialization:
             if name == handle:
                 log.deferred.remove(handle)
                 continue
-            is_twin = handle in names or handle in self._keys.of
+            is_twin = handle in names or handle in self._keys.arrays
             log.temporaries[name] = array
             names[name if is_twin else handle] = name
             unwanted += [name] * is_twin

@@ -247,13 +247,18 @@ class Recorder:
         for key in awaited.results:
             self._keys.learn(key, None)
 
-    def forget_unanswered(self, fetches_too: bool = False) -> None:
-        """Give up the ops that have ended with no answer, and perhaps all large fetches."""
-        log = self._log
+    def forget_unanswered(self, fetches_too: bool = False) -> bool:
+        """Give up the ops that have ended with no answer, and perhaps all large fetches.
+
+        Returns whether a later run would have to compute again for one of them.
+        """
+        log, is_costly = self._log, False
         for number in [n for n in self._awaited if n not in log.broken]:
             op = log.pending.get(number)
             if op is None or (fetches_too and type(op) is ops.Fetch and op.staged):
-                self._give_up(self._awaited.pop(number))
+                self._give_up(awaited := self._awaited.pop(number))
+                is_costly |= any(key.is_freed for key in awaited.inputs)
+        return is_costly
 
 
 def callbacks_key(returned: list[object]) -> bytes:

@@ -14,6 +14,7 @@ from typing import Protocol
 from byways.base.errors import Code, Failure, FailureError
 from byways.proxy.core.cluster.workers import Workers
 from byways.proxy.core.ops import ops
+from byways.proxy.core.ops.arrays import Array
 from byways.proxy.core.ops.log import frees_of
 from byways.proxy.core.ops.ops import Free, Op, Run
 from byways.proxy.core.recovery import assembly
@@ -87,6 +88,7 @@ class Resumer:
         self.saver = Saver(log, keys, journal, protector, outages, record, progress)
         self.saver.may_begin, protector.follower = self._may_replace, self
         log.records_issued, log.delays_frees, log.on_answer = False, True, recorder.hear_answer
+        log.made = keys.arrays
         log.forbid_fused_loops(True)
         session.downloads.on_bytes = recorder.hear_bytes
 
@@ -283,15 +285,20 @@ class Resumer:
             self.advance()
         return self._log.deferred.isdisjoint(handles)
 
-    def note_failure(self, handles: set[int] | None, error: Failure) -> None:
-        """Call this before arrays fail, or with None before an interrupt or a slice's last loss."""
+    def note_failure(self, is_doomed: Callable[[int, Array], bool], error: Failure) -> None:
+        """Call this before some arrays fail. An interrupt fails none that is made."""
         log, materialization = self._log, self._materialization
         self.saver.failures += 1
-        if materialization and (handles is None or not handles.isdisjoint(log.temporaries)):
+        made = (*log.made.items(), *log.temporaries.items())
+        doomed = {handle for handle, array in made if is_doomed(handle, array)}
+        is_interrupt = error.code == Code.CANCELLED
+        if materialization and (doomed or is_interrupt):
+            is_hopeless = not doomed.isdisjoint(log.temporaries)
             self._end(materialization)
-            trigger, is_interrupt = self._trigger, error.code == Code.CANCELLED
-            if handles is not None or (is_interrupt and not isinstance(trigger, Run)):
+            if is_hopeless or (is_interrupt and not isinstance(self._trigger, Run)):
                 self._failure = materialization.targets, error
+        for handle in doomed - log.deferred:
+            log.made.pop(handle, None)
         log.free_deleted()
 
     # The proxy's turns.
@@ -330,7 +337,7 @@ class Resumer:
     def tick(self, elapsed: float) -> None:
         log = self._log
         self._progress.count_timed()
-        self._recorder.forget_unanswered(self._has_left)
+        self.saver.failures += self._recorder.forget_unanswered(self._has_left)
         self._held_keys = {n: keys for n, keys in self._held_keys.items() if n in log.held}
         self._skipper.taken = {n: each for n, each in self._skipper.taken.items() if n in log.held}
         self.saver.pace.tick(elapsed)
@@ -340,7 +347,7 @@ class Resumer:
     def leave(self) -> None:
         """Issue nothing more, since the client has left."""
         self._has_left = self.saver.is_last = True
-        self._recorder.forget_unanswered(fetches_too=True)
+        self.saver.failures += self._recorder.forget_unanswered(fetches_too=True)
 
     def close(self) -> None:
         self._progress.close()

@@ -78,7 +78,7 @@ class Saver:
         self._failed: set[int] = set()
         """The arrays that had failed on their workers at the last stored snapshot."""
         self.failures = self._failures_saved = 0
-        """How often the proxy itself has failed arrays, as it does at an interrupt."""
+        """How often the proxy has failed arrays or given a fetch up, as it does at an interrupt."""
 
     @property
     def is_saving(self) -> bool:
@@ -110,7 +110,7 @@ class Saver:
 
     def weigh(self) -> None:
         """Put a due snapshot off if it is far larger than the last, as the first one is."""
-        size = self._unwritten_bytes(self._log.needed_arrays() & self._keys.of.keys())
+        size = self._unwritten_bytes(self._log.needed_arrays() & self._keys.arrays.keys())
         self._set_cost(max(self.pace.cost, size / _WRITTEN_BYTES_PER_SECOND))
 
     def offer(self, stored: Arrays) -> bool:
@@ -122,7 +122,7 @@ class Saver:
         if not (is_wanted and self._can_begin()):
             return False
         log, keys, progress = self._log, self._keys.of, self._progress
-        handles = log.needed_arrays() & keys.keys()
+        handles = log.needed_arrays() & self._keys.arrays.keys()
         deferred = (keys[handle].value for handle in log.deferred)
         track = Track(
             calls=progress.calls,
@@ -200,7 +200,8 @@ class Saver:
                 arrays[attempt.keys[handle].value] = StoredArray(snapshot.files, _size_of(snapshot))
             else:
                 failed.add(handle)
-        has_new_failure = attempt.failures > self._failures_saved or not failed <= self._failed
+        failures = self.failures if self.is_last else attempt.failures
+        has_new_failure = failures > self._failures_saved or not failed <= self._failed
         if has_new_failure and self.is_last:  # The client's end has cut its last calls short.
             self._has_tried = True
             return self._end(succeeded=False)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from byways.base.errors import Failure
 from byways.proxy.core.dispatch.scheduler import Scheduler
+from byways.proxy.core.ops.arrays import Array
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import Free, Op, Run
 from byways.proxy.core.ops.table import Table
@@ -12,23 +13,23 @@ from byways.proxy.core.ops.table import Table
 class Failures:
     def __init__(self, table: Table, log: Log, scheduler: Scheduler) -> None:
         self._table, self._log, self._scheduler = table, log, scheduler
-        self.before: Callable[[set[int] | None, Failure], None] = lambda *_: None
-        """Called first, with the arrays that fail, or None if those are not known yet."""
+        self.before: Callable[[Callable[[int, Array], bool], Failure], None] = lambda *_: None
+        """Called first, with a test for the arrays that fail."""
 
     def fail_slice(self, index: int, error: Failure) -> None:
         def needs_it(op: Op) -> bool:
             return any(device_list.mask >> index & 1 for device_list in op.device_lists())
 
-        self.before(None, error)
+        self.before(lambda _, array: bool(array.device_list.mask >> index & 1), error)
         self._table.lose(index, error, self._withdraw(needs_it, error))
 
     def fail_runs(self, error: Failure) -> None:
-        self.before(None, error)
+        self.before(lambda *_: False, error)
         self.fail_arrays(self._withdraw(lambda op: type(op) is Run, error), error)
 
     def fail_arrays(self, handles: set[int], error: Failure) -> None:
         """Fail arrays that are not on their workers, and the held ops that depend on them."""
-        self.before(handles, error)
+        self.before(lambda handle, _: handle in handles, error)
         handles |= self._withdraw(lambda op: not handles.isdisjoint(op.reads()), error)
         self._table.drop([handle for handle, _ in self._table.arrays() if handle in handles], error)
 
