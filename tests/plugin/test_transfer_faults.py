@@ -161,9 +161,12 @@ def test_the_stock_client_takes_over_from_connections_that_break(start_cluster, 
 def test_an_upload_whose_connection_breaks_fails_by_name(start_cluster):
     cluster, value = start_cluster(1, 1), np.ones(4 << 20, np.int32)
     jax.device_put(value).block_until_ready()
+    sender = transfers()._senders[False]
     with frozen(cluster.pids["proxy"]):
         array = jax.device_put(value)
-        transfers()._senders[False].close()
+        while len(sender._queue) < 3:  # The kernel's buffers may take whole uploads.
+            array = jax.device_put(value)
+        sender.close()
     with pytest.raises(jax.errors.JaxRuntimeError, match="an upload did not arrive"):
         array.block_until_ready()
     assert np.array_equal(jax.device_put(value), value)
