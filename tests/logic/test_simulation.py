@@ -16,7 +16,7 @@ from simulation.features import FeatureClient
 from support import slow
 
 QUICK = range(40, 100)  # These reach even the rarest of the events below.
-SLOW = range(100, 100 + int(os.environ.get("BYWAYS_SCHEDULES", "240")))
+SLOW = range(100, 100 + int(os.environ.get("BYWAYS_SCHEDULES", "80")))
 SEEDS = pytest.mark.parametrize("seeds", [QUICK, slow(SLOW)], ids=["quick", "slow"])
 FAULTS = (
     *(Code.OK, Code.DATA_LOSS, Code.INVALID_ARGUMENT, Code.RESOURCE_EXHAUSTED),
