@@ -55,7 +55,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(200, self.describe(name))
         generation, data = objects[name]
         if asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["range"] or ""):
-            first, last = int(asked[1]), int(asked[2] or len(data) - 1)
+            first, last = int(asked[1]), min(int(asked[2] or len(data)), len(data) - 1)
+            if first > last:
+                return self.answer(416)
             span = f"bytes {first}-{last}/{len(data)}"
             part = data[first : last + 1]
             return self.answer(206, part, x_goog_generation=generation, content_range=span)

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from byways.client.environment import connect
     from byways.client.interrupting import interrupt
     from byways.client.publishing import lookup, publish, published, unpublish
+    from byways.client.weights import load_safetensors
     from byways.diagnosis import doctor
     from byways.launch.local.cluster import Cluster
 
@@ -18,6 +19,7 @@ __all__ = [
     "connect",
     "doctor",
     "interrupt",
+    "load_safetensors",
     "lookup",
     "publish",
     "published",
@@ -31,6 +33,7 @@ _HOMES = {
     "connect": "client.environment",
     "doctor": "diagnosis",
     "interrupt": "client.interrupting",
+    "load_safetensors": "client.weights",
     **dict.fromkeys(("lookup", "publish", "published", "unpublish"), "client.publishing"),
 }
 

@@ -1,4 +1,4 @@
-"""Checkpoints, traces, a resumed run and the compilation cache in a bucket.
+"""Checkpoints, weights, traces, a resumed run and the compilation cache in a bucket.
 
 Each test runs this file as a script, in a network namespace with no route out.
 """
@@ -6,6 +6,7 @@ Each test runs this file as a script, in a network namespace with no route out.
 import contextlib
 import datetime
 import fcntl
+import json
 import os
 import shutil
 import socket
@@ -19,11 +20,12 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import byways
 import resuming
 from byways.base.errors import BywaysError
-from byways.base.stores import kvstore_spec
+from byways.base.stores import Bucket, kvstore_spec
 from byways.protocol.snapshots import PART_BYTES
 from byways.proxy.io.run_storage import open_run
 from fake_gcs import BUCKET, FakeGcs
@@ -127,6 +129,29 @@ def checkpoint(scheme, array):
     assert_ordinary(str(caught.value))
 
 
+def weights(scheme, value):
+    files = Bucket(f"{scheme}://{BUCKET}/model", 60)
+    whole = safetensors.numpy.save({"w": value})
+    files.write("a.safetensors", whole)
+    files.write("b.safetensors", safetensors.numpy.save({"v": value + 1}))
+    files.write("old/c.safetensors", whole[:-1])
+    files.write("old/d.safetensors", whole + b" ")
+
+    def load(name, **options):
+        path, columns = f"{scheme}://{BUCKET}/model/{name}", sharded(jax.devices(), None, "x")
+        loaded = byways.load_safetensors(path, sharding=columns, dtype="float16", **options)
+        return {name: array.tolist() for name, array in loaded.items()}
+
+    expected = {"w": value.tolist(), "v": (value + 1).tolist()}
+    assert load("") == load("", upload=True) == expected
+    index = {"weight_map": {"v": "b.safetensors"}}
+    files.write("model.safetensors.index.json", json.dumps(index).encode())
+    assert load("") == {"v": expected["v"]}
+    for name, cause in ("c", "is truncated"), ("d", "is longer"), ("e", "there is no"):
+        with pytest.raises(BywaysError, match=cause):
+            load(f"old/{name}.safetensors")
+
+
 def trace(objects, array):
     from pathwaysutils import profiling
 
@@ -172,6 +197,10 @@ def resume(location):
 
 def use_bucket(scheme, also):
     scratch, value = f"{scheme}://{BUCKET}/scratch", np.arange(32, dtype="f").reshape(4, 8)
+    os.environ["BYWAYS_PLUGIN"] = "1"
+    with byways.Cluster(hosts=2):
+        weights(scheme, value)
+    os.environ["BYWAYS_PLUGIN"] = "0"
     with byways.Cluster(hosts=2, scratch=scratch):
         array = jax.device_put(value, sharded(jax.devices(), "x"))
         checkpoint(scheme, array)

@@ -85,6 +85,8 @@ class TypedShape(Struct):
 
 class Read(Transfer):
     shape: TypedShape
+    fingerprint: bytes = b""
+    """For a safetensors file: that of the header which Byways' own plugin read."""
 
 
 class Writes(Struct):
@@ -211,6 +213,7 @@ _KINDS: dict[str, type[Request | Write | Read]] = {
     "profile_request": Profile,
     "save_request": Writes,
     "restore_request": Reads,
+    "safetensors_request": Reads,  # A name of its own, which a proxy without them refuses.
     "unpack_request": Unpacks,
     "pack_request": Packs,
     "upload_request": Upload,

@@ -14,6 +14,8 @@ class Stored(msgspec.Struct, frozen=True, array_like=True):
     dtype: str
     shape: Shape
     timeout: float
+    fingerprint: bytes = b""
+    """If not empty, `location` is a safetensors file, whose header must have this fingerprint."""
 
 
 class Writing(msgspec.Struct, frozen=True, array_like=True):

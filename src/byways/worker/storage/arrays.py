@@ -5,10 +5,10 @@ the metadata of both versions of zarr, and an OCDBT index that points at the chu
 """
 
 import functools
-import itertools
 import json
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,15 +17,16 @@ import numpy as np
 from byways.base.errors import Code, refusal
 from byways.base.locations import BUCKET
 from byways.base.stores import kvstore_spec, tensorstore
-from byways.ifrt.sharding import Box, box_shape
+from byways.ifrt.sharding import Box, box_shape, cut_by_grid, slices_of
 from byways.platforms import Shard
 from byways.protocol.instructions import Shape
-from byways.protocol.storage import Stored, Written
+from byways.protocol.storage import Reading, Stored, Written
 from byways.worker.buffers import shards
 from byways.worker.storage import ocdbt
-from byways.worker.storage.jobs import Job
+from byways.worker.storage.jobs import Job, Transfer
 
 _FORMATS = {".zarray": "zarr", "zarr.json": "zarr3"}
+_OPENERS = 16
 
 
 @functools.cache
@@ -85,24 +86,6 @@ def _unwritten(stored: Stored, chunk: Shape, place: object, driver: str = "zarr"
     return opening.result()
 
 
-def _cut(box: Box, chunk: Shape) -> Iterator[Box]:
-    """The parts of a box that fall in each cell of a grid."""
-    return itertools.product(
-        *(
-            [
-                (max(at, start), min(at + size, stop))
-                for at in range(start - start % size, stop, size)
-            ]
-            for (start, stop), size in zip(box, chunk, strict=True)
-        )
-    )
-
-
-def _slices(box: Box, outer: Box | None = None) -> tuple[Any, ...]:
-    origins = [start for start, _ in outer] if outer else [0] * len(box)
-    return (*(slice(a - at, b - at) for (a, b), at in zip(box, origins, strict=True)), ...)
-
-
 @dataclass(frozen=True, slots=True)
 class Chunk:
     """A chunk that is being encoded.
@@ -132,10 +115,10 @@ def write_shard(stored: Stored, chunk: Shape, box: Box, shard: Shard) -> Iterato
     in_bucket = BUCKET.fullmatch(stored.location)
     array = _unwritten(stored, chunk, "memory://" if in_bucket else _folder(stored))
     values = shard.view(array.dtype.numpy_dtype)
-    for part in _cut(box, chunk):
-        piece = values[_slices(part, box)]
+    for part in cut_by_grid(box, chunk):
+        piece = values[slices_of(part, box)]
         key = ".".join(str(at // size) for (at, _), size in zip(part, chunk, strict=True)) or "0"
-        writing = array[_slices(part)].write(piece, can_reference_source_data_indefinitely=True)
+        writing = array[slices_of(part)].write(piece, can_reference_source_data_indefinitely=True)
         yield Chunk(stored, key, piece.nbytes, writing.commit, array.kvstore if in_bucket else None)
 
 
@@ -218,18 +201,40 @@ def _check_shape(saved: Shape, stored: Stored) -> None:
         raise refusal(text)
 
 
-def empty_shard(stored: Stored, box: Box) -> Shard:
-    return shards.empty(box_shape(box), np.dtype(stored.dtype).itemsize)
+def empty_shards(reading: Reading) -> dict[Box, Shard]:
+    """Replicas on one host share their memory, which is never written again."""
+    itemsize = np.dtype(reading.stored.dtype).itemsize
+    return {box: shards.empty(box_shape(box), itemsize) for box in set(reading.boxes)}
 
 
-def read_shard(array: Any, stored: Stored, box: Box, shard: Shard) -> Iterator[tuple[int, Any]]:
+def read_shards(transfer: Transfer, readings: list[Reading]) -> list[dict[Box, Shard]]:
+    """For each reading, its distinct shards."""
+    reader = Reader(transfer.job)
+
+    def find(reading: Reading) -> Any:
+        with transfer.about(reading.stored):
+            return reader.open(reading.stored)
+
+    with ThreadPoolExecutor(_OPENERS, "open") as openers:
+        found = list(openers.map(find, readings))
+    made = []
+    for reading, array in zip(readings, found, strict=True):
+        with transfer.about(reading.stored):
+            made.append(empty_shards(reading))
+            for box, shard in made[-1].items():
+                transfer.add(reading.stored, _read_shard(array, reading.stored, box, shard))
+    transfer.drain()
+    return made
+
+
+def _read_shard(array: Any, stored: Stored, box: Box, shard: Shard) -> Iterator[tuple[int, Any]]:
     """Start reading one chunk after another into `shard`. Yields each one's size and future."""
     if not shard.size:
         return
     ts, dtype = tensorstore(), np.dtype(stored.dtype)
     chunk = array.chunk_layout.read_chunk.shape or ()
     values, converted = shard.view(dtype), array.astype(dtype)
-    for part in _cut(box, chunk):
-        piece = values[_slices(part, box)]
-        source = converted[_slices(part)].translate_to[0] if part else converted
+    for part in cut_by_grid(box, chunk):
+        piece = values[slices_of(part, box)]
+        source = converted[slices_of(part)].translate_to[0] if part else converted
         yield piece.nbytes, ts.array(piece, copy=False, write=True).write(source).commit

@@ -16,12 +16,12 @@ from byways.protocol.instructions import Checksums, Confirmed, Done
 from byways.worker.buffers.blocks import Block, when_all_done
 from byways.worker.buffers.shards import checksum
 from byways.worker.host import Host
-from byways.worker.storage import arrays, saving
+from byways.worker.storage import arrays, safetensors, saving
 from byways.worker.storage.jobs import FinalError, Job, Transfer
 from byways.worker.thread_pools import ThreadPools
 from byways.worker.transfer.reading import host_copy
 
-_OPENERS = 16
+_HASHERS = 16
 _JOBS = 8
 
 
@@ -105,9 +105,9 @@ class Checkpoints:
         self._pool.submit(self._run, instruction.query, "save", work)
 
     def _restore(self, instruction: storage.Restore) -> None:
-        job = self._jobs[instruction.query] = Job()
-        results = []
-        for reading in instruction.arrays:
+        self._jobs[instruction.query] = Job()
+        readings, results = instruction.arrays, []
+        for reading in readings:
             itemsize = BY_NAME[reading.stored.dtype].itemsize
             block = Block([math.prod(box_shape(box)) * itemsize for box in reading.boxes])
             block.roots = [(reading.handle, reading.boxes.index(box)) for box in reading.boxes]
@@ -115,24 +115,9 @@ class Checkpoints:
             results.append(block)
 
         def work(transfer: Transfer) -> None:
-            reader = arrays.Reader(job)
-
-            def find(reading: storage.Reading) -> Any:
-                with transfer.about(reading.stored):
-                    return reader.open(reading.stored)
-
-            with ThreadPoolExecutor(_OPENERS, "open") as openers:
-                found = list(openers.map(find, instruction.arrays))
-            values = []
-            for reading, array in zip(instruction.arrays, found, strict=True):
-                stored = reading.stored
-                with transfer.about(stored):
-                    # Replicas on one host share their memory, which is never written again.
-                    made = {box: arrays.empty_shard(stored, box) for box in set(reading.boxes)}
-                    for box, shard in made.items():
-                        transfer.add(stored, arrays.read_shard(array, stored, box, shard))
-                values.append([made[box] for box in reading.boxes])
-            transfer.drain()
+            format_ = safetensors if any(r.stored.fingerprint for r in readings) else arrays
+            made = zip(readings, format_.read_shards(transfer, readings), strict=True)
+            values = [[shards[box] for box in reading.boxes] for reading, shards in made]
             if instruction.op or instruction.expected is not None:
                 self._check(instruction, values)
             for block, shards in zip(results, values, strict=True):
@@ -151,7 +136,7 @@ class Checkpoints:
 
     def _check(self, instruction: storage.Restore, values: list[list[Shard]]) -> None:
         """Report the checksums of a first restore, or compare those of a replay with them."""
-        with ThreadPoolExecutor(_OPENERS, "checksum") as threads:
+        with ThreadPoolExecutor(_HASHERS, "checksum") as threads:
             found = list(zip(instruction.arrays, threads.map(checksum, values), strict=True))
         if instruction.expected is None:
             by_handle = {reading.handle: value for reading, value in found}

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from byways.client.imports import when_imported
-from byways.client.internals.orbax import arrays, steps
+from byways.client.internals.orbax import arrays, safetensors, steps
 
 logger = logging.getLogger(__name__)
 
@@ -15,6 +15,7 @@ def patch_orbax() -> None:
         "orbax.checkpoint": arrays.patch_handlers,
         "orbax.checkpoint.checkpoint_manager": steps.patch_manager,
         "orbax.checkpoint.experimental.v1._src.training.checkpointer": steps.patch_checkpointer,
+        "orbax.checkpoint.experimental.v1._src.layout.safetensors_layout": safetensors.patch_layout,
     }.items():
 
         def attempt(module: Any, patch: Any = patch) -> None:

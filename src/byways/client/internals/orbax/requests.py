@@ -20,6 +20,8 @@ class Item:
     name: str
     array: Any
     """The array to write, or the `ShapeDtypeStruct` of one to read."""
+    fingerprint: bytes = b""
+    """That of the safetensors file at `location`, if it is one."""
 
 
 def on_byways(sharding: Any) -> bool:
@@ -49,7 +51,7 @@ def _load(kind: str, field: str, group: list[Item], seconds: int, extra: Any) ->
             "b64_name": item.name.encode(),
             "b64_hlo_sharding_string": sharding.to_proto().SerializeToString(),
         }
-        requests.append(shared | own | extra(item.array))
+        requests.append(shared | own | extra(item))
     return load_builtin(devices[0].client, {kind: {field: requests}})
 
 
@@ -59,8 +61,8 @@ def prepare_write(items: Sequence[Item], indexed: bool, seconds: int) -> Callabl
     That function deletes the items' arrays, and returns tokens to wait for.
     """
 
-    def extra(array: Any) -> dict[str, Any]:
-        return {"shape": array.shape, "indexed": indexed}
+    def extra(item: Item) -> dict[str, Any]:
+        return {"shape": item.array.shape, "indexed": indexed}
 
     programs = [
         (_load("save_request", "write_requests", group, seconds, extra), group)
@@ -79,18 +81,22 @@ def prepare_write(items: Sequence[Item], indexed: bool, seconds: int) -> Callabl
     return start
 
 
-def read(items: Sequence[Item], seconds: int) -> tuple[list[Any], list[Any]]:
+def read(
+    items: Sequence[Item], seconds: int, kind: str = "restore_request"
+) -> tuple[list[Any], list[Any]]:
     """Start reading `items`. Returns the arrays, and tokens to wait for."""
 
-    def extra(like: Any) -> dict[str, Any]:
+    def extra(item: Item) -> dict[str, Any]:
+        like = item.array
         shape = {"xla_primitive_type_str": like.dtype.name, "dimensions": like.shape}
-        return {"shape": shape, "memory_kind": like.sharding.memory_kind or ""}
+        memory_kind = like.sharding.memory_kind or ""
+        return {"shape": shape, "memory_kind": memory_kind, "fingerprint": item.fingerprint}
 
     handler = private("interpreters.pxla").global_aval_to_result_handler
     arrays: dict[int, Any] = {}
     tokens = []
     for group in _groups(items):
-        program = _load("restore_request", "read_requests", group, seconds, extra)
+        program = _load(kind, "read_requests", group, seconds, extra)
         results = program.execute_sharded([], with_tokens=True)
         handlers = [handler(_aval(item.array), item.array.sharding, True) for item in group]
         arrays.update(zip(map(id, group), results.consume_with_handlers(handlers), strict=True))

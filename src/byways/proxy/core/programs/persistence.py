@@ -18,12 +18,13 @@ from byways.proxy.core.programs.builtin import Builtin, output_of
 from byways.proxy.core.programs.chunks import choose_writers, chunk_shape
 
 
-def _where(request: requests.Transfer) -> tuple[str, str]:
+def _where(request: requests.Transfer, is_path: bool = True) -> tuple[str, str]:
     try:
         location, name = request.b64_location.decode(), request.b64_name.decode()
     except UnicodeDecodeError:
         raise refusal("the location and name of a stored array must be UTF-8") from None
-    if len(name) > MAX_LOCATION or "\0" in name or {"", ".", ".."} & set(name.split("/")):
+    is_plain = "\0" not in name and not {"", ".", ".."} & set(name.split("/"))
+    if len(name) > MAX_LOCATION or (is_path and not is_plain):
         raise refusal(f"{name!r} cannot name a stored array: it must be a plain relative path")
     return read_location(location), name
 
@@ -86,7 +87,8 @@ class Restoring(Builtin):
         for read in reads:
             dtype, shape = read.shape.dtype, read_shape(read.shape.dimensions)
             array = table.describe(dtype, shape, read.sharding)
-            stored = storage.Stored(*_where(read), dtype.name, shape, read.seconds)
+            where = _where(read, is_path=not read.fingerprint)
+            stored = storage.Stored(*where, dtype.name, shape, read.seconds, read.fingerprint)
             self._arrays.append((array, stored, array.sharding.boxes(shape)))
             self.outputs.append(output_of(array, read.b64_hlo_sharding_string))
 
