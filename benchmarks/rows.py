@@ -72,7 +72,7 @@ class Row:
 
 
 def enter(rows, ours, peers):
-    """Add one round's results to `rows`, which is by name. Plain numbers in them must agree.
+    """Add one round's results to `rows`, which is by name. Plain numbers and texts must agree.
 
     `peers` has the peer's results for each of its settings.
     """
@@ -81,5 +81,7 @@ def enter(rows, ours, peers):
             row.add(ours[name], theirs[name], settings)
         for name in ours.keys() & theirs.keys():
             own, peer = ours[name], theirs[name]
-            if not isinstance(own, list) and abs(own - peer) > 1e-3 * abs(peer):
+            if isinstance(own, list):
+                continue
+            if own != peer if isinstance(own, str) else abs(own - peer) > 1e-3 * abs(peer):
                 raise SystemExit(f"{name} is {own} on Byways and {peer} on its peer")

@@ -105,6 +105,34 @@ class Suites:
         self._against_controllers("demo", 2, 2, rows, *rows)
         self.rows += rows.values()
 
+    def model(self):
+        """The Llama example's SmolLM2, which this downloads."""
+        from byways.examples.llama.__main__ import MODEL, files
+
+        script = "real_model.py", files.find_model(MODEL)
+
+        @contextlib.contextmanager
+        def ours(work, env):
+            with (
+                harness.cluster(1, 2) as cluster,
+                harness.client(cluster.env | PLUGIN | env, *script, work) as child,
+            ):
+                yield child
+
+        row = Row("A token of SmolLM2-135M on 2 hosts, plugin", JAX, 0.95)
+        for _ in self._rounds("model, decoding"):
+            peer = partial(controllers, 2, *script, "decode", env=TURNS)
+            enter({"decode": row}, *against(peer, FOR_JAX, ours("decode", TURNS)))
+        loaders = {"orbax": "Orbax", "safetensors": "`safetensors`", "byways": "our reader"}
+        work = "Loading it: 257 MiB of bfloat16, as float32"
+        loads = {how: Row(work, f"{JAX} with {name}", 1) for how, name in loaders.items()}
+        for _ in self._rounds("model, loading"):
+            (own,) = in_turns(ours("byways", {}))
+            for how, load in loads.items():
+                peer = partial(controllers, 2, *script, how)
+                enter({"load": load}, own, {s: in_turns(peer(settings=s))[0] for s in FOR_JAX})
+        self.rows += row, *loads.values()
+
     def trees(self):
         works = {
             "tree_put": ("`device_put` of 1,000 leaves", 1 / 4),

@@ -1,0 +1,1 @@
+"""Examples that an installed Byways can run, with its `examples` extra."""
