@@ -37,6 +37,14 @@ def test_the_python_page_has_every_public_name():
     assert set(re.findall(r"(?m)^\| `byways\.(\w+)", page)) == set(byways.__all__)
 
 
+def test_the_promises_name_tests_that_exist():
+    named = re.findall(r"`(\S+\.py)::(\w+)`", (ROOT / "docs/reliability.md").read_text())
+    assert len(named) > 10
+    assert not [
+        name for path, name in named if f"def {name}(" not in (ROOT / "tests" / path).read_text()
+    ]
+
+
 def anchors(page):
     headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()))
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
