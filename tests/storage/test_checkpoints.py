@@ -129,6 +129,44 @@ def test_orbax_saves_on_the_workers_and_plain_orbax_reads_it(cluster, processes,
     assert output.count("read /") == 9 and "a lost chunk is an error" in output
 
 
+@pytest.mark.slow
+def test_version_1_saves_whole_and_in_parts_with_the_stock_client(cluster, processes, tmp_path):
+    """A whole save under persistence needs the setting that the doctor names."""
+    script = f"""
+        import pathwaysutils, orbax.checkpoint.experimental.v1 as ocp
+        pathwaysutils.initialize()
+        os.chdir({str(tmp_path)!r})
+        rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
+        state = dict(a=jax.device_put(np.arange(8), rows), b=jax.device_put(-np.arange(8), rows))
+        state["step"] = 7
+        def check(name):
+            back = ocp.load(os.path.abspath(name), state)
+            assert jax.tree.all(jax.tree.map(np.array_equal, back, state))
+        for ocdbt in (True, False):
+            context, path = ocp.Context(), os.path.abspath(f"parts-{{ocdbt}}")
+            context.array.saving.use_ocdbt = ocdbt
+            with context:
+                for name, value in state.items():
+                    ocp.partial.save(path, {{name: value}})
+                ocp.partial.finalize(path)
+            check(path)
+        context = ocp.Context()
+        context.asynchronous.create_directories_asynchronously = False
+        with context:
+            ocp.save(os.path.abspath("whole"), state)
+        check("whole")
+        os.environ["ENABLE_PATHWAYS_PERSISTENCE"] = "0"
+        ocp.save(os.path.abspath("by-the-client"), state)
+        check("by-the-client")
+    """
+    processes.client(cluster.env | {"ENABLE_PATHWAYS_PERSISTENCE": "1"}, script).finish()
+    by_workers = {path.relative_to(tmp_path).parts[0] for path in tmp_path.glob("*/*/b/7")}
+    assert by_workers == {"parts-True", "parts-False", "whole"}
+    for name in by_workers:  # NumPy targets have plain Orbax read it.
+        back = ocp.v1.load(tmp_path / name, {"a": np.zeros(8), "b": np.zeros(8), "step": 0})
+        assert (back["a"][7], back["b"][7], back["step"]) == (7, -7, 7)
+
+
 def as_tensorstore_reads_it(location, name):
     """In each format that Orbax may say that it has."""
     root = {"driver": "file", "path": f"{location}/"}

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from typing import Any
 
 import msgspec
@@ -11,6 +12,8 @@ from byways.protocol import storage
 from byways.worker.buffers.blocks import Block
 from byways.worker.storage import arrays, ocdbt
 from byways.worker.storage.jobs import Transfer
+
+_PARTIAL_SAVE = re.compile(r"(?<=\.partial_save)\.orbax-checkpoint-tmp(?=/[^/]+/?$)")
 
 
 def _must_be_absent(read: Any) -> None:
@@ -56,6 +59,15 @@ def write_chunks(transfer: Transfer, writings: list[storage.Writing], taken: lis
             transfer.add(stored, [(0, write)])
 
 
+def _index_location(location: str) -> str:
+    """Where the index of a location's arrays belongs.
+
+    Orbax finalizes a partial save by moving each part's files into one folder, and refuses two
+    files of one name. So all parts share an index in that folder, where their chunks will be.
+    """
+    return _PARTIAL_SAVE.sub("", location)
+
+
 def make_arrays(transfer: Transfer, group: list[storage.Written]) -> None:
     """Commit one location's arrays. Metadata comes last, since it makes an array readable."""
     first = group[0].stored
@@ -91,7 +103,7 @@ def make_arrays(transfer: Transfer, group: list[storage.Written]) -> None:
         )
         with transfer.about(first):
             while batch := dict(itertools.islice(rows, ocdbt.MAX_ENTRIES)):
-                arrays.add_to_index(first.location, batch, wait)
+                arrays.add_to_index(_index_location(first.location), batch, wait)
     for written in group:
         transfer.add(written.stored, ((0, root.write(path, None)) for path in written.receipts))
     transfer.drain()
