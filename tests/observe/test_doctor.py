@@ -126,6 +126,14 @@ def test_alts_left_on(nowhere):
     nowhere(**{PLAIN: None}, BYWAYS_PLUGIN="1").only("alts", "plugin", level="warning")
 
 
+def test_orbaxs_deadlock_under_persistence_without_the_plugin(nowhere):
+    pytest.importorskip("orbax")
+    setting = "create_directories_asynchronously = False"
+    nowhere(ENABLE_PATHWAYS_PERSISTENCE="1").only("orbax", setting, level="warning")
+    assert setting in TROUBLESHOOTING
+    assert not nowhere(ENABLE_PATHWAYS_PERSISTENCE="1", BYWAYS_PLUGIN="1")
+
+
 LATE = [
     "import jax.numpy as jnp, os\nos.environ['JAX_PLATFORMS'] = 'proxy'",
     "from flax import nnx\ndef main():\n    os.environ.update(JAX_PLATFORMS='proxy')",

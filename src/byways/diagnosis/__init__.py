@@ -26,6 +26,7 @@ def examine(
     yield from variables.check_variables(target, client.has_plugin)
     obstacles = list(client.check_packages())
     yield from obstacles
+    yield from client.check_orbax()
     way, status = check_way(target, token)
     yield way
     if status is None:

@@ -19,7 +19,7 @@ _SECONDS = 60
 _PACKAGES = """
 import importlib.metadata as metadata, json
 found = {}
-for name in ("jax", "jaxlib", "pathwaysutils", "byways"):
+for name in ("jax", "jaxlib", "pathwaysutils", "orbax-checkpoint", "byways"):
     try:
         found[name] = metadata.version(name)
     except metadata.PackageNotFoundError:
@@ -84,6 +84,18 @@ class Client:
         ):
             fix = "install Byways there, or pathwaysutils and call `pathwaysutils.initialize()`"
             yield problem("versions", f"jax {jax} has no `proxy` backend of its own", fix)
+
+    def check_orbax(self) -> Iterator[Finding]:
+        """Orbax deadlocks before it sends a request, so the proxy can neither cure nor see it."""
+        has_persistence = os.environ.get("ENABLE_PATHWAYS_PERSISTENCE") == "1"
+        if has_persistence and "orbax-checkpoint" in self._packages and not self.has_plugin:
+            yield warning(
+                "orbax",
+                "with Pathways persistence and no client plugin, a save with Orbax's v1 API waits "
+                "forever for its own folder",
+                "use the client plugin, or save within an `ocp.Context()` that has "
+                "`context.asynchronous.create_directories_asynchronously = False`",
+            )
 
     def compare(self, status: dict[str, Any]) -> Iterator[Finding]:
         own, theirs = self._packages.get("jaxlib"), status["jaxlib"]
