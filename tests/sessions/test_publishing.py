@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import enum
 import gc
 import json
 import os
@@ -10,6 +11,7 @@ import random
 import signal
 
 import jax
+import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -28,6 +30,31 @@ Pair = collections.namedtuple("Pair", "first second")
 class Layer:
     kernel: object
     bias: object
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Keyed:
+    """A container with any keys, which need not be distinct or have an order."""
+
+    def __init__(self, keys, children):
+        self.keys, self.children = tuple(keys), list(children)
+
+    def tree_flatten_with_keys(self):
+        return list(zip(self.keys, self.children, strict=True)), self.keys
+
+    @classmethod
+    def tree_unflatten(cls, keys, children):
+        return cls(keys, children)
+
+
+@jax.tree_util.register_pytree_node_class
+class Half(collections.namedtuple("Half", "child static")):
+    def tree_flatten(self):
+        return [self.child], self.static
+
+    @classmethod
+    def tree_unflatten(cls, static, children):
+        return cls(*children, static)
 
 
 @contextlib.contextmanager
@@ -159,7 +186,51 @@ def test_containers_of_one_s_own_come_back_as_dicts_or_like_a_given_tree(cluster
             byways.lookup("layer", like=[{"weight": 0}])
 
 
+def test_leaves_that_jax_would_round_or_refuse_come_back_exactly(cluster):
+    strings = np.array([["a", "é\0"]], np.dtypes.StringDType())
+    numbers = np.array([2**40]), np.float64(0.1), np.arange(2, dtype=">f4"), 1 + 2j, 2**70
+    others = strings, np.array(["bc"]), np.str_("d"), b"\xff", np.datetime64("2020-01-02")
+    tree = [*numbers, *others, np.zeros(2, jax.dtypes.float0), np.zeros(1, "i4,f8")]
+    with as_client(cluster):
+        tree.append(jax.device_put(strings, jax.devices()[3]))
+        byways.publish("tree", tree)
+    with as_client(cluster):
+        found = byways.lookup("tree")
+        assert list(map(type, found)) == list(map(type, tree))
+        assert repr(found[:-1]) == repr(tree[:-1])
+        assert np.asarray(found[-1]).tolist() == strings.tolist() and found[-1].device.id == 3
+
+
+@pytest.mark.slow
+def test_a_flax_model_goes_to_another_client(cluster):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def build(seed):
+        rngs = nnx.Rngs(seed)
+        layers = nnx.Linear(4, 8, rngs=rngs), nnx.relu, nnx.Dropout(0.5, rngs=rngs)
+        return nnx.Sequential(*layers, nnx.Linear(8, 2, rngs=rngs))
+
+    def arrays(tree):
+        return sorted(map(repr, traits(tree)[1]))
+
+    x = np.ones((3, 4), np.float32)
+    with as_client(cluster):
+        byways.publish("model", model := build(1))
+        byways.publish("state", nnx.state(model))
+        expected, outputs = arrays(model), np.asarray(model(x))
+    with as_client(cluster):
+        graph, state = nnx.split(other := build(2))
+        assert not np.array_equal(other(x), outputs)
+        assert arrays(byways.lookup("model")) == arrays(byways.lookup("state")) == expected
+        np.testing.assert_array_equal(byways.lookup("model", like=other)(x), outputs)
+        merged = nnx.merge(graph, byways.lookup("state", like=state))
+        np.testing.assert_array_equal(merged(x), outputs)
+
+
 def test_mistakes_are_named(cluster):
+    like = jax.extend.random.threefry_prng_impl
+    parts = ("key_shape", "seed", "split", "random_bits", "fold_in")
+    custom = jax.extend.random.define_prng_impl(**{part: getattr(like, part) for part in parts})
     deep = []
     for _ in range(300):
         deep = [deep]
@@ -174,7 +245,11 @@ def test_mistakes_are_named(cluster):
             ("a\nb", 1, "is not a name"),
             (jnp.ones(1), "x", "is not a name"),
             ("x", {"f": object()}, "cannot publish a object"),
-            ("x", {(1, 2): 1}, "use strings or numbers"),
+            ("x", {"a": [0, len]}, r"builtin_function_or_method: .* has it at a/1\)"),
+            ("x", np.array([None]), "an array of object"),
+            ("x", np.zeros(1, [("a", jnp.bfloat16)]), "an array of .*bfloat16"),
+            ("x", np.ma.masked_equal([1], 1), "a MaskedArray"),
+            ("x", jax.random.key(0, impl=custom), "custom kind of key"),
             ("x", deep, "nested more than 200"),
         ]:
             with pytest.raises(byways.BywaysError, match=words):
@@ -233,3 +308,44 @@ def test_any_plain_tree_is_built_again_as_it_was(seed):
     described = json.loads(json.dumps(structures.describe(tree, int)))
     built = structures.build(described, np.int8)
     assert jax.tree.flatten(built) == jax.tree.flatten(tree)
+
+
+def sent(tree):
+    return json.loads(json.dumps(structures.describe(tree, int)))
+
+
+def test_keys_and_orders_are_kept():
+    keys = "b", 2, None, 0.5, (1, ("x", b"y")), b"z", 1j, frozenset("pq")
+    tree = [collections.OrderedDict(zip(keys, range(8), strict=True)), {(2, 1): 0, (1, 2): 1}]
+    assert jax.tree.flatten(structures.build(sent(tree), int)) == jax.tree.flatten(tree)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_tree_is_built_so_that_jax_can_walk_it_and_like_itself(seed):
+    color, kinds = enum.Enum("color", "RED"), jax.tree_util
+    odd = type("not a name", (collections.namedtuple("Odd", "a def", rename=True),), {})
+
+    def grow(draw, depth, sign):
+        if not depth:
+            return draw.choice([None, (), sign * draw.random(), np.int8(sign * draw.randrange(9))])
+        children = [grow(draw, depth - 1, sign) for _ in range(draw.randrange(4))]
+        names = ["a", "0", 0, 1, True, None, float("nan"), (0, "a"), np.int64(2), color.RED]
+        keys = [draw.choice([*names, object()]) for _ in children]
+        entry = draw.choice([kinds.DictKey, kinds.DictKey, lambda key: key])
+        return draw.choice(
+            [
+                Keyed(map(entry, keys), children),
+                collections.OrderedDict(zip(keys, children, strict=True)),
+                collections.defaultdict(list, enumerate(children)),
+                kinds.Partial(print, *children, end=children),
+                Layer(children, None),
+                Half(children, "static"),
+                odd(children, None),
+            ]
+        )
+
+    tree, like = (grow(random.Random(seed), 4, sign) for sign in (1, -1))
+    leaves = jax.tree.leaves(tree)
+    assert sorted(jax.tree.leaves(structures.build(sent(tree), np.int8))) == sorted(leaves)
+    built = structures.build_like(like, sent(tree), np.int8)
+    assert jax.tree.flatten(built) == (leaves, jax.tree.structure(like))

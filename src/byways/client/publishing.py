@@ -1,19 +1,23 @@
 """Publishes trees of arrays under names, so that they outlive their client and reach others."""
 
+import io
 import json
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from byways.base.errors import BywaysError
 from byways.client import structures
 from byways.client.builtin import ask_proxy, cluster_backend
 from byways.client.internals import leaves
 from byways.ifrt.builtin_programs import MAX_NAME
+from byways.ifrt.dtypes import BY_NAME
 
 _TRIES = 5
+_NUMPY_ARRAY, _NUMPY_SCALAR, _NUMPY_STRINGS = "numpy array", "numpy scalar", "numpy strings"
 
 
 def _checked(name: str) -> str:
@@ -62,27 +66,66 @@ def _run(program: Any, sources: list[Any], handlers: list[Any]) -> list[Any]:
             return list(arrays)
 
 
+def _as_array(leaf: Any, backend: Any) -> tuple[Any, str | None]:
+    """The array that stands for `leaf`, and the form from which `_as_leaf` knows how to undo that.
+
+    The array is on `backend`, or else on the host. The form of a random key is its implementation.
+    A NumPy value that JAX would round or refuse becomes the bytes of a file.
+    """
+    if isinstance(leaf, jax.Array):
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            if not isinstance(impl := jax.random.key_impl(leaf), str):
+                raise BywaysError("cannot publish a custom kind of key: publish its `key_data`")
+            return _as_array(jax.random.key_data(leaf), backend)[0], impl
+        if next(iter(leaf.devices())).client is backend:
+            return leaf, None
+        if leaf.weak_type and not leaf.ndim:
+            return leaf.item(), None
+        leaf = np.asarray(leaf)
+    if not isinstance(leaf, np.ndarray | np.generic) or isinstance(leaf, np.ma.MaskedArray):
+        raise BywaysError(
+            f"cannot publish a {type(leaf).__name__}: leaves must be arrays, numbers or strings"
+        )
+    dtype = leaf.dtype
+    if isinstance(dtype, np.dtypes.StringDType):
+        text = json.dumps([leaf.shape, leaf.ravel().tolist()])
+        return np.frombuffer(text.encode(), np.uint8), _NUMPY_STRINGS
+    if dtype.isnative and dtype.name in BY_NAME and jax.dtypes.canonicalize_dtype(dtype) == dtype:
+        return leaf, None
+    if dtype.hasobject or descr_to_dtype(dtype_to_descr(dtype)) != dtype:
+        raise BywaysError(f"cannot publish an array of {dtype}: make it one of numbers or strings")
+    np.save(file := io.BytesIO(), leaf, allow_pickle=False)
+    form = _NUMPY_ARRAY if isinstance(leaf, np.ndarray) else _NUMPY_SCALAR
+    return np.frombuffer(file.getbuffer(), np.uint8), form
+
+
+def _as_leaf(array: Any, form: str | None) -> Any:
+    if form == _NUMPY_STRINGS:
+        shape, strings = json.loads(np.asarray(array).tobytes())
+        return np.array(strings, np.dtypes.StringDType()).reshape(shape)
+    if form in (_NUMPY_ARRAY, _NUMPY_SCALAR):
+        value = np.load(io.BytesIO(np.asarray(array).data), allow_pickle=False)
+        return value if form == _NUMPY_ARRAY else value[()]
+    return array if form is None else jax.random.wrap_key_data(array, impl=form)
+
+
 def publish(name: str, tree: Any) -> None:
     """Keep `tree` on the cluster under `name`, in place of what had that name.
 
     It waits until the arrays are ready, and copies none. Its leaves are arrays, random keys, and
-    Python's numbers and strings.
+    Python's numbers, strings and bytes.
     """
     backend, arrays, described = cluster_backend("publish"), list[Any](), list[Any]()
 
     def enter(leaf: Any) -> tuple[int, str | None]:
-        if not isinstance(leaf, jax.Array | np.ndarray | np.generic):
-            raise BywaysError(
-                f"cannot publish a {type(leaf).__name__}: leaves must be arrays, numbers or strings"
-            )
-        impl = None
-        if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            impl, leaf = str(jax.random.key_impl(leaf)), jax.random.key_data(leaf)
-        if not isinstance(leaf, jax.Array) or next(iter(leaf.devices())).client is not backend:
-            leaf = jax.device_put(np.asarray(leaf))
-        arrays.append(leaf)
-        described.append(leaves.describe(leaf))
-        return len(arrays) - 1, impl
+        array, form = _as_array(leaf, backend)
+        if not isinstance(array, jax.Array):
+            default = jax.config.jax_default_device  # It may be the client's own CPU.
+            with jax.default_device(default if default in backend.devices() else None):
+                array = jax.device_put(array)
+        arrays.append(array)
+        described.append(leaves.describe(array))
+        return len(arrays) - 1, form
 
     request: dict[str, Any] = {"name": _checked(name)}
     request["description"] = json.dumps([structures.describe(tree, enter), described]).encode()
@@ -94,8 +137,8 @@ def publish(name: str, tree: Any) -> None:
 def lookup(name: str, like: Any = None) -> Any:
     """The tree that is published under `name`, with its shardings. Nothing is copied.
 
-    Dicts, lists, tuples and named tuples come back as such, and other containers as dicts. With
-    `like`, a tree of the same structure, they are its own.
+    Dicts, ordered dicts, lists, tuples and named tuples come back as such, and other containers as
+    dicts. With `like`, a tree of the same structure, they are its own.
     """
     backend = cluster_backend("lookup")
     program = ask_proxy(backend, "lookup", {"name": _checked(name)})
@@ -103,11 +146,11 @@ def lookup(name: str, like: Any = None) -> Any:
     arrays = _run(program, [], leaves.handlers_for(backend, described))
 
     def leaf(entry: tuple[int, str | None]) -> Any:
-        array, impl = arrays[entry[0]], entry[1]
-        return array if impl is None else jax.random.wrap_key_data(array, impl=impl)
+        return _as_leaf(arrays[entry[0]], entry[1])
 
-    tree = structures.build(structure, leaf)
-    return tree if like is None else structures.shaped_like(like, tree)
+    if like is None:
+        return structures.build(structure, leaf)
+    return structures.build_like(like, structure, leaf)
 
 
 def unpublish(name: str) -> None:

@@ -19,7 +19,7 @@ def op_sharding(array: Any) -> bytes:
 def describe(array: Any) -> dict[str, Any]:
     sharding = array.sharding
     described = {
-        "dtype": array.dtype.name,
+        "dtype": "T" if array.dtype.kind == "T" else array.dtype.name,  # "T" is for strings.
         "shape": array.shape,
         "weak_type": array.weak_type,
         "committed": array.committed,
@@ -52,6 +52,10 @@ def handlers_for(backend: Any, leaves: list[dict[str, Any]]) -> list[Callable[..
     return handlers
 
 
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
 def _sharding(leaf: dict[str, Any], devices: list[Any]) -> Any:
     kind = leaf["memory_kind"]
     if "mesh" not in leaf:
@@ -59,7 +63,6 @@ def _sharding(leaf: dict[str, Any], devices: list[Any]) -> Any:
         return single(devices[0], memory_kind=kind)
     (sizes, names, types), (parts, unreduced, reduced) = leaf["mesh"], leaf["spec"]
     kinds = tuple(jax.sharding.AxisType[name] for name in types)
-    mesh = jax.sharding.Mesh(np.array(devices).reshape(sizes), tuple(names), kinds)
-    parts = [tuple(part) if isinstance(part, list) else part for part in parts]
-    spec = jax.P(*parts, unreduced=set(unreduced), reduced=set(reduced))  # type: ignore[no-untyped-call]
+    mesh = jax.sharding.Mesh(np.array(devices).reshape(sizes), _tuples(names), kinds)
+    spec = jax.P(*_tuples(parts), unreduced=set(unreduced), reduced=set(reduced))  # type: ignore[no-untyped-call]
     return jax.NamedSharding(mesh, spec, memory_kind=kind)
