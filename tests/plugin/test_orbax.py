@@ -102,6 +102,33 @@ def test_the_cluster_and_local_devices_read_each_others_checkpoints(devices, tmp
     assert_same(restore(tmp_path / "remote", abstract(local)), local)
 
 
+def test_partial_saves_make_one_checkpoint(devices, tmp_path):
+    remote, local = state_on(devices), state_on(jax.devices("cpu"))
+    names = list(remote)
+    for part in (names[:2], names[2:5], names[5:]):
+        v1.partial.save(tmp_path / "c", {name: remote[name] for name in part})
+    with pytest.raises(Exception, match="REPLACEMENT"):
+        v1.partial.save(tmp_path / "c", {"w": remote["w"][:2] + 1})
+    v1.partial.finalize(tmp_path / "c")
+    assert list(tmp_path.glob("c/**/w/7.0")), "the workers did not write it"
+    assert_same(v1.load(tmp_path / "c", abstract(remote)), remote)
+    assert_same(v1.load(tmp_path / "c", abstract(local)), local)
+
+
+@pytest.mark.filterwarnings("ignore:Sharding info not provided")
+@pytest.mark.parametrize("way", ["default", "version 1"])
+def test_arrays_on_the_clients_cpu_are_saved_beside_the_workers(devices, tmp_path, way):
+    (save, restore), remote, local = WAYS[way](), state_on(devices), state_on(jax.devices("cpu"))
+    state = {"a": remote, "b": local}
+    save(tmp_path / "c", state)
+    assert list(tmp_path.glob("c/**/a.w/7.0")) and not list(tmp_path.glob("c/**/b.w/7.0"))
+    swapped = {"a": local, "b": remote}
+    assert_same(restore(tmp_path / "c", abstract(swapped)), swapped)
+    as_saved = restore(tmp_path / "c")["b"]
+    assert as_saved["single"].devices() == {devices[5]} and as_saved["single"] == 7
+    assert as_saved["key"] == remote["key"]
+
+
 def test_no_array_passes_through_the_head(cluster, devices, tmp_path, monkeypatch):
     def through_the_head(name):
         def count():

@@ -79,6 +79,14 @@ def _returned(node: _Results, results: Sequence[Any]) -> Any:
     return node.tree.unflatten(results)
 
 
+def _changes_backend(argument: Any, sharding: Any) -> bool:
+    """Whether `argument` is on several devices, of another backend than the function's."""
+    if not (isinstance(argument, jax.Array) and argument.sharding.num_devices > 1):
+        return False
+    own: Any = argument.sharding  # A donated array has no `devices()`.
+    return own._device_assignment[0].client is not sharding._device_assignment[0].client
+
+
 class Calls:
     def __init__(self) -> None:
         self._describe, self._program = describer(), cache(ArgumentUpload, 256)
@@ -95,6 +103,8 @@ class Calls:
             return None
         every = zip([*fastpath.const_args, *arguments], fastpath.kept_var_bitvec, strict=True)
         kept = [argument for argument, is_kept in every if is_kept]
+        if any(map(_changes_backend, kept, fastpath.in_shardings)):
+            return None  # The C++ path would pass it as it is, while Python's copies it.
         layouts, last = list(fastpath.in_device_local_layouts), None
         for at, (argument, sharding) in enumerate(zip(kept, fastpath.in_shardings, strict=True)):
             devices = sharding._device_assignment if isinstance(argument, _HOST_VALUES) else None

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from byways.client.imports import when_imported
-from byways.client.internals.orbax import arrays, safetensors, steps
+from byways.client.internals.orbax import arrays, safetensors, shardings, steps
 
 logger = logging.getLogger(__name__)
 
@@ -13,6 +13,7 @@ def patch_orbax() -> None:
     """Patch Orbax when the program imports it. Importing it here would cost every program 1 s."""
     for name, patch in {
         "orbax.checkpoint": arrays.patch_handlers,
+        "orbax.checkpoint._src.metadata.sharding": shardings.patch_shardings,
         "orbax.checkpoint.checkpoint_manager": steps.patch_manager,
         "orbax.checkpoint.experimental.v1._src.training.checkpointer": steps.patch_checkpointer,
         "orbax.checkpoint.experimental.v1._src.layout.safetensors_layout": safetensors.patch_layout,

@@ -6,6 +6,7 @@ which would send every byte through the head.
 """
 
 import asyncio
+import copy
 import importlib
 import os
 from typing import Any
@@ -62,16 +63,28 @@ class _Handler:
 
     async def serialize(self, handler: Any, values: Any, infos: Any, args: Any = None) -> Any:
         casts = [arg.dtype for arg in args] if args else [None] * len(values)
-        if not (all(on_byways(value.sharding) for value in values) and all(map(_fits_jax, casts))):
+        ours = [at for at, value in enumerate(values) if on_byways(value.sharding)]
+        if not (ours and all(map(_fits_jax, casts))):
             return await self._serialize(handler, values, infos, args)
         arrays, notes = zip(*map(self._to_store, values, infos, casts), strict=True)
+        futures = []
+        if rest := sorted(set(range(len(values))) - set(ours)):
+            # Orbax writes the client's own arrays. The files about all arrays are written below.
+            plain = copy.copy(handler)
+            plain._enable_write_sharding_file, plain._array_metadata_store = False, None
+            columns = (each and [each[at] for at in rest] for each in (values, infos, args))
+            futures = await self._serialize(plain, *columns)
         await asyncio.gather(*(info.await_path_creation() for info in infos))
         # Orbax has yet to clear the folder, and the program may donate the arrays before it has.
         # A copy on the same devices shares their memory until then.
         shardings = [array.sharding for array in arrays]
-        copies = jax.device_put(list(arrays), shardings, may_alias=False)
+        sources = [arrays[at] for at in ours], [shardings[at] for at in ours]
+        copies = jax.device_put(*sources, may_alias=False)
         steps.watch(copies)
-        items = [Item(str(i.parent_dir), i.name, a) for i, a in zip(infos, copies, strict=True)]
+        items = [
+            Item(str(infos[at].parent_dir), infos[at].name, array)
+            for at, array in zip(ours, copies, strict=True)
+        ]
         start = requests.prepare_write(items, bool(infos[0].is_ocdbt_checkpoint), _seconds(handler))
 
         async def write() -> None:
@@ -81,7 +94,7 @@ class _Handler:
             if store := handler._array_metadata_store:
                 await store.write(infos[0].parent_dir, list(notes), process_index=0)
 
-        return [self._in_background(write(), name="byways_save")]
+        return [*futures, self._in_background(write(), name="byways_save")]
 
     def _to_store(self, value: Any, info: Any, cast: Any) -> tuple[Any, Any]:
         """The array to write for `value`, and Orbax's `ArrayMetadata` for it."""

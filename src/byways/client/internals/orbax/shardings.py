@@ -1,0 +1,24 @@
+"""Lets a checkpoint that names one machine's CPU device restore on CPU workers with no target."""
+
+import re
+from typing import Any
+
+import jax
+
+from byways.client.internals.host_devices import cpu_backends
+
+_CPU = re.compile("(?:cpu:|TFRT_CPU_)([0-9]+)")
+
+
+def patch_shardings(module: Any) -> None:
+    """Orbax looks a single device up by its text, which is another for the cluster's devices."""
+    kind = module.SingleDeviceShardingMetadata
+    stock = kind.to_jax_sharding
+
+    def to_jax_sharding(metadata: Any) -> Any:
+        if (named := _CPU.fullmatch(metadata.device_str)) and cpu_backends():
+            texts = {str(device.id): str(device) for device in jax.devices()}
+            metadata = kind(device_str=texts.get(named[1], named[0]))
+        return stock(metadata)
+
+    kind.to_jax_sharding = to_jax_sharding
