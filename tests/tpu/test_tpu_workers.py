@@ -47,6 +47,15 @@ def test_a_role_without_libtpu_names_the_extra(processes, role):
     assert "pip install 'byways[tpu]'" in command.finish(1)
 
 
+@pytest.mark.slow
+def test_make_mesh_arranges_each_slice_as_it_would_alone(start_cluster, network, monkeypatch):
+    monkeypatch.setenv("BYWAYS_PLUGIN", "1")
+    start_cluster(slices=2, topology="v6e-8", platform="tpu")
+    rings = [jax.make_mesh((8,), "x", devices=slice_devices(n)).device_ids.tolist() for n in (0, 1)]
+    assert jax.make_mesh((2, 8), ("a", "b")).device_ids.tolist() == rings
+    assert jax.make_mesh((16,), "x").device_ids.tolist() == rings[0] + rings[1] != list(range(16))
+
+
 def test_a_slice_of_two_hosts(start_cluster, network, monkeypatch):
     monkeypatch.setenv("BYWAYS_PLUGIN", "1")
     cluster = start_cluster(topology="v6e-8", platform="tpu")
