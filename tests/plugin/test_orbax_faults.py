@@ -13,7 +13,7 @@ import pytest
 
 import byways
 from byways.client.environment import pointed_at
-from byways.client.internals.orbax import requests
+from byways.client.internals.storage import requests
 from support import ROOT, losses_in, sharded, wait_until, wait_until_ready, worker_pid
 
 ocp = pytest.importorskip("orbax.checkpoint")

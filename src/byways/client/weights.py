@@ -1,30 +1,21 @@
 """`byways.load_safetensors`: published weights, which each worker reads for itself."""
 
-import contextlib
-import difflib
-import itertools
 import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
-from byways.base.errors import BywaysError, Code, FailureError
-from byways.base.locations import read_location
-from byways.base.stores import failure_of
-from byways.client.internals.orbax import requests
-from byways.ifrt.sharding import Box, box_shape
-from byways.safetensors.catalog import Catalog, find_tensors
-from byways.safetensors.files import open_file
-from byways.safetensors.header import Header, read_header
-from byways.safetensors.shards import plan_reads
-
-Sharding = jax.sharding.Sharding
-Placement = Sharding | Callable[[str, tuple[int, ...]], Sharding] | None
-_SECONDS = 24 * 3600
-_FIXABLE = Code.INVALID_ARGUMENT.name, Code.FAILED_PRECONDITION.name
+from byways.base.errors import BywaysError
+from byways.client.internals.storage.tensors import (
+    Placement,
+    load_tensors,
+    locate,
+    plain_errors,
+    saved_type,
+)
+from byways.safetensors.catalog import find_tensors
+from byways.safetensors.header import Header
 
 
 def load_safetensors(
@@ -42,7 +33,7 @@ def load_safetensors(
     `sharding` places each tensor that `like` does not, and may be a function of its name and shape.
     With `upload`, this process reads the files, for workers that cannot see them.
     """
-    with _plain_errors(path):
+    with plain_errors(path):
         catalog = find_tensors(locate(path))
     if like is None:
         like = {name: _as_saved(name, catalog[name], dtype) for name in catalog}
@@ -54,131 +45,8 @@ def load_safetensors(
     return jax.tree.unflatten(tree, load_tensors(path, catalog, wanted, sharding, upload))
 
 
-def locate(path: str | os.PathLike[str]) -> str:
-    """A path as the workers need it, since they have another folder and home than the client."""
-    text = os.fspath(path)
-    return read_location(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
-
-
-def load_tensors(
-    path: object, catalog: Catalog, wanted: list[tuple[str, Any]], sharding: Placement, upload: bool
-) -> list[Any]:
-    """An array for each name and abstract array in `wanted`. All are checked before any is read."""
-    if missing := [name for name, _ in wanted if name not in catalog]:
-        more = f", nor {len(missing) - 1:,} more that you asked for" * (len(missing) > 1)
-        nearest = ", ".join(map(repr, difflib.get_close_matches(missing[0], catalog, 3, 0)))
-        raise BywaysError(f"{path} has no tensor {missing[0]!r}{more}. The nearest are {nearest}")
-    items = []
-    for name, leaf in wanted:
-        header = catalog[name]
-        target = _target(name, header, leaf, sharding)
-        items.append(requests.Item(header.path, name, target, header.fingerprint))
-    on_workers = [not upload and requests.on_byways(item.array.sharding) for item in items]
-    there = iter(_read_on_workers(list(itertools.compress(items, on_workers))))
-    with _plain_errors(path):
-        here = iter(_read_here([i for i, on in zip(items, on_workers, strict=True) if not on]))
-    return [next(there if on else here) for on in on_workers]
-
-
-@contextlib.contextmanager
-def _plain_errors(path: object) -> Iterator[None]:
-    try:
-        yield
-    except FailureError as error:
-        raise BywaysError(str(error)) from None
-    except FileNotFoundError as error:
-        raise BywaysError(
-            f"there is no {error.filename}. Check the path, and that the download finished"
-        ) from None
-    except (OSError, ValueError) as error:  # TensorStore raises `ValueError`.
-        raise BywaysError(failure_of(error, f"cannot read {path}").message) from None
-
-
-def _saved_type(name: str, header: Header) -> np.dtype:
-    tensor = header.tensors[name]
-    if tensor.dtype is None:
-        raise BywaysError(
-            f"{name!r} in {header.path} has the type {tensor.type_name}, which Byways cannot read. "
-            "Name the other tensors with `like`"
-        )
-    return tensor.dtype
-
-
 def _as_saved(name: str, header: Header, floating: Any) -> Any:
-    dtype = _saved_type(name, header)
+    dtype = saved_type(name, header)
     if floating is not None and jax.numpy.issubdtype(dtype, np.floating):
         dtype = floating
     return jax.ShapeDtypeStruct(header.tensors[name].shape, dtype)  # type: ignore[no-untyped-call]
-
-
-def _target(name: str, header: Header, leaf: Any, placement: Placement) -> Any:
-    _saved_type(name, header)
-    if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
-        raise BywaysError(f"`like` has {leaf!r} for {name!r}: give an array or a ShapeDtypeStruct")
-    if (shape := header.tensors[name].shape) != tuple(leaf.shape):
-        raise BywaysError(f"{name!r} in {header.path} has shape {shape}, not {tuple(leaf.shape)}")
-    sharding = _own_sharding(leaf) or (placement(name, shape) if callable(placement) else placement)
-    if sharding is None:
-        single: Any = jax.sharding.make_single_device_sharding
-        sharding = single(jax.local_devices()[0])
-    if not isinstance(sharding, Sharding):
-        raise BywaysError(f"{name!r} has {sharding!r} for a sharding: give a jax.NamedSharding")
-    try:
-        sharding.shard_shape(shape)
-    except (ValueError, IndexError) as error:
-        raise BywaysError(
-            f"{name!r}, of shape {shape}, does not fit its sharding: {error}"
-        ) from None
-    dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)  # type: ignore[no-untyped-call]
-
-
-def _own_sharding(leaf: Any) -> Any:
-    sharding = getattr(leaf, "sharding", None)
-    if not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-        return sharding
-    mesh = jax.sharding.get_mesh()  # `jax.eval_shape` gives shardings whose mesh has no devices.
-    return None if mesh.empty else jax.NamedSharding(mesh, leaf.sharding.spec)
-
-
-def _read_on_workers(items: list[requests.Item]) -> list[Any]:
-    try:
-        arrays, tokens = requests.read(items, _SECONDS, "safetensors_request")
-        requests.wait(tokens)
-    except jax.errors.JaxRuntimeError as error:
-        code, _, text = str(error).partition(": ")
-        if code not in _FIXABLE:
-            raise
-        raise BywaysError(f"{text}. With upload=True, the client reads the files instead") from None
-    return arrays
-
-
-def _read_here(items: list[requests.Item]) -> list[Any]:
-    """Read and place one tensor after another, so that this process holds one at a time."""
-    arrays: dict[int, Any] = {}
-    ordered = sorted(items, key=lambda item: item.location)
-    for path, group in itertools.groupby(ordered, lambda item: item.location):
-        file = open_file(path)
-        header = read_header(file, path)
-        with ThreadPoolExecutor(file.readers, "byways-safetensors") as threads:
-            for item in group:
-                if header.fingerprint != item.fingerprint:
-                    raise BywaysError(f"{path} was replaced while it was being read. Load it again")
-                like = item.array
-                indices = like.sharding.addressable_devices_indices_map(like.shape).values()
-                boxes = {_box(index, like.shape) for index in indices}
-                shards = {box: np.empty(box_shape(box), like.dtype) for box in boxes}
-                list(threads.map(lambda read: read(), plan_reads(file, header, item.name, shards)))
-                arrays[id(item)] = _place(like, shards)
-    return [arrays[id(item)] for item in items]
-
-
-def _place(like: Any, shards: dict[Box, np.ndarray]) -> Any:
-    array: jax.Array = jax.make_array_from_callback(
-        like.shape, like.sharding, lambda index: shards[_box(index, like.shape)], like.dtype
-    )
-    return array.block_until_ready()
-
-
-def _box(index: Any, shape: tuple[int, ...]) -> Box:
-    return tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))

@@ -14,8 +14,9 @@ from typing import Any
 import jax
 
 from byways.client.internals.backends import channels, private
-from byways.client.internals.orbax import requests, steps
-from byways.client.internals.orbax.requests import Item, on_byways
+from byways.client.internals.orbax import steps
+from byways.client.internals.storage import requests
+from byways.client.internals.storage.requests import Item, on_byways
 
 VARIABLE = "ENABLE_PATHWAYS_PERSISTENCE"
 _SECONDS = 3600

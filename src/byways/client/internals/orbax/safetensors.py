@@ -11,7 +11,7 @@ from byways.client.internals.orbax.arrays import VARIABLE
 
 def patch_layout(module: Any) -> None:
     # Only now, since this imports the readers, which a program without Orbax should not wait for.
-    from byways.client.weights import load_tensors, locate
+    from byways.client.internals.storage.tensors import load_tensors, locate
     from byways.safetensors.catalog import tensors_in
 
     layout, find_files = module.SafetensorsLayout, module._discover_files

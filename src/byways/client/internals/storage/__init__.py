@@ -1,0 +1,1 @@
+"""Has the workers write and read arrays in files, for Orbax and for `load_safetensors`."""
