@@ -18,7 +18,7 @@ import uvloop
 from byways.base import process
 from byways.base.address import Address
 from byways.base.topology import SliceShape
-from byways.platforms.xla import gloo_store
+from byways.platforms.cpu import gloo_store
 from byways.protocol import fanout
 from byways.protocol import instructions as ins
 from byways.protocol import membership as mem

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from numpy.testing import assert_array_equal
 
 from byways.base.errors import FailureError
-from byways.platforms.xla import reduce_scatter
+from byways.platforms.cpu import reduce_scatter
 
 BROKEN = jax.__version_info__ < (0, 12)
 

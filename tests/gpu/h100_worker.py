@@ -6,7 +6,7 @@ Pretend GPUs are too old for cuDNN's attention and for Mosaic GPU. This lets a h
 import sys
 
 from byways.cli import main
-from byways.platforms import nvidia
+from byways.platforms.cuda import nvidia
 from byways.protocol.hardware import Hardware
 
 # An H100 SXM, by its data sheet.

@@ -89,7 +89,7 @@ def test_each_kind_of_gpu_has_its_own_build_and_a_replacement_compiles_nothing(p
 
 def test_the_clients_cache_folders_stay_behind_and_a_chosen_one_does_not(processes):
     script = """
-from byways.platforms import cuda
+from byways.platforms.cuda import platform as cuda
 from byways.protocol.programs import Source
 import jax
 from jax._src import compiler

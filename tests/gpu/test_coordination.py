@@ -14,9 +14,9 @@ from jaxlib import _jax
 
 from byways.base.errors import FailureError
 from byways.ifrt import ifrt_pb2 as pb
+from byways.platforms.cuda.coordination import MAX_GANGS, Coordinator
+from byways.platforms.cuda.incarnations import Incarnations, SharedIncarnations
 from byways.platforms.keyvalues import KeyValues
-from byways.platforms.xla.coordination import MAX_GANGS, Coordinator
-from byways.platforms.xla.incarnations import Incarnations, SharedIncarnations
 from byways.worker.services.launch_order import LaunchOrder
 from support import wait_until
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from byways.platforms.gpu import hlo
-from byways.platforms.gpu.memory_check import merge_small
-from byways.platforms.gpu.unloading import Unloader
+from byways.platforms.cuda import hlo
+from byways.platforms.cuda.memory_check import merge_small
+from byways.platforms.cuda.unloading import Unloader
 from support import per_device
 
 

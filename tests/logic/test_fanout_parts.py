@@ -7,7 +7,7 @@ import pytest
 
 from byways.base.errors import Code, Failure
 from byways.base.topology import SliceShape, Topology
-from byways.platforms.xla import gloo_store
+from byways.platforms.cpu import gloo_store
 from byways.protocol.fanout import Answered, Forget, Gather
 from byways.protocol.instructions import Done
 from byways.proxy.core.cluster.fanout import default_fanout

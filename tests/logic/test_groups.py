@@ -2,7 +2,7 @@
 
 import pytest
 
-from byways.platforms.xla.groups import groups_of
+from byways.platforms.cpu.groups import groups_of
 
 GLOBAL = "channel_id=1, use_global_device_ids=true, replica_groups="
 MESH = GLOBAL + "mesh['x'=2,'y'=4]"

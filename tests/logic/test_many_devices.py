@@ -5,10 +5,10 @@ import sys
 
 # In a process of its own, since the platform configures JAX.
 SCRIPT = """
-from byways.platforms import cpu
+from byways.platforms.cpu import platform as cpu
 import numpy as np
 from jaxlib import _jax
-from byways.platforms.xla.connecting import _MODULE, _place
+from byways.platforms.cpu.connecting import _MODULE, _place
 from byways.protocol.programs import Source
 
 platform = cpu.CpuPlatform(1)

@@ -8,7 +8,7 @@ from byways.base import template
 
 _MODULES = (
     "byways.cli.worker",
-    "byways.platforms.cpu",
+    "byways.platforms.cpu.platform",
     "byways.compiler.cache",
     "byways.platforms.remedies",
     "byways.platforms.xla.sources",

@@ -231,7 +231,7 @@ def load_builder(name: str) -> Builder:
 
 def _open(name: str, function: str, *arguments: Any) -> Any:
     try:
-        return getattr(importlib.import_module(f"{__name__}.{name}"), function)(*arguments)
+        return getattr(importlib.import_module(f"{__name__}.{name}.platform"), function)(*arguments)
     except CHANGED_INTERFACE as error:
         if note := if_untested():
             raise BywaysError(f"cannot use the {name} platform: {error!r}. {note}") from error

@@ -44,7 +44,7 @@ class Fetches:
         return self._describe(array._sharding, aval.shape, aval.dtype, aval.weak_type)
 
     def choose(self, arrays: Iterable[Any]) -> dict[_Fetch, list[tuple[Any, Leaf]]]:
-        """Those of `arrays` that are worth fetching this way, by the program that would."""
+        """The arrays that gain from a transfer connection, by the program that will fetch them."""
         chosen: dict[_Fetch, list[tuple[Any, Leaf]]] = {}
         for array in arrays:
             if leaf := self.leaf_of(array):

@@ -96,7 +96,7 @@ class Inflow:
         self._filled = 0
 
     def room(self, size: int) -> Shard:
-        """Memory for the next bytes, up to `size` of them."""
+        """The host memory into which to receive the shard's next bytes, at most `size` of them."""
         if self._chunk is None:
             box = next(self._boxes)
             self._chunk = box, shards.allocate(math.prod(box_shape(box)) * self._itemsize)

@@ -19,7 +19,7 @@ from jaxlib import _hlo, _xla, version
 from byways.base.errors import Code, refusal
 from byways.ifrt import ifrt_pb2 as pb
 from byways.ifrt.dtypes import BY_NAME
-from byways.platforms.xla.groups import groups_of
+from byways.platforms.cpu.groups import groups_of
 
 BROKEN = version.__version_info__ < (0, 12)
 

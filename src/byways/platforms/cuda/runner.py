@@ -15,11 +15,11 @@ import numpy as np
 from byways.base.address import Address
 from byways.base.errors import Code, refusal
 from byways.platforms import Activity, Caller, DeviceArray, Launched, Loaded, Meeting
-from byways.platforms.gpu import hlo
-from byways.platforms.gpu.launches import CollectiveLaunch
-from byways.platforms.gpu.memory_check import MemoryCheck, buffer_sizes
-from byways.platforms.gpu.progress import LaunchThreads
-from byways.platforms.gpu.unloading import Unloader
+from byways.platforms.cuda import hlo
+from byways.platforms.cuda.launches import CollectiveLaunch
+from byways.platforms.cuda.memory_check import MemoryCheck, buffer_sizes
+from byways.platforms.cuda.progress import LaunchThreads
+from byways.platforms.cuda.unloading import Unloader
 from byways.platforms.xla import running as xla
 from byways.platforms.xla.accelerator import AcceleratorLoaded, AcceleratorRunner, World
 from byways.platforms.xla.callbacks import CallingLoaded

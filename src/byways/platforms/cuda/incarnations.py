@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from jaxlib import _jax, version
 
-from byways.platforms.xla.coordination import Coordinator
+from byways.platforms.cuda.coordination import Coordinator
 
 SHARES_ONE_MAP = version.__version_info__ < (0, 12, 1)
 _READING_SECONDS = 1.0

@@ -16,7 +16,7 @@ from jaxlib import _jax, xla_client
 
 from byways.base.errors import BywaysError, abridge
 from byways.base.topology import plural
-from byways.platforms.nvidia_versions import SKIP_VARIABLE, check_versions
+from byways.platforms.cuda.nvidia_versions import SKIP_VARIABLE, check_versions
 from byways.protocol.hardware import CUDA, GPU_ATTRIBUTES, Hardware
 
 logger = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from typing import Any
 from jaxlib import version
 
 from byways.platforms import Activity
-from byways.platforms.gpu.progress import CpuSampler, LaunchThreads, QueueMarkers
+from byways.platforms.cuda.progress import CpuSampler, LaunchThreads, QueueMarkers
 from byways.platforms.xla import sockets
 
 _GRACE_SECONDS = 2.0

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from jaxlib import _jax
 
-from byways.platforms.xla.groups import Group
+from byways.platforms.cpu.groups import Group
 
 _MODULE = b"""
 func.func @main() -> tensor<ui32> {

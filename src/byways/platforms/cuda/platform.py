@@ -1,10 +1,10 @@
 """The platform for NVIDIA GPUs. A worker has one PJRT client, which spans all the proxy's hosts.
 
-NCCL's cliques belong to the whole process, but `platforms/xla/coordination.py` lets a worker abort
+NCCL's cliques belong to the whole process, but `platforms/cuda/coordination.py` lets a worker abort
 one gang's cliques alone.
 """
 
-from byways.platforms import nvidia  # isort: skip  # This import sets jax up, so it is first.
+from byways.platforms.cuda import nvidia  # isort: skip  # This import sets jax up, so it is first.
 
 import itertools
 import math
@@ -19,16 +19,16 @@ from jax._src.lib import cuda_path
 from jaxlib import _jax, version
 
 from byways.platforms import Meeting
-from byways.platforms.gpu import hlo
-from byways.platforms.gpu.driver import Contexts
-from byways.platforms.gpu.progress import LaunchThreads
-from byways.platforms.gpu.runner import GpuRunner
-from byways.platforms.gpu.unloading import Unloader
+from byways.platforms.cuda import hlo
+from byways.platforms.cuda.coordination import Coordinator
+from byways.platforms.cuda.driver import Contexts
+from byways.platforms.cuda.incarnations import incarnations_for
+from byways.platforms.cuda.progress import LaunchThreads
+from byways.platforms.cuda.runner import GpuRunner
+from byways.platforms.cuda.unloading import Unloader
 from byways.platforms.keyvalues import KeyValues
 from byways.platforms.xla import running as xla
 from byways.platforms.xla.accelerator import AcceleratorBuilder, AcceleratorPlatform, World
-from byways.platforms.xla.coordination import Coordinator
-from byways.platforms.xla.incarnations import incarnations_for
 from byways.platforms.xla.kernels import prepare_kernels
 from byways.protocol.programs import Source
 

@@ -23,14 +23,15 @@ from byways.base import process
 from byways.base.address import Address
 from byways.ifrt.dtypes import BY_NAME
 from byways.platforms import Activity, Caller, DeviceArray, Launched, Loaded, Meeting, Shape, Shard
-from byways.platforms.xla import reduce_scatter, sockets
+from byways.platforms.cpu import reduce_scatter
+from byways.platforms.cpu.connecting import Connector, rounds
+from byways.platforms.cpu.descriptors import Descriptors
+from byways.platforms.cpu.gloo_store import GlooStore
+from byways.platforms.cpu.groups import Group, groups_of
 from byways.platforms.xla import running as xla
+from byways.platforms.xla import sockets
 from byways.platforms.xla.callbacks import CallingLoaded, can_serialize, compile_calling
-from byways.platforms.xla.connecting import Connector, rounds
 from byways.platforms.xla.describe import describe
-from byways.platforms.xla.descriptors import Descriptors
-from byways.platforms.xla.gloo_store import GlooStore
-from byways.platforms.xla.groups import Group, groups_of
 from byways.platforms.xla.kernels import prepare_kernels
 from byways.platforms.xla.partitioning import refuse_client_pointers
 from byways.platforms.xla.rendezvous import Rendezvous

@@ -1,0 +1,1 @@
+"""CPU workers, with Gloo between hosts."""

@@ -1,0 +1,1 @@
+"""TPU workers, with libtpu."""
