@@ -112,10 +112,11 @@ class Training:
             thaw.join()
 
     def has_ended(self):
-        def failed():
-            return (report := self.site.report(self.name))["status"] == "Failed" and report
+        def ended():
+            report = self.site.report(self.name)
+            return report["status"] in ("Failed", "Cancelled") and report
 
-        return eventually(failed, "the workload to end")
+        return eventually(ended, "the workload to end")
 
     def finish(self, *shape):
         """Lets the program end, and compares every loss of every run with an unbroken run's."""
@@ -146,7 +147,7 @@ def end_in_every_way(training, processes, kill_head, *flags):
     with training.resumes():
         with training.slow_proxy(seconds=7):
             scenarios.cancel(site, name)
-        assert site.report(name)["reason"] == "cancelled"
+        assert site.report(name)["status"] == "Cancelled"
         both = [site.start(processes, "job", "resume", name) for _ in range(2)]
         assert sum("starts again" in each.finish() for each in both) == 1
     assert site.report(name)["restarts"] == 0

@@ -83,7 +83,7 @@ def cancel(site, name):
     site.job("cancel", name)
     site.wait_until_released(name)
     report = site.report(name)
-    assert report is None or (report["status"], report["reason"]) == ("Failed", "cancelled")
+    assert report is None or report["status"] == "Cancelled"
 
 
 def lose_a_slice_while_training(site, processes, hosts, fault, repair=lambda: None):

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 
 import pytest
@@ -26,6 +27,16 @@ def test_text_exit_code_and_restarts(site, tmp_path):
     assert len(kept) == 1 and "TEXT" not in kept[0].read_text() and kept[0].stat().st_size
     site.job("wait", "text", "--timeout=0", status=124)
     scenarios.cancel(site, "text")
+
+
+def test_a_cancelled_workload_has_ended_but_has_not_failed(cli, tmp_path):
+    shutil.copytree(ROOT / "tests/launchers/released/local", tmp_path / "local")
+    (tmp_path / "local/old/state.json").write_text('{"format": 1, "ready": true}')
+    (tmp_path / "local/old/CANCELLED").write_text("2026-01-01T00:00:00Z")
+    for status, listed in ("cancelled", True), ("finished", True), ("failed", False):
+        table = cli("job", "list", f"--status={status}", "--state-dir", tmp_path)
+        assert ("old   Cancelled" in table) == listed
+    assert "old is Cancelled" in cli("job", "wait", "old", "--state-dir", tmp_path, status=1)
 
 
 @pytest.mark.slow

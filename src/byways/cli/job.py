@@ -15,7 +15,7 @@ from byways.base.topology import MAX_SLICES, check_count, plural, stand_in_notic
 from byways.cli import flags
 from byways.cli.foreign import add_foreign_flags
 from byways.cli.workload_flags import WHERE, add_settings, open_engine, resolve
-from byways.launch.engine import Engine, Report, Status
+from byways.launch.engine import ENDED, Engine, Report, Status
 from byways.launch.local.folder_engine import serving_elsewhere
 from byways.launch.logs import print_logs
 from byways.launch.spec.file import read_env_file, read_spec
@@ -30,7 +30,7 @@ _STATUSES = {status.lower(): {status} for status in Status} | {
     "everything": set(Status),
     "queued": {Status.PENDING, Status.SUSPENDED},
     "successful": {Status.SUCCEEDED},
-    "finished": {Status.SUCCEEDED, Status.FAILED},
+    "finished": set(ENDED),
 }
 
 
@@ -202,7 +202,7 @@ def _await(engine: Engine, name: str, timeout: float | None) -> int:
     if report.ended and not engine.await_release(name):
         tell(f"warning: {engine.settings.on} is still releasing the machines of {name}")
     tell(_describe(report))
-    return report.exit_code or int(report.status is Status.FAILED)
+    return report.exit_code or int(report.status in (Status.FAILED, Status.CANCELLED))
 
 
 def _printable(text: str) -> str:

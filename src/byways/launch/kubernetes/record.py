@@ -85,7 +85,7 @@ def report_of(found: Object) -> Report:
     """The report of a workload of which only the record is left."""
     workload, created = _decode(found).workload, found["metadata"]["creationTimestamp"]
     shape = workload.headless, workload.slices
-    return Report(workload.name, Status.FAILED, *shape, created, reason="cancelled")
+    return Report(workload.name, Status.CANCELLED, *shape, created)
 
 
 class Records:

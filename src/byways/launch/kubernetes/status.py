@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from byways.base.errors import BywaysError
 from byways.launch import suspension
-from byways.launch.engine import Report, Status
+from byways.launch.engine import ENDED, Report, Status
 from byways.launch.kubernetes import manifests as m
 from byways.launch.kubernetes.manifests import Object
 from byways.launch.kubernetes.reaper import REASON_ANNOTATION, condition
@@ -124,7 +124,7 @@ def head_is_stopping(resources: Sequence[Object]) -> bool:
     counts = "active", "terminating", "failed", "succeeded"
     had_pod = any(job["status"].get(count) for job in head_jobs(resources) for count in counts)
     statuses = [report(root, resources).status for root in filter(is_root, resources)]
-    settled = {Status.SUCCEEDED, Status.FAILED}.issuperset(statuses)
+    settled = ENDED.issuperset(statuses)
     queued = any(root["spec"].get("suspend") for root in filter(is_root, resources))
     return had_pod and not (settled or queued)
 
@@ -149,7 +149,7 @@ def report(root: Object, resources: Sequence[Object]) -> Report:
             else _explain(ended.get("reason", "Failed"), ended.get("message"))
         )
     elif any(job["spec"]["parallelism"] == 0 for job in head_jobs(resources)):
-        status, reason = Status.FAILED, "cancelled"  # `cancel` stops the head before the rest.
+        status, reason = Status.CANCELLED, ""  # `cancel` stops the head before the rest.
     elif root["spec"].get("suspend"):
         queue = label(root, "kueue.x-k8s.io/queue-name")
         status, reason = Status.SUSPENDED, f"not admitted by queue {queue}" if queue else ""

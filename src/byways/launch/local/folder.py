@@ -181,7 +181,7 @@ class Folder:
             status = Status.SUCCEEDED if state.exit_code == 0 else Status.FAILED
             reason = state.reason
         elif cancelled is not None:
-            status, reason, completed = Status.FAILED, "cancelled", cancelled
+            status, reason, completed = Status.CANCELLED, "", cancelled
         elif head is Status.RUNNING and state.ready and state.suspended:
             status, reason = Status.SUSPENDED, suspension.REASON
         elif head is Status.RUNNING:

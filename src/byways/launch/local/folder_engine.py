@@ -149,7 +149,7 @@ class FolderEngine(Engine):
                 return resuming.succeeded(name)
             case Status.PENDING:
                 return resuming.carries_on(name)
-            case Status.FAILED:
+            case Status.FAILED | Status.CANCELLED:
                 if not os.path.isdir(workdir := folder.record().workdir):
                     raise BywaysError(
                         f"{name} was submitted from {workdir}, which is gone: put it back, or "

@@ -41,7 +41,7 @@ def _head_status(job: queue.Job | None) -> tuple[Status | None, str]:
         return None, "its head's job has ended without a word: see `byways job logs`"
     reason = f"head job {job.id} {job.why}"
     if job.ended:
-        return None, reason
+        return Status.CANCELLED if job.state == "CANCELLED" else None, reason
     if job.state in ("SUSPENDED", "STOPPED") or "held" in job.reason.lower():
         return Status.SUSPENDED, reason
     return Status.RUNNING if job.state in ("RUNNING", "COMPLETING") else Status.PENDING, reason
