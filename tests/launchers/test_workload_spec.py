@@ -275,6 +275,21 @@ def test_a_runs_folder_starts_from_where_it_was_named(cli, workload, tmp_path, m
     assert "cannot be a default" in cli("config", "set", "resume", "runs", status=1)
 
 
+def test_a_scratch_folder_starts_from_where_it_was_named(cli, workload, tmp_path, monkeypatch):
+    (spec := tmp_path / "specs/a.toml").parent.mkdir()
+    spec.write_text('scratch = "s"')
+    monkeypatch.chdir(tmp_path)
+    cli("config", "set", "scratch", "saved")
+    monkeypatch.chdir(spec.parent)
+    for given, expected in [
+        ([], f"{tmp_path}/saved"),
+        ([spec], f"{tmp_path}/specs/s"),
+        (["--scratch=../t"], f"{tmp_path}/t"),
+        (["--scratch=file:///u"], "file:///u"),
+    ]:
+        assert workload(*given, "--name=a", "--headless")["scratch"] == expected
+
+
 def test_only_with_resume_does_a_slurm_head_hear_of_its_time_limit(cli):
     def head(*flags):
         plan = cli("job", "submit", "--on=slurm", "--name=a", "--headless", "--dry-run", *flags)

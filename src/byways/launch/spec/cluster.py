@@ -193,7 +193,7 @@ class ClusterSpec:
         roles=(PROXY, WORKER),
     )
     scratch: Location | None = setting(
-        Kind.TEXT,
+        Kind.LOCATION,
         "LOCATION",
         "keep compiled programs and safe copies in this folder or bucket",
         locate=partial(read_shared, "--scratch"),

@@ -161,7 +161,7 @@ def load_defaults() -> Layer:
         with contextlib.suppress(FileNotFoundError):
             match json.loads(path.read_bytes()):
                 case {"format": version, "defaults": dict(defaults)} if version == CONFIG_FORMAT:
-                    return make_layer(defaults.items(), path.parent)
+                    return make_layer(defaults.items())
             raise BywaysError(f"it is not in format {CONFIG_FORMAT}, which this release reads")
     except (OSError, ValueError, RecursionError, BywaysError) as error:
         raise BywaysError(f"cannot use {path}: {error}. Mend or delete the file") from None
