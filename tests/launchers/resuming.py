@@ -60,9 +60,9 @@ class Training:
         self.folder.mkdir(exist_ok=True)
         (self.folder / "journal").touch()
 
-    def submit(self, *flags):
+    def submit(self, *flags, under=()):
         flags = f"--name={self.name}", f"--resume={self.location}", "--max-replay=2", *flags
-        self.site.job("submit", *flags, "--", *TRAINING, self.folder)
+        self.site.job("submit", *flags, "--", *under, *TRAINING, self.folder)
         self.goes_on()
 
     def _entries(self, key, folder=None):

@@ -86,6 +86,30 @@ def cancel(site, name):
     assert report is None or report["status"] == "Cancelled"
 
 
+LAST_CHECKPOINT = client_command("""
+    import pathlib, signal, sys
+
+    folder, asked = pathlib.Path(sys.argv[1]), []
+    signal.signal(signal.SIGTERM, lambda *_: asked.append(time.monotonic()))
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+    weights = jax.device_put(np.arange(8), rows)
+    (folder / "training").write_text(str(weights.sum()))
+    while not asked or time.monotonic() < asked[0] + 8:
+        assert (weights + 1).sum() == 36
+        time.sleep(0.2)
+    (folder / "saved").write_text(f"{np.asarray(weights)} after {len(asked)} signal")
+""")
+
+
+def save_when_cancelled(site, folder, *flags):
+    """The save uses the devices for 8 s. The trainer's shell dies of the signal at once."""
+    command = f"--command={shlex.join([*map(str, LAST_CHECKPOINT), str(folder)])}; true"
+    site.job("submit", "--name=saver", "--termination-grace=600", command, *flags)
+    wait_until((folder / "training").exists, "training to begin", 150)
+    cancel(site, "saver")
+    assert (folder / "saved").read_text() == "[0 1 2 3 4 5 6 7] after 1 signal"
+
+
 def lose_a_slice_while_training(site, processes, hosts, fault, repair=lambda: None):
     pytest.importorskip("pathwaysutils")
     training = [sys.executable, ROOT / "examples/elastic_training.py", "--steps=1000000"]

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from byways.base.children import Child, Command
+from byways.base.process import GRACE_VARIABLE
 from support import wait_until
 
 
@@ -37,6 +38,21 @@ def test_a_command_ends_with_the_thread_that_started_it():
     guard, grandchild = family
     assert guard.status() == 128 + signal.SIGTERM
     assert not grandchild.is_running()
+
+
+@pytest.mark.parametrize(
+    ("handler", "grace", "logged"),
+    [("sleep 0.3; echo saved; exit", "600", "up\nsaved\n"), ("", "0.2", "up\n")],
+)
+def test_every_process_of_a_command_has_the_grace_and_no_more(tmp_path, handler, grace, logged):
+    inner = f"trap '{handler}' TERM; echo up${GRACE_VARIABLE}; while :; do sleep 0.1; done"
+    command, log = ["sh", "-c", 'sh -c "$0"; true', inner], tmp_path / "log"
+    guard = Command(command, os.environ | {GRACE_VARIABLE: grace}, stdout=log)
+    wait_until(log.read_text, "the command to start")
+    family = psutil.Process(guard.pid).children(recursive=True)
+    guard.terminate()
+    assert guard.status() == 128 + signal.SIGTERM
+    assert log.read_text() == logged and not any(each.is_running() for each in family)
 
 
 @pytest.mark.parametrize(

@@ -211,6 +211,24 @@ def test_a_plain_loop_outlives_a_preemption_and_a_suspension(site, processes):
     scenarios.preempt_and_suspend(site, processes, "/scratch", preempt, holds_slices, mount)
 
 
+@pytest.mark.heavy
+def test_a_cancelled_trainer_writes_its_last_checkpoint(site):
+    folder = site.claim("saver")
+    scenarios.save_when_cancelled(site, folder, "--hosts=2", f"--mount=saver:{folder}")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("flags", [[], ["--server-image=localhost/host:testbed"]])
+def test_a_command_that_ignores_sigterm_leaves_time_for_the_last_snapshot(site, flags):
+    name = f"deaf{len(flags)}"
+    training = resuming.Training(site, name, site.claim(name))
+    deaf = "env", "--ignore-signal=TERM"
+    training.submit(f"--mount={name}:{training.folder}", "--max-replay=3600", *flags, under=deaf)
+    with training.resumes():
+        scenarios.cancel(site, name)
+        site.job("resume", name)
+
+
 def test_a_run_outlives_its_heads_pod(site):
     training = resuming.Training(site, "moved", site.claim("moved"))
     training.submit("--hosts=2", "--max-restarts=1", f"--mount=moved:{training.folder}")

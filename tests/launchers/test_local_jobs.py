@@ -29,6 +29,11 @@ def test_text_exit_code_and_restarts(site, tmp_path):
     scenarios.cancel(site, "text")
 
 
+@pytest.mark.slow
+def test_a_cancelled_trainer_writes_its_last_checkpoint(site, tmp_path):
+    scenarios.save_when_cancelled(site, tmp_path, "--hosts=2")
+
+
 def test_a_cancelled_workload_has_ended_but_has_not_failed(cli, tmp_path):
     shutil.copytree(ROOT / "tests/launchers/released/local", tmp_path / "local")
     (tmp_path / "local/old/state.json").write_text('{"format": 1, "ready": true}')

@@ -124,10 +124,15 @@ def test_a_plain_loop_outlives_a_preemption_and_a_suspension(site, processes):
     scenarios.preempt_and_suspend(site, processes, scratch, preempt, holds_slices, "--hosts=2")
 
 
+@pytest.mark.heavy
+def test_a_cancelled_trainer_writes_its_last_checkpoint(site, tmp_path):
+    scenarios.save_when_cancelled(site, tmp_path, "--hosts=2")
+
+
 def test_a_run_outlives_its_time_limit(site):
     training = resuming.Training(site, "timed")
     with training.resumes():
-        training.submit("--hosts=2", "--time-limit=2")
+        training.submit("--hosts=2", "--time-limit=2", "--termination-grace=5")
     report = training.finish("--hosts=2")
     assert (report["status"], report["restarts"]) == ("Succeeded", 0)
     assert "at its time limit: requeueing it" in site.job("logs", "timed", "-c", "head").stdout

@@ -131,6 +131,12 @@ def test_the_tutorial_moves_to_several_machines(site):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
+def test_a_cancelled_trainer_writes_its_last_checkpoint(site, tmp_path):
+    scenarios.save_when_cancelled(site, tmp_path, site.hostfile("box1\nbox2\n"))
+
+
+@pytest.mark.slow
 def test_a_tunnel_serves_only_its_owner(site, processes):
     site.job("submit", "--name=mine", site.hostfile("box1 devices=2\n"), "--headless")
     scenarios.serve_only_the_owner(site, processes, "mine")

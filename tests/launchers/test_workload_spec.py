@@ -159,7 +159,7 @@ def test_a_bad_spec_file_is_refused_with_the_cause(cli, tmp_path, name, content,
         ("--headless --on k8s --image i --resume runs/a", "an absolute path under a --mount"),
         ("--headless --on k8s --image i --resume /ab --mount c:/a", "on no volume"),
         ("--headless --on k8s --image i --resume /a/b --mount c:/a:ro", "on no volume"),
-        ("--headless --on slurm --resume /a --time-limit 0:50", "at least 2 minutes"),
+        ("--headless --on slurm --resume /a --time-limit 0:50", "at least 3 minutes"),
         ("--headless --on slurm --state-dir /a%j", "no % or"),
     ],
 )
@@ -221,7 +221,7 @@ def test_any_text_survives_kubernetes_expansion_and_yaml(objects):
     def expand(text):
         return re.sub(r"\$\$|\$\(A\)", lambda m: "$" if m[0] == "$$" else "expanded", text)
 
-    assert list(map(expand, container["command"])) == ["run", *texts]
+    assert list(map(expand, container["command"]))[3:] == ["run", *texts]
     assert {"name": "A", "value": "$$(A)"} in container["env"]
 
 
@@ -295,7 +295,7 @@ def test_only_with_resume_does_a_slurm_head_hear_of_its_time_limit(cli):
         plan = cli("job", "submit", "--on=slurm", "--name=a", "--headless", "--dry-run", *flags)
         return next(shlex.split(line) for line in plan.splitlines() if line.startswith("sbatch"))
 
-    added = {"--requeue", "--signal=B:USR1@60"}
+    added = {"--requeue", "--signal=B:USR1@85"}
     assert added <= set(head("--resume=/a")) and added.isdisjoint(head())
     times = {"5": 300, "5:07": 307, "1:02:03": 3723, "1-2": 93_600, "1-0:02": 86_520}
     times |= {"1-00:00:01": 86_401, "UNLIMITED": math.inf, "": math.inf}

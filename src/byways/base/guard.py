@@ -1,7 +1,8 @@
 """The guard process, which runs a user's command and ends all its descendants with the launcher.
 
 `children.Command` runs this module. The guard passes on the launcher's signals, and exits with the
-command's status, as a shell would give it.
+command's status, as a shell would give it. For a workload, which sets `GRACE_VARIABLE`, SIGTERM
+instead goes to all the command's processes, and those that outlast the grace are killed.
 """
 
 import contextlib
@@ -11,32 +12,46 @@ import sys
 import time
 
 from byways.base import process
-from byways.base.process import END_SIGNAL, FORWARDED, shell_status
+from byways.base.process import END_SIGNAL, FORWARDED, GRACE_VARIABLE, shell_status
 
-_GRACE_SECONDS = 5.0
+_BRIEF_SECONDS = 5.0
+"""The grace when there is nothing to wait for: the command has exited, or its launcher has."""
 _ECHO_SECONDS = 0.5
 
 
-def _end_descendants() -> None:
+def _has_descendants() -> bool:
     try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
     except ChildProcessError:  # We adopt orphans, so with no child there is no descendant.
-        return
-    import psutil  # Imported late, since the command starts only after the guard's imports.
+        return False
+    return True
 
-    for signum in (signal.SIGTERM, signal.SIGKILL):
-        descendants = psutil.Process().children(recursive=True)
-        for descendant in descendants:
+
+def _end_descendants(grace: float) -> None:
+    for signum, seconds in (signal.SIGTERM, grace), (signal.SIGKILL, _BRIEF_SECONDS):
+        if not _has_descendants():
+            return
+        import psutil  # Imported late, since the command starts only after the guard's imports.
+
+        for descendant in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 descendant.send_signal(signum)
-        psutil.wait_procs(descendants, timeout=_GRACE_SECONDS)
+        deadline = time.monotonic() + seconds
+        while _has_descendants() and (left := deadline - time.monotonic()) > 0:
+            info = signal.sigtimedwait({signal.SIGCHLD, END_SIGNAL}, left)
+            if info is not None and info.si_signo == END_SIGNAL:
+                deadline = min(deadline, time.monotonic() + _BRIEF_SECONDS)
 
 
-def _follow(command: int, launcher: int, signals: set[signal.Signals]) -> int:
+def _follow(command: int, launcher: int, signals: set[signal.Signals], grace: str | None) -> int:
     group_wide: dict[int, float] = {}
     while True:
         info = signal.sigwaitinfo(signals)
         if info.si_signo == END_SIGNAL:
+            return 128 + signal.SIGTERM
+        if info.si_signo == signal.SIGTERM and grace is not None:
+            _end_descendants(float(grace))
             return 128 + signal.SIGTERM
         if info.si_signo == signal.SIGCHLD:
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
@@ -52,7 +67,7 @@ def _follow(command: int, launcher: int, signals: set[signal.Signals]) -> int:
 def main(command: list[str]) -> int:
     signals = {*FORWARDED, END_SIGNAL, signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    launcher = os.getppid()
+    launcher, grace = os.getppid(), os.environ.pop(GRACE_VARIABLE, None)
     process.end_with_parent(END_SIGNAL)
     process.adopt_orphans()
     try:
@@ -62,9 +77,9 @@ def main(command: list[str]) -> int:
         print(f"byways: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126
     try:
-        return _follow(pid, launcher, signals)
+        return _follow(pid, launcher, signals, grace)
     finally:
-        _end_descendants()
+        _end_descendants(_BRIEF_SECONDS)
 
 
 if __name__ == "__main__":

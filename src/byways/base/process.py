@@ -10,6 +10,8 @@ import sys
 from collections.abc import Iterator, Mapping
 
 PARENT_VARIABLE = "BYWAYS_PARENT_PID"
+GRACE_VARIABLE = "BYWAYS_TERMINATION_GRACE"
+"""Tells a guard that SIGTERM ends its command, and how many seconds the command then has."""
 LOG_LEVELS = ("debug", "info", "warning", "error")
 FORWARDED = (
     signal.SIGINT,

@@ -18,8 +18,7 @@ from byways.launch.spec.workload import Workload
 from byways.protocol.resume import LAST_SNAPSHOT_SECONDS
 
 _TOOL_SECONDS = 120.0
-SAVING_STOP_SECONDS = LAST_SNAPSHOT_SECONDS + 30
-"""The longest that a head with `--resume` takes to end its command, its proxy and its slices."""
+_STOP_SECONDS = 30.0
 
 
 class Status(enum.StrEnum):
@@ -139,6 +138,12 @@ class Engine(ABC):
                 return False
             time.sleep(0.5)
         return True
+
+
+def stop_seconds(workload: Workload) -> float:
+    """The longest that a head takes to end its command, its proxy and its slices."""
+    saving = 0.0 if workload.resume is None else LAST_SNAPSHOT_SECONDS
+    return workload.termination_grace + saving + _STOP_SECONDS
 
 
 def now() -> str:

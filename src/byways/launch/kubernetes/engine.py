@@ -10,7 +10,7 @@ import yaml
 from byways.base.errors import BywaysError
 from byways.base.logs import tell
 from byways.launch import resuming, suspension
-from byways.launch.engine import SAVING_STOP_SECONDS, Engine, Logs, Report, Status, Tunnel
+from byways.launch.engine import Engine, Logs, Report, Status, Tunnel, stop_seconds
 from byways.launch.kubernetes import status
 from byways.launch.kubernetes.checks import check_cluster, check_location
 from byways.launch.kubernetes.image import check_image, prepare_image
@@ -197,7 +197,7 @@ class KubernetesEngine(Engine):
         recorded = bool(self._records.find(name))
         roots = filter(status.is_root, resources if recorded else [])
         resumable = any(status.report(r, resources).status is not Status.SUCCEEDED for r in roots)
-        if resumable:
+        if resumable or any(map(status.has_command, status.pods_of(resources, HEAD))):
             self._stop_head(name, resources)
         if not (self._delete(name, plain).strip() or resources or recorded):
             raise self.unknown(name)
@@ -207,15 +207,15 @@ class KubernetesEngine(Engine):
             self._records.delete(name)
 
     def _stop_head(self, name: str, resources: list[Object]) -> None:
-        """Ends the head's pod while the workers live, so that the proxy takes its last snapshot."""
+        """Ends the head's pod while the workers live, for the command's and the proxy's saves."""
 
         def stopped() -> bool:
             return not any(map(status.is_live, status.pods_of(self._resources(name), HEAD)))
 
-        if any(map(status.is_live, status.pods_of(resources, HEAD))):
+        if live := list(filter(status.is_live, status.pods_of(resources, HEAD))):
             for job in status.head_jobs(resources):
                 self._patch(job, {"spec": {"parallelism": 0}})
-            _happens(stopped, SAVING_STOP_SECONDS)
+            _happens(stopped, live[-1]["spec"]["terminationGracePeriodSeconds"] + _REMOVAL_SECONDS)
 
     def suspend(self, name: str) -> None:
         self.report(name)
@@ -252,7 +252,7 @@ class KubernetesEngine(Engine):
             kinds = f"{self._kinds(plain=not record.jobset)},pods"
             return not self._kubectl.find(kinds, f"{WORKLOAD_LABEL}={name}")
 
-        if not _happens(settled, SAVING_STOP_SECONDS):
+        if not _happens(settled, stop_seconds(record.workload)):
             raise resuming.still_ending(name)
         with self._records.locked(name), record.settings(self.settings) as workload:
             if not (report := self.report(name)).ended:

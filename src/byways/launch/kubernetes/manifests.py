@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from byways.base.address import MANAGER_PORT, PROXY_PORT, WORKER_PORT, Address
 from byways.base.errors import BywaysError
+from byways.base.process import GRACE_VARIABLE
 from byways.base.sizes import parse_size
 from byways.client.environment import client_variables
 from byways.launch.kubernetes.patches import patched
@@ -31,6 +32,11 @@ _MOUNT = re.compile(r"([a-z0-9][a-z0-9.-]*):(/[^:]*)(?::(ro|rw))?")
 # Pods may wait a long time for nodes, and it is for Kubernetes to end the workers.
 _PATIENCE = ["--startup-timeout=86400", "--grace-period=600"]
 _LEAVING_SECONDS = 5
+# A pod's containers see each other's processes, and each container has a root of its own.
+_KILL_LATER = (
+    '(sleep "$1"; set --; for p in /proc/[0-9]*; do [ "$p/root" -ef / ] && '
+    '! [ "$p" -ef /proc/self ] && set -- "$@" "${p#/proc/}"; done; kill -9 "$@") >/dev/null 2>&1 &'
+)
 _DISRUPTED = {"type": "DisruptionTarget", "status": "True"}
 
 
@@ -258,6 +264,20 @@ class Manifests:
             "template": template,
         }
 
+    def _command(self) -> Object:
+        """The kubelet signals only a container's first process, and has one grace for the pod."""
+        workload, grace = self._workload, str(self._workload.termination_grace)
+        variables = {"TF_CPP_MIN_LOG_LEVEL": "2", "PYTHONUNBUFFERED": "1", **workload.env}
+        variables |= client_variables(Address("127.0.0.1", PROXY_PORT))
+        if not workload.server_image:
+            guarded = [workload.python or "python3", "-Pm", "byways.base.guard", *workload.argv]
+            variables[GRACE_VARIABLE] = grace
+            return self._container(COMMAND_CONTAINER, self._image, guarded, variables)
+        # This image may lack the guard. If it lacks `sh` too, the kubelet only logs that.
+        command = self._container(COMMAND_CONTAINER, self._image, workload.argv, variables)
+        hook = {"exec": {"command": ["sh", "-c", _KILL_LATER, "sh", grace]}}
+        return command | _given(lifecycle=workload.resume and {"preStop": hook})
+
     def _head_job(self, retries: int) -> Object:
         workload, cluster = self._workload, self._cluster
         arguments = cluster.arguments(settings.PROXY, Address("127.0.0.1", MANAGER_PORT))
@@ -275,10 +295,7 @@ class Manifests:
             # As a sidecar, a manager that dies is restarted; a proxy that dies ends the pod.
             containers = {"initContainers": [manager], "containers": [proxy]}
         else:
-            variables = {"TF_CPP_MIN_LOG_LEVEL": "2", "PYTHONUNBUFFERED": "1", **workload.env}
-            variables |= client_variables(Address("127.0.0.1", PROXY_PORT))
-            command = self._container(COMMAND_CONTAINER, self._image, workload.argv, variables)
-            containers = {"initContainers": roles, "containers": [command]}
+            containers = {"initContainers": roles, "containers": [self._command()]}
         for sidecar in containers["initContainers"]:
             sidecar["restartPolicy"] = "Always"
         pod = self._pod(HEAD, workload.head_node_selector, restartPolicy="Never", **containers)

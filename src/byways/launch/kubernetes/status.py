@@ -66,6 +66,10 @@ def is_ready(pod: Object) -> bool:
     return condition(pod, "Ready") is not None and "deletionTimestamp" not in pod["metadata"]
 
 
+def has_command(pod: Object) -> bool:
+    return any(container["name"] == m.COMMAND_CONTAINER for container in pod["spec"]["containers"])
+
+
 def containers(pod: Object) -> list[Object]:
     status = pod["status"]
     return [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]

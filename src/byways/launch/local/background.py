@@ -18,7 +18,7 @@ from byways.base import process
 from byways.base.address import Address
 from byways.base.children import Process, module_command
 from byways.base.errors import BywaysError
-from byways.launch.engine import SAVING_STOP_SECONDS, Report, Status, Tunnel, now
+from byways.launch.engine import Report, Status, Tunnel, now, stop_seconds
 from byways.launch.local.folder import Folder, Record
 from byways.launch.local.folder_engine import FolderEngine
 from byways.launch.local.gpus import share_gpus
@@ -27,8 +27,6 @@ from byways.launch.local.supervisor import Supervisor
 from byways.transport.sockets import listen
 
 logger = logging.getLogger("byways.launch.local.background")
-
-_STOP_SECONDS = 20.0
 
 
 def _alive(folder: Folder) -> bool:
@@ -98,10 +96,9 @@ class LocalEngine(FolderEngine):
         folder = self.folder(name)
         if _alive(folder) and (pid := folder.read("pid")):
             folder.write("CANCELLED", now())
-            saves = folder.record().workload.resume is not None
             with contextlib.suppress(ProcessLookupError):
                 os.kill(int(pid), signal.SIGTERM)
-                if not self.await_release(name, SAVING_STOP_SECONDS if saves else _STOP_SECONDS):
+                if not self.await_release(name, stop_seconds(folder.record().workload)):
                     os.kill(int(pid), signal.SIGKILL)
         folder.withdraw()
 

@@ -13,7 +13,7 @@ import msgspec
 from byways.base.errors import BywaysError
 from byways.base.logs import tell
 from byways.launch import resuming, suspension
-from byways.launch.engine import SAVING_STOP_SECONDS, Engine, Logs, Status, now
+from byways.launch.engine import Engine, Logs, Status, now, stop_seconds
 from byways.launch.local.folder import RESIZE, SUSPEND, Folder, Record, state_dir
 from byways.launch.local.size import SIZE_FORMAT, Box, Size
 from byways.launch.spec.workload import Workload, is_name
@@ -139,7 +139,7 @@ class FolderEngine(Engine):
 
     def _start_if_ended(self, name: str, folder: Folder) -> str | None:
         """Returns what to tell the user, or None if a live head may have to leave a suspension."""
-        deadline = time.monotonic() + SAVING_STOP_SECONDS
+        deadline = time.monotonic() + stop_seconds(folder.record().workload)
         while self._head_is_stopping(folder):
             if time.monotonic() > deadline:
                 raise resuming.still_ending(name)

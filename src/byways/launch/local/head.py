@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from byways.base.address import MANAGER_PORT, Address
 from byways.base.children import Command
 from byways.base.errors import BywaysError
+from byways.base.process import GRACE_VARIABLE
 from byways.client.environment import client_defaults, client_variables
 from byways.launch import suspension
 from byways.launch.engine import now
@@ -211,6 +212,7 @@ class Head:
 
     def _run_command(self, service: Service, variables: dict[str, str]) -> Outcome | None:
         environment = {**client_defaults(), "PYTHONUNBUFFERED": "1", **os.environ, **variables}
+        environment[GRACE_VARIABLE] = str(self.workload.termination_grace)
         log = self.folder.logs / "command.log"
         try:
             child = Command(
@@ -226,6 +228,8 @@ class Head:
             child.exits_within(COMMAND_GRACE_SECONDS)
             return Outcome(child.returncode or None, str(error))
         finally:
-            child.end()
+            child.terminate()
+            while not child.exits_within(_POLL_SECONDS):  # Its guard ends it after the grace.
+                service.keep_alive()
         code = child.status()
         return Outcome(code, f"its command exited with status {code}" if code else "")

@@ -11,7 +11,7 @@ from byways.base.errors import BywaysError
 from byways.base.logs import tell
 from byways.base.topology import plural
 from byways.launch import resuming
-from byways.launch.engine import SAVING_STOP_SECONDS, Report, Status, Tunnel, now
+from byways.launch.engine import Report, Status, Tunnel, now, stop_seconds
 from byways.launch.local.folder import Folder, Record
 from byways.launch.local.folder_engine import FolderEngine
 from byways.launch.slurm import queue, setup, time_limits
@@ -25,9 +25,10 @@ def _commands(folder: Folder) -> Commands:
     return Commands(folder.record(), folder.path)
 
 
-def _stop_in_order(commands: Commands) -> None:
-    """Has a running head take its last snapshot. `scancel` would end all its processes at once."""
-    deadline = time.monotonic() + SAVING_STOP_SECONDS
+def _stop_in_order(folder: Folder) -> None:
+    """Has a running head end its command first. `scancel` would end all its processes at once."""
+    commands = _commands(folder)
+    deadline = time.monotonic() + stop_seconds(folder.record().workload)
     for job in queue.jobs(commands.head_name):
         if job.state == "RUNNING":
             with contextlib.suppress(BywaysError):  # The head has just ended.
@@ -126,14 +127,10 @@ class SlurmEngine(FolderEngine):
 
     def cancel(self, name: str) -> None:
         folder = self.folder(name)
-        ended = self.report(name).ended
-        if folder.record().workload.resume is not None:
-            if not ended:
-                folder.write("CANCELLED", now())  # The head must not requeue itself meanwhile.
-            _stop_in_order(_commands(folder))
+        if not self.report(name).ended:
+            folder.write("CANCELLED", now())  # The head must not requeue itself meanwhile.
+        _stop_in_order(folder)
         queue.cancel(*_commands(folder).names)
-        if not ended:
-            folder.write("CANCELLED", now())
         folder.withdraw()
 
     def released(self, name: str) -> bool:

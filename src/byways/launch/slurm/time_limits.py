@@ -12,15 +12,16 @@ from byways.launch.spec.workload import Workload
 HEAD_SIGNAL = signal.SIGUSR1
 EARLY_SECONDS = 60
 """Slurm may send a signal this much earlier than it was asked to."""
-# Beyond a worker's grace, the head has to end its command and to wait for unfinished work.
-_HEAD_SECONDS = 35
+# Beyond its command's grace and a worker's, the head has to wait for unfinished work.
+_HEAD_SECONDS = 30
 _MAX_LEAD_SECONDS = 65_535
 _TIME = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})")
 
 
 def head_lead(workload: Workload) -> int:
     """How long before its limit the head is signalled. Slices with that limit hear later."""
-    return min(math.ceil(workload.preemption_grace) + _HEAD_SECONDS, _MAX_LEAD_SECONDS)
+    graces = workload.termination_grace + math.ceil(workload.preemption_grace)
+    return min(graces + _HEAD_SECONDS, _MAX_LEAD_SECONDS)
 
 
 def seconds_of(time: str) -> float:

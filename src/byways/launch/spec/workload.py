@@ -72,6 +72,14 @@ class Workload(ClusterSpec):
         limits=(0, 10**6),
         aliases="restarts",
     )
+    termination_grace: int = setting(
+        _NUMBER,
+        "SECONDS",
+        "between the command's SIGTERM and SIGKILL, while the devices still serve it",
+        default=30,
+        limits=(0, 86_400),
+        aliases="termination-grace-period-seconds grace-period",
+    )
     proxy_args: list[str] = setting(
         _WORDS,
         "FLAGS",
@@ -157,14 +165,6 @@ class Workload(ClusterSpec):
     service_account: str | None = _kube(_TEXT, "NAME", "for the head and the workers")
     mount: list[str] = _kube(_WORDS, "CLAIM:PATH[:ro]", "a PersistentVolumeClaim for every pod")
     allow_from: list[str] = _kube(_WORDS, "CIDR", "with --expose: who may reach the proxy")
-    termination_grace: int = _kube(
-        _NUMBER,
-        "SECONDS",
-        "between SIGTERM and SIGKILL",
-        default=30,
-        limits=(0, 86_400),
-        aliases="termination-grace-period-seconds grace-period",
-    )
 
     def __post_init__(self) -> None:
         # In gcluster and in stored records, the platform may be an image's: linux/amd64.
