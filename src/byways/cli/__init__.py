@@ -68,8 +68,7 @@ def _parse(arguments: list[str], stack: contextlib.ExitStack) -> argparse.Namesp
             return xla_flags.parse_for_job(_parser(arguments), arguments)
         return xla_flags.parse(_parser(arguments), arguments)
     options, unknown = _parser(arguments).parse_known_args(xla_flags.wrap(arguments))
-    if unknown:
-        google.warn(arguments[0], f"ignoring {' '.join(unknown)}")
+    google.ignore(arguments[0], unknown)
     translation.settle_shapes(options, stack)
     return options
 

@@ -19,7 +19,21 @@ from byways.launch.spec.settings import MANAGER, PROXY, ROLES, WORKER
 from byways.transport.secret import TOKEN_VARIABLE, load_secret
 
 _PROGRAMS = {"proxy_server": PROXY, "server": None}
-_THEIRS = re.compile(r"--(?!xla_)([a-z0-9]+_[a-z0-9_]+)(?:=(.*))?", re.DOTALL)
+_THEIRS = re.compile(r"--?(?!xla_)([a-z0-9]+_[a-z0-9_]+)(?:=(.*))?", re.DOTALL)
+# Each older flag's newer name, and the role that it implies.
+_OLDER = {
+    "pathways_server_port": ("server_port", None),
+    "pathways_resource_manager": ("resource_manager_address", WORKER),
+    "pathways_ifrt_proxy_server_port": ("server_port", PROXY),
+    "pathways_ifrt_proxy_server_resource_manager": ("resource_manager_address", PROXY),
+    "pathways_expected_instances": ("expected_instances", MANAGER),
+    "pathways_resource_manager_expected_num_worker_jobs": ("instance_count", MANAGER),
+    "pathways_tmp_dir_pattern": ("gcs_scratch_location", None),
+}
+_FALSE = "false", "f", "no", "n", "0"
+_DECISIVE = re.compile(
+    r"(?!xla_)(.*_)?(ports?|addr|address(es)?|resource_manager|node_type|role|flagfile)"
+)
 _MEMBER = {"server_port": "port", "resource_manager_address": "resource-manager"}
 _RENAMED = {
     MANAGER: {"server_port": "port"},
@@ -48,6 +62,18 @@ def warn(role: str, text: str) -> None:
     logs.say(role, logging.WARNING, text)
 
 
+def ignore(role: str, words: Sequence[str]) -> None:
+    """Warns of unknown flags. Raises if one may decide a role or an address."""
+    for flag in (word.partition("=")[0] for word in words if word.startswith("-")):
+        if _DECISIVE.fullmatch(flag.lstrip("-").replace("-", "_")):
+            raise BywaysError(
+                f"`byways {role}` cannot honour {flag}, which may decide a role or an address: "
+                f"remove it, or use a flag from `byways {role} --help`"
+            )
+    if words:
+        warn(role, f"ignoring {' '.join(words)}")
+
+
 def _split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     """Separates Google's flags, whose names have underscores, from all other arguments."""
     theirs, ours, rest = {}, [], list(arguments)
@@ -66,13 +92,41 @@ def _has(arguments: Sequence[str], *flags: str) -> bool:
     return any(word.partition("=")[0] in flags for word in arguments)
 
 
-def _infer_role(theirs: Mapping[str, str]) -> str:
-    """Infers the role from Google's flags, since a container's entry point does not name it."""
-    if theirs.get("node_type") == "resource_manager":
-        return MANAGER
+def _take_roles(theirs: dict[str, str]) -> dict[str, str]:
+    """Gives older flags their newer names. Returns the roles that flags name, with those flags."""
+    roles = {}
+    if (kind := theirs.pop("node_type", None)) is not None:
+        if kind.replace("_", "-") not in ROLES:
+            raise BywaysError(f"--node_type={kind} is no role: give resource_manager or worker")
+        roles[kind.replace("_", "-")] = f"--node_type={kind}"
+    if theirs.pop("nopathways_server_provides_devices", None):
+        roles[MANAGER] = "--nopathways_server_provides_devices"
+    if (provides := theirs.pop("pathways_server_provides_devices", None)) is not None:
+        role = MANAGER if provides.lower() in _FALSE else WORKER
+        roles[role] = f"--pathways_server_provides_devices={provides}"
+    if (device := theirs.pop("pathways_device_type", None)) is not None:
+        roles[MANAGER if device.upper() == "NONE" else WORKER] = f"--pathways_device_type={device}"
+    for old, (new, implied) in _OLDER.items():
+        if (value := theirs.pop(old, None)) is not None:
+            if theirs.setdefault(new, value) != value:
+                raise BywaysError(f"--{old}={value} does not fit {new}={theirs[new]}: drop one")
+            if implied:
+                roles.setdefault(implied, f"--{old}")
+    return roles
+
+
+def _choose_role(program: str, theirs: dict[str, str]) -> str:
+    """Finds the role, which a container's entry point may not name. Raises if flags disagree."""
+    roles = _take_roles(theirs)
+    if named := program if program in ROLES else _PROGRAMS.get(program):
+        roles[named] = f"`byways {program}`"
+    if len(roles) > 1:
+        raise BywaysError(f"{' does not fit '.join(list(roles.values())[:2])}: drop one")
+    if roles:
+        return next(iter(roles))
     only_proxies = {"virtual_slices", "num_elastic_slices", "num_elastic_instances", "sidecar_name"}
     is_proxy = theirs.get("server_port") == str(PROXY_PORT) or only_proxies & theirs.keys()
-    return PROXY if is_proxy and "node_type" not in theirs else WORKER
+    return PROXY if is_proxy else WORKER
 
 
 def _instances(theirs: dict[str, str]) -> list[str]:
@@ -99,13 +153,10 @@ class Translation:
         first = arguments[0] if arguments else ""
         named = first in ROLES or first in _PROGRAMS
         theirs, ours = _split(arguments[named:])
-        if not (named or (first.startswith("--") and theirs)):
+        if not (named or (first.startswith("-") and theirs)):
             return
         self.foreign = bool(theirs) or first in _PROGRAMS
-        role = self._role = first if first in ROLES else _PROGRAMS.get(first) or _infer_role(theirs)
-        node_type = theirs.pop("node_type", role).replace("_", "-")
-        if node_type != role:
-            raise BywaysError(f"--node_type={node_type} does not fit `byways {role}`: drop one")
+        role = self._role = _choose_role(first, theirs)
         self._instances = _instances(theirs)
         flags = [
             f"--{new}={value}"
@@ -127,8 +178,7 @@ class Translation:
         self.arguments = [role, *flags, *ours]  # Where both are given, ours come last and win.
         if theirs.get("enable_metrics_collection") == "true":  # Metrics are always collected.
             del theirs["enable_metrics_collection"]
-        if theirs:
-            warn(role, f"ignoring {', '.join(f'--{name}' for name in theirs)}")
+        ignore(role, [f"--{name}" for name in theirs])
         if self.foreign and (unused := [name for name in _UNUSED_VARIABLES if name in variables]):
             warn(role, f"ignoring the variables {', '.join(unused)}")
 
