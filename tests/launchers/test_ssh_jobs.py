@@ -3,6 +3,10 @@
 import contextlib
 import json
 import os
+import random
+import re
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,9 +19,10 @@ import pytest
 import namespaces
 import tutorial
 from byways import BywaysError
+from byways.launch.login_shell import through_sh
 from byways.launch.ssh.hostfile import read_hostfile
 from launchers import resuming, scenarios
-from launchers.sites import Site, eventually, need, short_folder
+from launchers.sites import AWKWARD, Site, eventually, need, short_folder
 from support import BYWAYS, ROOT, running
 
 BOOT = """
@@ -27,7 +32,7 @@ exec /usr/sbin/sshd -De -f "$2/sshd"
 
 
 class Lab(Site):
-    """Each box has its own hostname and home folder. `boxN` is 10.77.0.N."""
+    """Each box has its own hostname, home folder and kind of login shell. `boxN` is 10.77.0.N."""
 
     def __init__(self, stack, folder):
         ssh = f"ssh -F {folder}/ssh"
@@ -48,9 +53,9 @@ class Lab(Site):
         )
         Path("/run/sshd").mkdir(exist_ok=True)
         others = Path("/etc/passwd").read_text().splitlines()[1:]
-        for n in (1, 2, 3):
+        for n, shell in enumerate(("sh", "fish", "tcsh"), 1):
             (home := folder / f"home{n}").mkdir()
-            lines = [f"root:x:0:0::{home}:/bin/sh", *others]
+            lines = [f"root:x:0:0::{home}:{shutil.which(shell)}", *others]
             (folder / f"passwd-box{n}").write_text("\n".join(lines) + "\n")
             stack.callback(self.power_off, n)
             self.boot(n)
@@ -89,7 +94,7 @@ class Lab(Site):
 
 @pytest.fixture(scope="module")
 def lab(no_process_is_left_behind):
-    need("sshd", "ssh", "ssh-keygen", "ip", "unshare")
+    need("sshd", "ssh", "ssh-keygen", "ip", "unshare", "fish", "tcsh")
     with short_folder() as folder, contextlib.ExitStack() as stack:
         yield Lab(stack, folder)
 
@@ -201,6 +206,34 @@ def test_setup_installs_once_and_every_unfit_box_is_named(site):
     assert "box2: ssh: connect to host" in complaint
     assert "box3: it has Byways 0.0.1" in complaint and "byways ssh setup" in complaint
     assert site.report("unfit") is None
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+def test_many_machines_behind_one_jump_host_lose_no_login(site):
+    """A slow network keeps each login open for a second, so that they overlap."""
+    slow = """bash -c 'trap "" HUP; exec 3<>/dev/tcp/%h/22; sleep 1; cat <&3 & cat >&3; kill $!'"""
+    (config := site.folder / "ssh-far").write_text(
+        f"Host far*\nHostName 10.77.0.2\nProxyCommand ssh -F {config} -W %h:22 jump\n"
+        f"Host jump\nHostName 10.77.0.1\nProxyCommand {slow}\n"
+        f"Host *\nInclude {site.folder}/ssh\n"
+    )
+    hostfile = site.hostfile("".join(f"far{n}\n" for n in range(16)))
+    flags = f"--ssh=ssh -F {config}", "--head-address=10.77.0.254", "--worker-timeout=120"
+    site.job("submit", "--name=far", hostfile, "--headless", "--wait", *flags)
+    assert not re.search("kex_exchange|Connection (closed|reset)", site.job("logs", "far").stdout)
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash", "tcsh", "fish"])
+def test_any_text_survives_any_login_shell(shell, tmp_path):
+    if not shutil.which(shell):
+        pytest.skip(f"{shell} is not installed: run .ci/engines")
+    generator, pieces = random.Random(0), [*AWKWARD, "!", "!!", "\\", "\\'", "%s", "\\0", "-", "~"]
+    texts = ["".join(generator.choices(pieces, k=generator.randint(0, 8))) for _ in range(300)]
+    command = through_sh(f"printf '%s\\0' {shlex.join(texts)}; cat; exit 7")
+    env = {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}
+    done = subprocess.run([shell, "-c", command], input=b"input", capture_output=True, env=env)
+    assert (done.returncode, done.stdout.decode().split("\0")) == (7, [*texts, "input"])
 
 
 def read(tmp_path, text, encoding="utf-8", **options):

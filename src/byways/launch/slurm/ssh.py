@@ -8,6 +8,7 @@ from byways.base.address import Address
 from byways.base.errors import BywaysError
 from byways.launch.engine import require, run_tool
 from byways.launch.local.folder import DEFAULT_STATE_DIR, Folder, State, decode
+from byways.launch.login_shell import through_sh
 from byways.launch.spec.workload import Workload
 from byways.launch.stdio import StdioTunnel
 
@@ -52,7 +53,7 @@ class ThroughLogin(_Ssh):
     def _ask(self, script: str) -> str:
         """Runs `script` on the login host. Returns the last line, which skips any greeting."""
         script = f"cd {shlex.quote(str(self._path))} && echo && {{ {script}; }}"
-        command = [*self._ssh, "--", self._login, shlex.join(["sh", "-c", script])]
+        command = [*self._ssh, "--", self._login, through_sh(script)]
         return run_tool(command).rpartition("\n")[2]
 
     def dial(self) -> socket.socket:

@@ -16,6 +16,7 @@ from byways.ifrt.versions import own_jaxlib
 from byways.launch.engine import require
 from byways.launch.local.folder import DEFAULT_STATE_DIR
 from byways.launch.local.size import Box
+from byways.launch.login_shell import through_sh
 from byways.launch.spec.workload import Workload
 from byways.protocol.hardware import CUDA
 from byways.transport.secret import LINK_VERSION
@@ -26,7 +27,8 @@ ENVIRONMENT = f"{DEFAULT_STATE_DIR}/environment"
 """The virtual environment that `byways ssh setup` makes, relative to a machine's home folder."""
 UNREACHABLE = 255
 _OPTIONS = "BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=4"
-_AT_ONCE = 16
+LOGINS_AT_ONCE = 8
+"""By default sshd starts to drop logins when 10 are under way, and a jump host sees them all."""
 _CHECK_SECONDS = 90.0
 _SETUP = "run `byways ssh setup`, or name its Python with --python"
 _PROBE = "import os, sys; print(); print(os.access(sys.argv[1], os.R_OK | os.W_OK | os.X_OK))"
@@ -38,12 +40,12 @@ def python_command(settings: Workload, host: str, *arguments: str, own: bool = T
     quoted = (
         f'"$HOME"/{shlex.quote(python[2:])}' if python.startswith("~/") else shlex.quote(python)
     )
-    script = f"p={quoted}; "
+    script = f"echo; p={quoted}; "  # The first output shows that the login is over.
     if own and not settings.python:
         script += (
             f'test -x "$HOME/{ENVIRONMENT}/bin/python" && p="$HOME/{ENVIRONMENT}/bin/python"; '
         )
-    remote = shlex.join(["sh", "-c", script + 'exec "$p" "$@"', "sh", *arguments])
+    remote = through_sh(f'{script}exec "$p" {shlex.join(arguments)}')
     options = [f"-o{option}" for option in _OPTIONS]
     return [*(settings.ssh or ["ssh"]), "-T", *options, "--", host, remote]
 
@@ -66,7 +68,7 @@ def last_line_of(command: Sequence[str], seconds: float, stdin: bytes = b"") -> 
 def on_each(settings: Workload, boxes: Sequence[Box], work: Callable[[Box], T]) -> list[T]:
     """Runs `work` for all machines in parallel. If any fail, raises one error that names them."""
     require((settings.ssh or ["ssh"])[0], "install an SSH client, or name one with --ssh")
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+    with ThreadPoolExecutor(LOGINS_AT_ONCE) as pool:
         futures = [pool.submit(work, box) for box in boxes]
     errors = zip(boxes, (future.exception() for future in futures), strict=True)
     if problems := [f"\n  {box.host}: {e}" for box, e in errors if isinstance(e, BywaysError)]:

@@ -19,7 +19,7 @@ from byways.launch.local.head import Head, Service, abandon
 from byways.launch.local.roles import HeadRoles
 from byways.launch.local.size import Box, shape_of
 from byways.launch.spec.settings import PROXY, WORKER
-from byways.launch.ssh.boxes import UNREACHABLE, python_command
+from byways.launch.ssh.boxes import LOGINS_AT_ONCE, UNREACHABLE, python_command
 from byways.protocol.hardware import CUDA
 from byways.transport.secret import SECRET_VARIABLE
 
@@ -40,6 +40,7 @@ class _Worker:
     ssh: Process | None = None
     due: float = 0.0
     trouble: str = ""
+    logging_in: bool = False
 
     @property
     def name(self) -> str:
@@ -77,7 +78,7 @@ class _Boxes(Service):
         self._workers = [worker for worker in self._workers if worker.slice not in indices]
         deadline = time.monotonic() + _STOP_SECONDS
         for ssh in ending:
-            _close_stdin(ssh)
+            _close_pipes(ssh)
         for ssh in ending:
             ssh.exits_within(max(deadline - time.monotonic(), 0))
             ssh.end()
@@ -97,11 +98,11 @@ class _Boxes(Service):
     def check(self, ready: bool) -> str:
         self._roles.check()
         self.keep_alive()
+        self._start_due()
         for worker in self._workers:
             if worker.ssh is None:
-                if time.monotonic() >= worker.due:
-                    self._start(worker)
-            elif worker.ssh.poll() is not None:
+                continue
+            if worker.ssh.poll() is not None:
                 self._ended(worker, ready)
             elif worker.trouble and "serving as" in self._head.folder.last_line(worker.name):
                 worker.trouble = ""
@@ -111,6 +112,19 @@ class _Boxes(Service):
         return "; ".join(
             [f"{h}: {line}" for h, line in last.items() if line and "serving " not in line][:3]
         )
+
+    def _start_due(self) -> None:
+        """Starts the workers that have waited longest, with only a few logins under way at once."""
+        room, now = LOGINS_AT_ONCE, time.monotonic()
+        for worker in self._workers:
+            if worker.ssh is not None:
+                assert worker.ssh.stdout is not None
+                if worker.ssh.stdout.read():
+                    worker.logging_in = False
+                room -= worker.logging_in
+        due = [worker for worker in self._workers if worker.ssh is None and worker.due <= now]
+        for worker in sorted(due, key=lambda worker: worker.due)[:room]:
+            self._start(worker)
 
     def _start(self, worker: _Worker) -> None:
         workload, folder = self._head.workload, self._head.folder
@@ -124,8 +138,10 @@ class _Boxes(Service):
         gpus = worker.box.devices * (workload.platform == CUDA)
         command = python_command(workload, worker.box.host, "-Pm", "byways.launch.ssh.keeper")
         log = folder.logs / f"{worker.name}.log"
-        worker.ssh = Process(command, stdin=subprocess.PIPE, stdout=log, stderr=log)
-        assert worker.ssh.stdin is not None
+        worker.ssh = Process(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
+        worker.logging_in = True
+        assert worker.ssh.stdin is not None and worker.ssh.stdout is not None
+        os.set_blocking(worker.ssh.stdout.fileno(), False)
         with contextlib.suppress(OSError):
             worker.ssh.stdin.write(json.dumps([arguments, variables, gpus]).encode() + b"\n")
             worker.ssh.stdin.flush()
@@ -134,7 +150,7 @@ class _Boxes(Service):
     def _ended(self, worker: _Worker, ready: bool) -> None:
         """Plans the restart of a worker whose `ssh` ended. An unreachable host costs no restart."""
         assert worker.ssh is not None
-        _close_stdin(worker.ssh)
+        _close_pipes(worker.ssh)
         code, worker.ssh, worker.due = (
             worker.ssh.returncode,
             None,
@@ -160,8 +176,9 @@ class _Boxes(Service):
         logger.warning("%s: %s", worker.box.host, worker.trouble)
 
 
-def _close_stdin(ssh: Process) -> None:
-    assert ssh.stdin is not None
+def _close_pipes(ssh: Process) -> None:
+    assert ssh.stdin is not None and ssh.stdout is not None
+    ssh.stdout.close()
     with contextlib.suppress(OSError):  # The `ssh` may have ended before it read its first line.
         ssh.stdin.close()
 

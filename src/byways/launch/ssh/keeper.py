@@ -34,7 +34,7 @@ def keep() -> int:
     environment = os.environ | variables
     if gpus:
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(list_gpus(environment)[:gpus])
-    worker, silence = Child("byways", arguments, environment), Silence()
+    worker, silence = Child("byways", arguments, environment, stdout=sys.stderr), Silence()
     while worker.poll() is None and silence.seconds < _SILENCE_SECONDS:
         if not select.select([0], [], [], _LOOK_SECONDS)[0]:
             silence.tick(_LOOK_SECONDS)
