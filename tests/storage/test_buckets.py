@@ -6,6 +6,7 @@ Each test runs this file as a script, in a network namespace with no route out.
 import contextlib
 import datetime
 import fcntl
+import itertools
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import threading
 import urllib.request
 from pathlib import Path
 
@@ -28,8 +30,8 @@ from byways.base.errors import BywaysError
 from byways.base.stores import Bucket, kvstore_spec
 from byways.protocol.snapshots import PART_BYTES
 from byways.proxy.io.run_storage import open_run
-from fake_gcs import BUCKET, FakeGcs
-from support import assert_ordinary, sharded, wait_until
+from fake_gcs import BUCKET, FakeGcs, Handler
+from support import assert_ordinary, client_command, sharded, wait_until
 
 ISOLATED = ["unshare", "--map-root-user", "--net"]
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
@@ -50,6 +52,55 @@ def test_everything_works_in_a_bucket(processes, scheme):
     path = {"PYTHONPATH": os.pathsep.join(sys.path)}
     script = processes.start(*ISOLATED, sys.executable, __file__, scheme, env=path)
     assert "all is in the bucket" in script.finish()
+
+
+@pytest.mark.slow
+def test_safe_copies_are_written_and_deleted_many_at_once(processes):
+    pytest.importorskip("tensorstore")
+    if subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to make a network namespace")
+    path = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    script = processes.start(*ISOLATED, sys.executable, __file__, "overlap", env=path)
+    assert "they overlap" in script.finish()
+
+
+def overlap():
+    """The stand-in holds the first requests for safe copies until 16 of a kind are under way."""
+    met = {"POST": threading.Event(), "DELETE": threading.Event()}
+    arrivals = {method: itertools.count(1) for method in met}
+
+    class Holding(Handler):
+        def hold(self):
+            if "cuts" in self.path:
+                if next(arrivals[self.command]) == 16:
+                    met[self.command].set()
+                met[self.command].wait()
+            self.serve()
+
+        do_POST = do_DELETE = hold
+
+    def copies():
+        return [name for name in list(gcs.objects) if "/cuts/" in name]
+
+    gcs = FakeGcs()
+    gcs.RequestHandlerClass = Holding
+    os.environ.update(gcs.env)
+    with byways.Cluster(scratch=f"gs://{BUCKET}/s", max_replay=2, activate=False) as cluster:
+        client = client_command("""
+            arrays = jax.jit(lambda: [jax.numpy.arange(9) + n for n in range(40)])()
+            step = jax.jit(lambda arrays: [x + 1 for x in arrays])
+            while True:
+                arrays = jax.block_until_ready(step(arrays))
+                time.sleep(0.1)
+        """)
+        with subprocess.Popen(client, env=os.environ | cluster.env) as running:
+            try:
+                wait_until(lambda: len(copies()) >= 40, "a snapshot")
+                wait_until(met["DELETE"].is_set, "16 deletions at once")
+            finally:
+                running.kill()
+        wait_until(lambda: not copies(), "the last copies to go")
+    print("they overlap")
 
 
 @contextlib.contextmanager
@@ -167,7 +218,9 @@ def main(scheme):
     assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en"))] == []
     with socket.socket() as sock:
         fcntl.ioctl(sock, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-    if scheme == "gs":
+    if scheme == "overlap":
+        overlap()
+    elif scheme == "gs":
         gcs = FakeGcs()
         os.environ.update(gcs.env)
         use_bucket(scheme, lambda array: trace(gcs.objects, array))

@@ -4,6 +4,8 @@ import contextlib
 import os
 import re
 import secrets
+from collections import deque
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +15,8 @@ from byways.base.locations import BUCKET
 # TensorStore's own default keeps trying an unreachable bucket for a quarter of an hour.
 _RETRIES = {"max_retries": 7, "initial_delay": "0.25s", "max_delay": "16s"}
 _DEBUG_NOTES = re.compile(r" \[[a-z_ ]+(?:\[\d+\])?='.*", re.DOTALL)
+# What a bucket has under way at once. A request takes long, however small it is.
+_MAX_REQUESTS, _MAX_BYTES = 32, 256 << 20
 _FULL = ("No space left", "quota exceeded")
 
 
@@ -58,6 +62,10 @@ def failure_of(error: Exception, context: str) -> Failure:
     return Failure(failure.code, text)
 
 
+File = tuple[str, *tuple[bytes | memoryview, ...]]
+"""A key, and the parts of its value."""
+
+
 class Store(Protocol):
     """Small values by key, in a folder or a bucket. Every write is atomic."""
 
@@ -65,10 +73,15 @@ class Store(Protocol):
 
     def write(self, key: str, *parts: bytes | memoryview) -> None: ...
 
+    def write_all(self, files: Iterable[File]) -> None:
+        """Writes in any order. A bucket has several writes under way at once."""
+
     def sync(self) -> None:
         """Returns once the writes so far would outlive a power cut, if the store is durable."""
 
     def delete(self, key: str) -> None: ...
+
+    def delete_all(self, keys: Iterable[str]) -> None: ...
 
     def keys(self) -> list[str]: ...
 
@@ -101,6 +114,10 @@ class Folder:
         finally:
             partial.unlink(missing_ok=True)
 
+    def write_all(self, files: Iterable[File]) -> None:
+        for file in files:
+            self.write(*file)
+
     def sync(self) -> None:
         if self._durable:
             folder = os.open(self._path, os.O_RDONLY)
@@ -111,6 +128,10 @@ class Folder:
 
     def delete(self, key: str) -> None:
         (self._path / key).unlink(missing_ok=True)
+
+    def delete_all(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self.delete(key)
 
     def keys(self) -> list[str]:
         with contextlib.suppress(FileNotFoundError):
@@ -130,14 +151,35 @@ class Bucket:
     def write(self, key: str, *parts: bytes | memoryview) -> None:
         self._wait(self._store.write(key, b"".join(parts)))
 
+    def write_all(self, files: Iterable[File]) -> None:
+        self._change((key, b"".join(parts)) for key, *parts in files)
+
     def sync(self) -> None:
         pass
 
     def delete(self, key: str) -> None:
         self._wait(self._store.write(key, None))
 
+    def delete_all(self, keys: Iterable[str]) -> None:
+        self._change((key, None) for key in keys)
+
     def keys(self) -> list[str]:
         return [key.decode() for key in self._wait(self._store.list())]
+
+    def _change(self, values: Iterable[tuple[str, bytes | None]]) -> None:
+        futures, sizes = deque[Any](), deque[int]()
+        try:
+            for key, value in values:
+                futures.append(self._store.write(key, value))
+                sizes.append(len(value or b""))
+                while len(futures) >= _MAX_REQUESTS or sum(sizes) >= _MAX_BYTES:
+                    sizes.popleft()
+                    self._wait(futures.popleft())
+            while futures:
+                self._wait(futures.popleft())
+        finally:
+            for future in futures:
+                future.cancel()
 
     def _wait(self, future: Any) -> Any:
         try:

@@ -43,9 +43,8 @@ def erase(folder: str, names: set[str] | None) -> None:
 def _erase(folder: str, names: set[str] | None) -> None:
     try:
         store = open_store(folder, _TIMEOUT_SECONDS)
-        for key in store.keys():  # noqa: SIM118
-            if names is None or snapshots.name_of(key) in names:
-                store.delete(key)
+        keys = store.keys()
+        store.delete_all(key for key in keys if names is None or snapshots.name_of(key) in names)
     except Exception as error:
         logger.warning("cannot remove old safe copies from %s: %s", folder, error)
     if names is None:

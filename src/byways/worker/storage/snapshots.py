@@ -3,14 +3,14 @@
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from byways.base.errors import Failure
-from byways.base.stores import Store, failure_of, open_store
+from byways.base.stores import Bucket, File, Store, failure_of, open_store
 from byways.platforms import Shard
 from byways.protocol.instructions import Done, Hashed
 from byways.protocol.snapshots import (
@@ -103,12 +103,14 @@ class SnapshotStore:
     def _write(self, instruction: WriteSnapshot, blocks: list[Block]) -> None:
         context = f"{self._host.name} could not write to {instruction.folder}"
 
-        def write(store: Store, piece: Piece, block: Block) -> None:
+        def files(batch: list[tuple[Piece, Block]]) -> Iterator[File]:
+            for piece, block in batch:
+                yield from split(piece.key, shards.flat_bytes(block.host_view(piece.position)).data)
+
+        def write(store: Store, batch: list[tuple[Piece, Block]]) -> None:
             began = time.thread_time()
             try:
-                data = shards.flat_bytes(block.host_view(piece.position)).data
-                for name, header, part in split(piece.key, data):
-                    store.write(name, header, part)
+                store.write_all(files(batch))
             except Exception as error:
                 return written.add(failure_of(error, context))
             written.add(time.thread_time() - began)
@@ -125,9 +127,12 @@ class SnapshotStore:
             store = open_store(instruction.folder, TIMEOUT_SECONDS, instruction.durable)
         except Exception as error:
             return finish([failure_of(error, context)])
-        written = _Gathering(len(blocks), finish)
-        for piece, block in zip(instruction.pieces, blocks, strict=True):
-            self._pool.submit(write, store, piece, block)
+        pairs = list(zip(instruction.pieces, blocks, strict=True))
+        # A bucket overlaps its writes by itself, within a limit on their memory.
+        batches = [pairs] if isinstance(store, Bucket) else [[pair] for pair in pairs]
+        written = _Gathering(len(batches), finish)
+        for batch in batches:
+            self._pool.submit(write, store, batch)
 
     def _read(self, instruction: ReadSnapshot) -> None:
         folder, key = instruction.folder, instruction.key
