@@ -138,9 +138,8 @@ class RunStorage:
     def sweep(self, is_needed: Callable[[str], bool]) -> None:
         self.lock.require()
         for store in (self._arrays, self._journals, self._root):
-            for file in store.keys():  # noqa: SIM118
-                if _OWN_FILE.fullmatch(file) and not is_needed(snapshots.name_of(file)):
-                    store.delete(file)
+            own = filter(_OWN_FILE.fullmatch, store.keys())
+            store.delete_all(file for file in own if not is_needed(snapshots.name_of(file)))
 
     def failure_of(self, error: Exception) -> Failure:
         return failure_of(error, f"cannot use --resume {self.location}")
