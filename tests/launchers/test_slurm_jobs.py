@@ -87,6 +87,20 @@ def test_text_exit_code_and_restarts(site):
     scenarios.fail_with_awkward_text(site, restarts=1)
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("flag", "code"),
+    [("--hosts=1", 1), ("--worker-args=--typo", None), ("--python=/usr/bin/false", None)],
+)
+def test_a_typo_is_not_requeued_by_a_cluster_that_requeues_status_1(site, flag, code):
+    site.job("submit", "--name=typo", "--wait", flag, "--", "false", status=1)
+    site.wait_until_released("typo")
+    report = site.report("typo")
+    assert (report["status"], report["exit_code"], report["restarts"]) == ("Failed", code, 0)
+    jobs = site.run("scontrol", "show", "jobs", "--oneliner").stdout.splitlines()
+    assert all("Restarts=0" in job for job in jobs if "JobName=typo-" in job)
+
+
 def test_clients_reach_a_headless_workload_over_ssh(site, processes, sshd):
     scenarios.serve_clients(site, processes)
     assert (site.path("served") / "READY").exists()

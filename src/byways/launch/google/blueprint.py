@@ -89,10 +89,10 @@ class Blueprint:
         tpus = node_set("tpu", self.slices * self.tpu.hosts, {"type": "hyperdisk-balanced"})
         tpus["resourcePolicyConfig"] = {"acceleratorTopology": self.tpu.sides}
         login = {"count": "1", "zone": self.zone, "machineType": _LOGIN, "enableOsLogin": True}
+        # No `requeueExitCodes`: Slurm would requeue a mistyped job for ever. Ours ask for it.
         return {
             "loginNodes": {**login, "bootDisk": disk, **shared},
             "nodeSets": [tpus, node_set("cpu", 1, {"image": IMAGE})],
             "partitions": [{"id": name, "nodeSetIds": [name]} for name in ("tpu", "cpu")],
             "defaultPartition": "tpu",
-            "config": {"requeueExitCodes": ["1", "2", "134", "137", "139", "143"]},
         }

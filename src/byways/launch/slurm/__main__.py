@@ -7,6 +7,7 @@ from pathlib import Path
 from byways.base import logs, process
 from byways.base.errors import BywaysError
 from byways.launch.local.folder import Folder
+from byways.launch.slurm.commands import ENDED_STATUS
 from byways.launch.slurm.head import run_head
 from byways.launch.slurm.slices import run_slice, sweep
 
@@ -16,11 +17,15 @@ def main(part: str, path: str, index: str = "") -> int:
     folder = Folder(Path(path))
     try:
         if part == "head":
-            return run_head(folder)
+            status = run_head(folder)
+            ended = folder.state().completed or folder.read("CANCELLED")
+            return ENDED_STATUS if status and ended else status
         return run_slice(folder, int(index)) if part == "slice" else sweep(folder)
     except BywaysError as error:
         logs.say(part, logging.ERROR, str(error))
-        return 1
+    except Exception:
+        logging.getLogger("byways.launch.slurm").exception("this job has failed")
+    return ENDED_STATUS
 
 
 if __name__ == "__main__":

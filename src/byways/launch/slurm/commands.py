@@ -11,6 +11,9 @@ from byways.protocol.hardware import CUDA
 
 # xpk's levels. Slurm lets users only lower their priority, so the highest is the usual one.
 _NICE = {"very-high": 0, "high": 100, "medium": 200, "low": 300, "very-low": 400}
+ENDED_STATUS = 3
+"""The status of a job that has failed for good. Some clusters, such as those from Google's guide,
+requeue without end on 1, 2 and the statuses of signals."""
 
 
 class Commands:
@@ -87,6 +90,7 @@ class Commands:
         level = workload.priority
         priority = _given(nice=str(_NICE[level])) if level in _NICE else _given(qos=level)
         program = [str(workload.python), "-Pm", "byways.launch.slurm", part, str(self._folder)]
+        trial = shlex.join([program[0], "-Pc", "import byways.launch.slurm"])
         return [
             *("sbatch", "--parsable", "--export=ALL", "--open-mode=append"),
             *_given(account=workload.account),
@@ -95,7 +99,7 @@ class Commands:
             f"--job-name={name}",
             f"--chdir={self._folder}",
             f"--output={self._folder}/logs/{log}.log",
-            f"--wrap=exec {shlex.join([*program, *rest])}",
+            f"--wrap={trial} || exit {ENDED_STATUS}; exec {shlex.join([*program, *rest])}",
         ]
 
 

@@ -181,13 +181,14 @@ def run_head(folder: Folder) -> int:
         out_of_time.set()
         head.stopped.set()
 
+    if folder.state().completed or folder.read("CANCELLED"):
+        queue.cancel(*commands.names)  # Slurm has requeued an ended job, and might do so again.
+        return 1
     restarts = _requeues()
     if workload.resume is not None:
         signal.signal(time_limits.HEAD_SIGNAL, hear_time_limit)
         # Only the workload's own failures count, and not a time limit, a preemption or a lost node.
         restarts = folder.state().restarts
-        if folder.state().completed is not None:  # A cluster may requeue on some exit codes.
-            return 1
     if restarts > workload.max_restarts:
         queue.cancel(commands.sweep_name, *commands.slice_names.values())
         limit = f"--max-restarts {workload.max_restarts}"
