@@ -11,6 +11,9 @@ RUN pip install --no-cache-dir "/tmp/byways[${EXTRAS}]" \
     && useradd --create-home --uid 1000 byways \
     && install -d -o byways /app
 
+# GKE mounts NVIDIA's driver here, and does not put it on the library path.
+ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64
+
 USER 1000
 WORKDIR /app
 # With Google's flags and no subcommand, `byways` finds its role from the flags.

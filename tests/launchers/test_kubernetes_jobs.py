@@ -1,4 +1,4 @@
-"""Against a real one-node Kubernetes, which has no JobSet or Kueue controller."""
+"""Against a real Kubernetes, which has no JobSet or Kueue controller."""
 
 import contextlib
 import json
@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import users
+from byways.launch.kubernetes import disruptions
 from byways.launch.kubernetes.manifests import COMMAND_CONTAINER, PROXY_CONTAINER
 from launchers import resuming, scenarios
 from launchers.sites import TOOLS, Bed, eventually, need, python_folders, short_folder
@@ -44,6 +45,26 @@ class Kubernetes(Bed):
             item = {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
             self.kubectl("create", "-f-", stdin=json.dumps(item))
         return folder
+
+    @contextlib.contextmanager
+    def second_node(self, name, component):
+        """A node for one component's first pod. Yields a function that cuts the node's power."""
+        with short_folder() as folder:
+            node = Bed("kube-testbed.sh", folder)
+            node.env = self.env | {"KUBE_TESTBED_JOIN": str(self.bed)}
+
+            def cut_power():
+                assert self.find("pods", name, component)[0]["spec"]["nodeName"] == "node1"
+                node.control("down")
+                self.kubectl("label", "node", "node0", "place=here")
+
+            try:
+                with node.running():
+                    self.kubectl("label", "node", "node1", "place=here")
+                    yield cut_power
+            finally:
+                self.kubectl("delete", "node", "node1", "--ignore-not-found")
+                self.kubectl("label", "node", "node0", "place-")
 
     def delete_head(self, name, kind="pods"):
         selector = f"byways/workload={name},byways/component=pathways-head"
@@ -209,6 +230,59 @@ def test_a_plain_loop_outlives_a_preemption_and_a_suspension(site, processes):
 
     mount = "--mount=scratch:/scratch"
     scenarios.preempt_and_suspend(site, processes, "/scratch", preempt, holds_slices, mount)
+
+
+@pytest.mark.heavy
+def test_a_plain_loop_outlives_a_node_that_vanishes(site, processes):
+    site.claim("vanish")
+    workers = "byways/component=worker"
+    with site.second_node("lost", workers) as cut_power:
+        flags = "--scratch=/s", "--mount=vanish:/s", "--node-selector=place=here", "--max-replay=5"
+        flags += ("--head-node-selector=kubernetes.io/hostname=node0",)
+        site.job("submit", "--name=lost", *flags, "--", *scenarios.COUNTING)
+        follower = site.start(processes, "job", "logs", "lost", "--main-only", "--follow")
+        follower.wait_for("right at step 20\n", 240)
+        cut_power()
+        eventually(lambda: "node does not answer" in site.report("lost")["reason"], "why", 180)
+        follower.wait_for(f"right at step {follower.output.count('right') + 20}\n", 240)
+        assert "repaired slice 0" in site.job("logs", "lost").stdout
+        pods = {pod["spec"]["nodeName"]: pod for pod in site.find("pods", "lost", workers)}
+        assert (
+            pods.keys() == {"node0", "node1"} and "deletionTimestamp" in pods["node1"]["metadata"]
+        )
+        report = site.report("lost")
+        assert (report["status"], report["reason"], report["restarts"]) == ("Running", "", 0)
+        scenarios.cancel(site, "lost")
+        follower.wait(60)
+
+
+@pytest.mark.heavy
+def test_a_run_is_resumed_after_its_heads_node_has_vanished(site, tmp_path):
+    training = resuming.Training(site, "stray", site.claim("stray"))
+    sooner = disruptions.LEAVE_DEAD_NODES  # By default the head waits 5 minutes for its node.
+    (patch := tmp_path / "patch.yaml").write_text(json.dumps({"spec": {"tolerations": sooner}}))
+    with site.second_node("stray", "byways/component=pathways-head") as cut_power:
+        flags = "--head-node-selector=place=here", "--node-selector=kubernetes.io/hostname=node0"
+        training.submit(f"--mount=stray:{training.folder}", f"--head-pod-patch={patch}", *flags)
+        training.is_saved()
+        with training.resumes(in_order=False):
+            cut_power()
+            eventually(lambda: "head's node" in site.report("stray")["reason"], "why", 240)
+            assert "starts again" in site.job("resume", "stray").stderr
+        assert training.finish()["status"] == "Succeeded"
+
+
+@pytest.mark.heavy
+def test_a_preempted_slice_of_many_hosts_returns_without_a_long_wait(site):
+    def pods():
+        found = site.find("pods", "wide", "byways/component=worker")
+        return [pod for pod in found if "deletionTimestamp" not in pod["metadata"]]
+
+    # These pods find no node. Counted together, 8 losses would cost a wait of 10 minutes.
+    site.job("submit", "--name=wide", "--headless", "--hosts=8", "--node-selector=no=where")
+    eventually(lambda: len(pods()) == 8, "the first pods")
+    assert site.kubectl("delete", "pods", "-l", "job-name=wide-worker-0", "--wait=false")
+    eventually(lambda: len(pods()) == 8, "their replacements")
 
 
 @pytest.mark.heavy

@@ -2,9 +2,11 @@
 
 import json
 import math
+import os
 import random
 import re
 import shlex
+import subprocess
 import tarfile
 
 import pytest
@@ -253,6 +255,41 @@ def test_only_an_exposed_proxy_is_open_to_the_network(objects):
     assert exposed["Service", "w-proxy"]["spec"]["loadBalancerSourceRanges"] == ["10.0.0.0/8"]
     rule = {"ports": [{"port": 29000}], "from": [{"ipBlock": {"cidr": "10.0.0.0/8"}}]}
     assert exposed["NetworkPolicy", "w"]["spec"]["ingress"][1] == rule
+
+
+def _pod(found, job):
+    return found["Job", f"w-{job}-0"]["spec"]["template"]
+
+
+def test_the_head_asks_for_resources_and_is_kept_from_the_autoscaler(objects, tmp_path):
+    own = {"limits": {"cpu": "100m"}}
+    patch = {"spec": {"containers": [{"name": "workload-container", "resources": own}]}}
+    (path := tmp_path / "patch").write_text(json.dumps(patch))
+    head = _pod(objects("--command=x", f"--head-pod-patch={path}"), "pathways-head")
+    assert head["spec"]["containers"][0]["resources"] == own
+    asked = [set(role["resources"]["requests"]) for role in head["spec"]["initContainers"]]
+    assert asked == [{"cpu", "memory"}] * 2
+    notes = head["metadata"]["annotations"]
+    assert notes["cluster-autoscaler.kubernetes.io/safe-to-evict"] == "false"
+
+
+@pytest.mark.parametrize("own", ["", "/opt/a b"])
+def test_gpu_workers_find_gkes_driver_after_the_images_own_libraries(objects, own):
+    (worker,) = _pod(objects("--headless", "--platform=cuda"), "worker")["spec"]["containers"]
+    words = [word.replace("$$", "$") for word in worker["command"]]
+    command = [*words[: words.index("python3")], "printenv", "LD_LIBRARY_PATH"]
+    path = subprocess.check_output(command, env=os.environ | {"LD_LIBRARY_PATH": own}, text=True)
+    assert path.strip().split(":") == [*[own] * bool(own), "/usr/local/nvidia/lib64"]
+
+
+def test_the_host_network_is_not_joined_silently(cli, objects, tmp_path):
+    (path := tmp_path / "patch").write_text("spec: {hostNetwork: true}")
+    for flag, port in ("--pod-patch", 29001), ("--head-pod-patch", 29005):
+        policy = objects("--headless", "--expose", f"{flag}={path}")["NetworkPolicy", "w"]
+        assert "hostNetwork, so no NetworkPolicy" in cli.stderr
+        assert {"ports": [{"port": port}]} in policy["spec"]["ingress"]
+    flags = "--on=k8s", "--name=w", "--image=i", "--server-image=s", "--command=x", "--dry-run"
+    assert "admits anyone" in cli("job", "submit", *flags, f"--head-pod-patch={path}", status=1)
 
 
 def test_the_slurm_plan_has_a_job_for_each_slice(cli):

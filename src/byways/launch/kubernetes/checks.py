@@ -9,7 +9,9 @@ from byways.base.errors import BywaysError
 from byways.base.logs import tell
 from byways.launch.kubernetes.kubectl import Kubectl
 from byways.launch.kubernetes.manifests import (
+    HEAD,
     PROXY_CONTAINER,
+    WORKER,
     WORKER_CONTAINER,
     Manifests,
     Object,
@@ -34,6 +36,23 @@ def check_location(workload: Workload) -> None:
                     f"--resume {folder} is on no volume that {name} can write and that outlives "
                     "its pod. Give a bucket, or an absolute path under a --mount CLAIM:/PATH"
                 )
+
+
+def check_network(workload: Workload) -> None:
+    """Says what a `hostNetwork` patch exposes. Raises if that is a proxy which admits anyone."""
+    parts = Manifests(workload, "").on_host_network()
+    if HEAD in parts and workload.server_image and not workload.headless:
+        raise BywaysError(
+            "with --server-image the proxy admits anyone on its loopback, and hostNetwork shares "
+            "that with the whole node: use one image, or drop hostNetwork from --head-pod-patch"
+        )
+    if HEAD in parts and workload.expose:
+        tell("warning: the head has hostNetwork, so no NetworkPolicy limits who reaches its proxy")
+    if WORKER in parts:
+        tell(
+            "warning: the workers have hostNetwork, so no NetworkPolicy protects them. Collectives "
+            "prove no secret: keep others away from those nodes with a firewall"
+        )
 
 
 def _keeps(pod: Object, container: Object, folder: str) -> bool:

@@ -12,7 +12,7 @@ from byways.base.logs import tell
 from byways.launch import resuming, suspension
 from byways.launch.engine import Engine, Logs, Report, Status, Tunnel, stop_seconds
 from byways.launch.kubernetes import status
-from byways.launch.kubernetes.checks import check_cluster, check_location
+from byways.launch.kubernetes.checks import check_cluster, check_location, check_network
 from byways.launch.kubernetes.image import check_image, prepare_image
 from byways.launch.kubernetes.kubectl import JOBSETS, Kubectl
 from byways.launch.kubernetes.manifests import HEAD, WORKER, WORKLOAD_LABEL, Manifests, Object
@@ -76,6 +76,7 @@ class KubernetesEngine(Engine):
     def render(self) -> str:
         check_image(self.settings)
         check_location(self.settings)
+        check_network(self.settings)
         try:
             jobset = self._uses_jobset()
         except BywaysError:
@@ -91,6 +92,7 @@ class KubernetesEngine(Engine):
         workload, kubectl, name = self.settings, self._kubectl, self.settings.name
         check_image(workload)
         check_location(workload)
+        check_network(workload)
         jobset = self._uses_jobset()
         check_cluster(kubectl, workload, jobset)
         if self._resources(name) or kubectl.get("secret", f"{name}-byways"):
@@ -189,7 +191,12 @@ class KubernetesEngine(Engine):
     def _delete(self, name: str, plain: bool) -> str:
         selector = f"--selector={WORKLOAD_LABEL}={name}"
         flags = ["--ignore-not-found", "--wait=false", "--output=name"]
-        return self._kubectl.run("delete", self._kinds(plain), selector, *flags)
+        deleted = self._kubectl.run("delete", self._kinds(plain), selector, *flags)
+        # Only its kubelet would remove such a pod, and it ends the pod if it ever returns.
+        pods = status.pods_of(self._resources(name))
+        if pods := [pod for pod in pods if status.is_unanswered(pod) or status.is_stranded(pod)]:
+            self._kubectl.run("delete", "--force", *flags, objects=pods)
+        return deleted
 
     def cancel(self, name: str) -> None:
         resources = self._resources(name)
@@ -255,7 +262,8 @@ class KubernetesEngine(Engine):
         if not _happens(settled, stop_seconds(record.workload)):
             raise resuming.still_ending(name)
         with self._records.locked(name), record.settings(self.settings) as workload:
-            if not (report := self.report(name)).ended:
+            report = self.report(name)
+            if not (report.ended or status.head_is_stranded(self._resources(name))):
                 return None
             if report.status is Status.SUCCEEDED:
                 return resuming.succeeded(name)
@@ -306,7 +314,7 @@ class KubernetesEngine(Engine):
     def released(self, name: str) -> bool:
         resources = self._resources(name)
         if not any(map(status.is_root, resources)):
-            return not resources
+            return all(r["kind"] == "Pod" and status.is_stranded(r) for r in resources)
         return not any(map(status.is_live, status.pods_of(resources)))
 
     def tunnel(self, name: str) -> Tunnel:

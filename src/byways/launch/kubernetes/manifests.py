@@ -11,6 +11,7 @@ from byways.base.errors import BywaysError
 from byways.base.process import GRACE_VARIABLE
 from byways.base.sizes import parse_size
 from byways.client.environment import client_variables
+from byways.launch.kubernetes import disruptions
 from byways.launch.kubernetes.patches import patched
 from byways.launch.spec import settings
 from byways.launch.spec.workload import Workload
@@ -26,7 +27,7 @@ SLICE_LABEL, SUMMARY_ANNOTATION = "byways/slice", "byways/summary"
 JOBSET_INDEX_LABEL = "jobset.sigs.k8s.io/job-index"
 HEAD, WORKER, REAPER = "pathways-head", "worker", "reaper"
 COMMAND_CONTAINER, PROXY_CONTAINER = "workload-container", "pathways-proxy"
-WORKER_CONTAINER = "pathways-worker"
+MANAGER_CONTAINER, WORKER_CONTAINER = "pathways-rm", "pathways-worker"
 _NODE_POOL = "cloud.google.com/gke-nodepool"
 _MOUNT = re.compile(r"([a-z0-9][a-z0-9.-]*):(/[^:]*)(?::(ro|rw))?")
 # Pods may wait a long time for nodes, and it is for Kubernetes to end the workers.
@@ -37,7 +38,17 @@ _KILL_LATER = (
     '(sleep "$1"; set --; for p in /proc/[0-9]*; do [ "$p/root" -ef / ] && '
     '! [ "$p" -ef /proc/self ] && set -- "$@" "${p#/proc/}"; done; kill -9 "$@") >/dev/null 2>&1 &'
 )
-_DISRUPTED = {"type": "DisruptionTarget", "status": "True"}
+# GKE mounts NVIDIA's driver there. A plain variable would replace the image's own path.
+_WITH_DRIVER = (
+    'export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64"; '
+    'exec "$@"'
+)
+_HEAD_REQUESTS = {
+    MANAGER_CONTAINER: {"cpu": "100m", "memory": "128Mi"},
+    PROXY_CONTAINER: {"cpu": "500m", "memory": "512Mi"},
+    COMMAND_CONTAINER: {"cpu": "250m", "memory": "512Mi"},
+}
+_MAX_RETRIES = 2**31 - 1
 
 
 class Mount(NamedTuple):
@@ -133,6 +144,11 @@ class Manifests:
         reaper = self._reaper([job["metadata"]["name"] for job in jobs])
         return [*self._shared(), self._object("v1", "Service", "", spec=service), *jobs, *reaper]
 
+    def on_host_network(self) -> list[str]:
+        """The components that a patch has put on their nodes' network."""
+        jobs = {HEAD: self._head_job(0), WORKER: self._worker_job(None)}
+        return [part for part, job in jobs.items() if job["template"]["spec"].get("hostNetwork")]
+
     def _labels(self, component: str | None = None) -> dict[str, str]:
         return own_labels(self._name) | ({COMPONENT_LABEL: component} if component else {})
 
@@ -167,6 +183,9 @@ class Manifests:
         own = {"matchLabels": {WORKLOAD_LABEL: self._name}}
         # Collectives use any port and prove no secret, so only the workload's pods may connect.
         ingress: list[Object] = [{"from": [{"podSelector": own}]}]
+        # No selector matches a pod on its node's network. These two ports ask for the secret.
+        dialed = {WORKER: MANAGER_PORT, HEAD: WORKER_PORT}
+        ingress += [{"ports": [{"port": dialed[part]}]} for part in self.on_host_network()]
         objects = [self._object("v1", "Secret", "-byways", immutable=True, stringData=values)]
         if workload.expose:
             blocks = [{"ipBlock": {"cidr": network}} for network in workload.allow_from]
@@ -258,9 +277,7 @@ class Manifests:
             "completionMode": "Indexed",
             "completions": pods,
             "parallelism": pods,
-            "backoffLimit": min(retries, 2**31 - 1),
-            # Two pods must never share a DNS name, or be the same host of a slice.
-            "podReplacementPolicy": "Failed",
+            "backoffLimit": retries,
             "template": template,
         }
 
@@ -286,7 +303,7 @@ class Manifests:
         if workload.server_image and not workload.headless:
             # The two images may run as different users, and only this pod reaches its loopback.
             arguments.append("--allow-anyone")
-        manager = self._role("pathways-rm", cluster.arguments(settings.MANAGER), MANAGER_PORT)
+        manager = self._role(MANAGER_CONTAINER, cluster.arguments(settings.MANAGER), MANAGER_PORT)
         proxy = self._role(PROXY_CONTAINER, arguments, PROXY_PORT)
         if workload.needs_token:
             proxy["env"].append(self._from_secret(TOKEN_VARIABLE, "token"))
@@ -299,14 +316,16 @@ class Manifests:
         for sidecar in containers["initContainers"]:
             sidecar["restartPolicy"] = "Always"
         pod = self._pod(HEAD, workload.head_node_selector, restartPolicy="Never", **containers)
-        policy = {}
+        pod["metadata"]["annotations"] = dict(disruptions.NO_SCALE_DOWN)
         if workload.resume is not None:
-            # An eviction, a preemption or a lost node is not the workload's failure.
-            rule = {"action": "Ignore", "onPodConditions": [_DISRUPTED]}
-            policy = {"podFailurePolicy": {"rules": [rule]}}
             # The kubelet ends the command, the proxy and the manager in turn, in one grace period.
             pod["spec"]["terminationGracePeriodSeconds"] += math.ceil(LAST_SNAPSHOT_SECONDS)
-        return self._indexed(1, retries, patched(pod, workload.head_pod_patch)) | policy
+        pod = patched(pod, workload.head_pod_patch)
+        for container in (*pod["spec"].get("initContainers", []), *pod["spec"]["containers"]):
+            # Set after the patch, whose limits might be below these requests.
+            if requests := _HEAD_REQUESTS.get(container.get("name")):
+                container.setdefault("resources", {"requests": requests})
+        return self._indexed(1, retries, pod) | disruptions.head_policy(workload.resume is not None)
 
     def _worker_job(self, index: int | None) -> Object:
         """One slice's Job. `index` is None in a JobSet, whose controller numbers the slices."""
@@ -320,10 +339,11 @@ class Manifests:
         worker["env"].append({"name": "BYWAYS_SLICE", "valueFrom": source})
         memory = workload.worker_memory and str(parse_size(workload.worker_memory))
         limits = _given(memory=memory)
-        tolerations = []
+        outlives = workload.repairs or workload.elastic or workload.spare_slices
+        tolerations = list(disruptions.LEAVE_DEAD_NODES if outlives else ())
         if workload.device_resource:
             limits[workload.device_resource] = workload.device_count
-            tolerations = [{"key": workload.device_resource, "operator": "Exists"}]
+            tolerations.append({"key": workload.device_resource, "operator": "Exists"})
         requests = _given(cpu=workload.worker_cpus) | limits
         worker |= _given(resources=_given(requests=requests, limits=limits))
         pod = self._pod(
@@ -333,7 +353,11 @@ class Manifests:
             containers=[worker],
             **_given(tolerations=tolerations),
         )
-        if workload.platform == CUDA:  # NCCL needs more than a container's own 64 MiB.
+        if not workload.device_resource:
+            pod["metadata"]["annotations"] = dict(disruptions.NO_SCALE_DOWN)
+        if workload.platform == CUDA:
+            worker["command"][:0] = "sh", "-c", _literal(_WITH_DRIVER), "sh"
+            # NCCL needs more than a container's own 64 MiB.
             volume = {"name": "shared-memory", "emptyDir": {"medium": "Memory"}}
             pod["spec"].setdefault("volumes", []).append(volume)
             mount = {"name": "shared-memory", "mountPath": "/dev/shm"}
@@ -347,7 +371,9 @@ class Manifests:
                 pod["spec"]["affinity"] = self._own_node_pool(index)
         # Kubernetes fails a Job when its restarts reach the limit, not when they pass it.
         retries = shape.hosts * workload.max_slice_restarts
-        return self._indexed(shape.hosts, retries + bool(retries), patched(pod, workload.pod_patch))
+        retries = min(retries + bool(retries), _MAX_RETRIES)
+        job = self._indexed(shape.hosts, retries, patched(pod, workload.pod_patch))
+        return job | disruptions.worker_policy(retries)
 
     def _own_node_pool(self, index: int) -> Object:
         """The affinity that gives a slice a node pool to itself, like `exclusive-topology`."""

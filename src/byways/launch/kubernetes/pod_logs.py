@@ -18,7 +18,7 @@ from byways.launch.kubernetes.kubectl import Kubectl
 
 MAX_FOLLOWED = 64
 _COMPONENTS = {
-    "pathways-rm": "rm",
+    m.MANAGER_CONTAINER: "rm",
     "pathways-proxy": "proxy",
     m.COMMAND_CONTAINER: "command",
     m.REAPER: "head",
@@ -101,7 +101,7 @@ class PodLogs(Logs):
         for pod in status.pods_of(self._kubectl.find("pods", f"{m.WORKLOAD_LABEL}={self._name}")):
             for container in status.containers(pod):
                 component = _COMPONENTS.get(container["name"]) or status.pod_title(pod)
-                if self._wanted(component):
+                if self._wanted(component) and not status.is_unanswered(pod):
                     self._read(pod["metadata"]["name"], container, component, last)
         return {run.path: run.component for run in self._runs.values()}
 

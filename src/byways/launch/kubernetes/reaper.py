@@ -61,7 +61,8 @@ class _Jobs:
 
     def has_ended(self, name: str) -> bool:
         job = self._call("GET", name)
-        return job is None or condition(job, "Complete", "Failed") is not None
+        # With a pod on a dead node, a Job gets no further than FailureTarget.
+        return job is None or condition(job, "Complete", "Failed", "FailureTarget") is not None
 
     def end(self, name: str, reason: str) -> None:
         logger.info("ending %s: %s", name, reason)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
 
 from byways.base.errors import BywaysError
 from byways.launch import suspension
@@ -12,6 +13,7 @@ from byways.launch.kubernetes.reaper import REASON_ANNOTATION, condition
 
 REMOVED_ANNOTATION = "byways/removed"
 _MAX_DETAIL = 200
+_OVERDUE = timedelta(minutes=5)
 
 
 def label(resource: Object, name: str) -> str:
@@ -58,8 +60,29 @@ def resized_summary(root: Object, slices: int) -> dict[str, str]:
     return {m.SUMMARY_ANNOTATION: ",".join(map("=".join, summary.items()))}
 
 
+def _has_ended(pod: Object) -> bool:
+    return pod["status"].get("phase") in ("Succeeded", "Failed")
+
+
+def is_unanswered(pod: Object) -> bool:
+    """Kubernetes marks a silent node's pods as not ready. A kubelet would mark containers too."""
+    marked = not condition(pod, "Ready") and condition(pod, "ContainersReady") is not None
+    return marked and not pod["spec"].get("readinessGates")
+
+
+def is_stranded(pod: Object) -> bool:
+    """Whether the pod is deleted, but no kubelet is there to end it."""
+    if (due := pod["metadata"].get("deletionTimestamp")) is None or _has_ended(pod):
+        return False
+    return is_unanswered(pod) or datetime.now(UTC) - datetime.fromisoformat(due) > _OVERDUE
+
+
 def is_live(pod: Object) -> bool:
-    return pod["status"].get("phase") not in ("Succeeded", "Failed")
+    return not (_has_ended(pod) or is_stranded(pod))
+
+
+def head_is_stranded(resources: Sequence[Object]) -> bool:
+    return any(map(is_stranded, pods_of(resources, m.HEAD)))
 
 
 def is_ready(pod: Object) -> bool:
@@ -92,6 +115,8 @@ def _explain(reason: str, message: str | None) -> str:
 
 
 def _why_waiting(pod: Object) -> str:
+    if is_unanswered(pod):
+        return "its node does not answer"
     for found in pod["status"].get("conditions", []):
         if found["type"] == "PodScheduled" and found["status"] == "False":
             return _explain(found.get("reason", "Unschedulable"), found.get("message"))
@@ -130,7 +155,7 @@ def head_is_stopping(resources: Sequence[Object]) -> bool:
     statuses = [report(root, resources).status for root in filter(is_root, resources)]
     settled = ENDED.issuperset(statuses)
     queued = any(root["spec"].get("suspend") for root in filter(is_root, resources))
-    return had_pod and not (settled or queued)
+    return had_pod and not (settled or queued or head_is_stranded(resources))
 
 
 def report(root: Object, resources: Sequence[Object]) -> Report:
@@ -157,6 +182,11 @@ def report(root: Object, resources: Sequence[Object]) -> Report:
     elif root["spec"].get("suspend"):
         queue = label(root, "kueue.x-k8s.io/queue-name")
         status, reason = Status.SUSPENDED, f"not admitted by queue {queue}" if queue else ""
+    elif head_is_stranded(resources):
+        status = Status.PENDING
+        reason = (
+            "its head's node does not answer: delete that node, or use `job resume` or `cancel`"
+        )
     elif _exit_code(heads) is not None:
         status, reason = Status.RUNNING, "its command has ended"
     elif any(not (job["spec"]["parallelism"] or is_removed(job)) for job in worker_jobs(resources)):
