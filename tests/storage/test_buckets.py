@@ -6,7 +6,6 @@ Each test runs this file as a script, in a network namespace with no route out.
 import contextlib
 import datetime
 import fcntl
-import itertools
 import json
 import os
 import shutil
@@ -65,16 +64,18 @@ def test_safe_copies_are_written_and_deleted_many_at_once(processes):
 
 
 def overlap():
-    """The stand-in holds the first requests for safe copies until 16 of a kind are under way."""
+    """The stand-in is slow with safe copies, until it has had 16 requests of a kind at once."""
     met = {"POST": threading.Event(), "DELETE": threading.Event()}
-    arrivals = {method: itertools.count(1) for method in met}
+    held = {method: set() for method in met}
 
     class Holding(Handler):
         def hold(self):
             if "cuts" in self.path:
-                if next(arrivals[self.command]) == 16:
+                held[self.command].add(self)
+                if len(held[self.command]) >= 16:
                     met[self.command].set()
-                met[self.command].wait()
+                met[self.command].wait(1)  # A first request must end, or curl sends no others.
+                held[self.command].remove(self)
             self.serve()
 
         do_POST = do_DELETE = hold
@@ -95,7 +96,7 @@ def overlap():
         """)
         with subprocess.Popen(client, env=os.environ | cluster.env) as running:
             try:
-                wait_until(lambda: len(copies()) >= 40, "a snapshot")
+                wait_until(met["POST"].is_set, "16 writes at once")
                 wait_until(met["DELETE"].is_set, "16 deletions at once")
             finally:
                 running.kill()
