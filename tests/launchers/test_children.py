@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 import threading
 
 import psutil
@@ -53,6 +54,40 @@ def test_every_process_of_a_command_has_the_grace_and_no_more(tmp_path, handler,
     guard.terminate()
     assert guard.status() == 128 + signal.SIGTERM
     assert log.read_text() == logged and not any(each.is_running() for each in family)
+
+
+TRAINER = """
+import signal, subprocess, time
+
+asked = []
+signal.signal(signal.SIGTERM, lambda *_: asked.append(1))
+loader = subprocess.Popen(["sleep", "600"])
+print("up", flush=True)
+while not asked:
+    time.sleep(0.01)
+time.sleep(0.5)
+print(len(asked), "signal; the loader", loader.poll() or "lives", flush=True)
+"""
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        'exec "$@"',
+        '"$@" 2>&1 | tee /dev/null',
+        'trap true TERM; "$@"; true',
+        'exec "$1" -c "import subprocess, sys; subprocess.run(sys.argv[1:])" "$@"',
+    ],
+)
+def test_a_trainer_keeps_its_helpers_and_its_output_while_it_saves(tmp_path, script):
+    command, log = ["sh", "-c", script, "sh", sys.executable, "-c", TRAINER], tmp_path / "log"
+    guard = Command(command, os.environ | {GRACE_VARIABLE: "600"}, stdout=log)
+    wait_until(log.read_text, "the command to start")
+    family = psutil.Process(guard.pid).children(recursive=True)
+    guard.terminate()
+    assert guard.status() == 128 + signal.SIGTERM
+    assert log.read_text() == "up\n1 signal; the loader lives\n"
+    assert not any(each.is_running() for each in family)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 `children.Command` runs this module. The guard passes on the launcher's signals, and exits with the
 command's status, as a shell would give it. For a workload, which sets `GRACE_VARIABLE`, SIGTERM
-instead goes to all the command's processes, and those that outlast the grace are killed.
+instead ends the command, and whichever of its processes outlast the grace are killed.
 """
 
 import contextlib
@@ -17,6 +17,9 @@ from byways.base.process import END_SIGNAL, FORWARDED, GRACE_VARIABLE, shell_sta
 _BRIEF_SECONDS = 5.0
 """The grace when there is nothing to wait for: the command has exited, or its launcher has."""
 _ECHO_SECONDS = 0.5
+_ORPHAN_SECONDS = 0.2
+"""How often to look for new orphans, of which the kernel gives no notice."""
+_SHELLS = {"sh", "dash", "bash", "zsh", "busybox"}
 
 
 def _has_descendants() -> bool:
@@ -28,20 +31,41 @@ def _has_descendants() -> bool:
     return True
 
 
-def _end_descendants(grace: float) -> None:
-    for signum, seconds in (signal.SIGTERM, grace), (signal.SIGKILL, _BRIEF_SECONDS):
+def _end_descendants(*signals: signal.Signals) -> None:
+    for signum in signals:
         if not _has_descendants():
             return
         import psutil  # Imported late, since the command starts only after the guard's imports.
 
-        for descendant in psutil.Process().children(recursive=True):
+        descendants = psutil.Process().children(recursive=True)
+        for descendant in descendants:
             with contextlib.suppress(psutil.Error):
                 descendant.send_signal(signum)
-        deadline = time.monotonic() + seconds
-        while _has_descendants() and (left := deadline - time.monotonic()) > 0:
-            info = signal.sigtimedwait({signal.SIGCHLD, END_SIGNAL}, left)
-            if info is not None and info.si_signo == END_SIGNAL:
-                deadline = min(deadline, time.monotonic() + _BRIEF_SECONDS)
+        psutil.wait_procs(descendants, timeout=_BRIEF_SECONDS)
+
+
+def _give_grace(seconds: float) -> None:
+    """Sends each program one SIGTERM. Its helpers, such as data loaders, get theirs after it."""
+    import psutil
+
+    told: set[psutil.Process] = set()
+    deadline = time.monotonic() + seconds
+    while _has_descendants() and (left := deadline - time.monotonic()) > 0:
+        programs = psutil.Process().children()
+        for program in programs:
+            if program in told:  # What a shell starts from now on is its own answer to the signal.
+                continue
+            told.add(program)
+            with contextlib.suppress(psutil.Error):
+                if os.path.basename(program.exe()) in _SHELLS:  # A shell passes no signal on.
+                    programs += program.children()
+            with contextlib.suppress(psutil.Error):
+                # `tee` ends with its input. If it ended first, the program's next line would fail.
+                if program.name() != "tee":
+                    program.terminate()
+        info = signal.sigtimedwait({signal.SIGCHLD, END_SIGNAL}, min(left, _ORPHAN_SECONDS))
+        if info is not None and info.si_signo == END_SIGNAL:
+            deadline = min(deadline, time.monotonic() + _BRIEF_SECONDS)
 
 
 def _follow(command: int, launcher: int, signals: set[signal.Signals], grace: str | None) -> int:
@@ -51,7 +75,8 @@ def _follow(command: int, launcher: int, signals: set[signal.Signals], grace: st
         if info.si_signo == END_SIGNAL:
             return 128 + signal.SIGTERM
         if info.si_signo == signal.SIGTERM and grace is not None:
-            _end_descendants(float(grace))
+            _give_grace(float(grace))
+            _end_descendants(signal.SIGKILL)
             return 128 + signal.SIGTERM
         if info.si_signo == signal.SIGCHLD:
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
@@ -79,7 +104,7 @@ def main(command: list[str]) -> int:
     try:
         return _follow(pid, launcher, signals, grace)
     finally:
-        _end_descendants(_BRIEF_SECONDS)
+        _end_descendants(signal.SIGTERM, signal.SIGKILL)
 
 
 if __name__ == "__main__":
