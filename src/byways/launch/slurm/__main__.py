@@ -18,9 +18,9 @@ def main(part: str, path: str, index: str = "") -> int:
     try:
         if part == "head":
             status = run_head(folder)
-            ended = folder.state().completed or folder.read("CANCELLED")
-            return ENDED_STATUS if status and ended else status
-        return run_slice(folder, int(index)) if part == "slice" else sweep(folder)
+        else:
+            status = run_slice(folder, int(index)) if part == "slice" else sweep(folder)
+        return status and ENDED_STATUS
     except BywaysError as error:
         logs.say(part, logging.ERROR, str(error))
     except Exception:

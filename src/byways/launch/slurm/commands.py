@@ -12,8 +12,8 @@ from byways.protocol.hardware import CUDA
 # xpk's levels. Slurm lets users only lower their priority, so the highest is the usual one.
 _NICE = {"very-high": 0, "high": 100, "medium": 200, "low": 300, "very-low": 400}
 ENDED_STATUS = 3
-"""The status of a job that has failed for good. Some clusters, such as those from Google's guide,
-requeue without end on 1, 2 and the statuses of signals."""
+"""The status of every job that does not succeed. Some clusters, such as those from Google's guide,
+requeue without end on 1, 2 and the statuses of signals. Our jobs ask when they want a requeue."""
 
 
 class Commands:
