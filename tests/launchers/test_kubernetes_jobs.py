@@ -15,7 +15,7 @@ from byways.launch.kubernetes import disruptions
 from byways.launch.kubernetes.manifests import COMMAND_CONTAINER, PROXY_CONTAINER
 from launchers import resuming, scenarios
 from launchers.sites import TOOLS, Bed, eventually, need, python_folders, short_folder
-from support import BYWAYS, ROOT, running, wait_until
+from support import BYWAYS, ROOT, client_command, running, wait_until
 
 pytestmark = [pytest.mark.engines, pytest.mark.slow]
 
@@ -283,6 +283,14 @@ def test_a_preempted_slice_of_many_hosts_returns_without_a_long_wait(site):
     eventually(lambda: len(pods()) == 8, "the first pods")
     assert site.kubectl("delete", "pods", "-l", "job-name=wide-worker-0", "--wait=false")
     eventually(lambda: len(pods()) == 8, "their replacements")
+
+
+@pytest.mark.heavy
+def test_a_worker_on_its_nodes_network_serves_after_a_warning(site, tmp_path):
+    (patch := tmp_path / "patch.yaml").write_text("spec: {hostNetwork: true}")
+    command = client_command('print("the sum is", jax.numpy.arange(8).sum())')
+    done = site.job("submit", "--name=bare", "--wait", f"--pod-patch={patch}", "--", *command)
+    assert "no NetworkPolicy protects them" in done.stderr and "the sum is 28" in done.stdout
 
 
 @pytest.mark.heavy
