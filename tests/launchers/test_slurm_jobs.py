@@ -88,6 +88,19 @@ def test_text_exit_code_and_restarts(site):
 
 
 @pytest.mark.heavy
+def test_a_restart_counts_though_the_requeue_kills_its_own_scontrol(site, tmp_path, monkeypatch):
+    (slow := tmp_path / "scontrol").write_text(
+        f"#!/bin/sh\nPATH=${{PATH#*{tmp_path}:}}\n"
+        f'[ "$1" = requeue ] || exec scontrol "$@"\n'
+        f'touch {tmp_path}/asked; scontrol "$@" && exec sleep 600\n'
+    )
+    slow.chmod(0o755)
+    monkeypatch.setitem(site.env, "PATH", f"{tmp_path}:{site.env.get('PATH', os.environ['PATH'])}")
+    scenarios.fail_with_awkward_text(site, restarts=1)
+    assert (tmp_path / "asked").exists()
+
+
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("flag", "code"),
     [("--hosts=1", 1), ("--worker-args=--typo", None), ("--python=/usr/bin/false", None)],

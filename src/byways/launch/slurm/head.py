@@ -156,6 +156,10 @@ def _requeue(head: Head, outcome: Outcome, **changes: object) -> int:
         return 1
     except BywaysError as error:
         logger.warning("%s", error)
+    with contextlib.suppress(BywaysError):
+        # A requeue signals all of this job's processes, and so may have killed that `scontrol`.
+        if not queue.is_running(Commands(head.record, head.folder.path).head_name):
+            return 1
     return head.finish(outcome)
 
 
