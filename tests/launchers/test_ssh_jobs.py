@@ -202,6 +202,7 @@ def test_setup_installs_once_and_every_unfit_box_is_named(site):
     site.power_off(2)
     hostfile = site.hostfile("box1\nbox2\nbox3\n")
     complaint = site.job("submit", "--name=unfit", hostfile, "--headless", status=1).stderr
+    site.boot(2)
     assert "2 of 3 machines" in complaint and "box1" not in complaint
     assert "box2: ssh: connect to host" in complaint
     assert "box3: it has Byways 0.0.1" in complaint and "byways ssh setup" in complaint
