@@ -84,19 +84,12 @@ class Saving:
 class Arrays:
     """Stands for `worker/storage/arrays.py`."""
 
-    class Reader:
-        def __init__(self, job):
-            pass
-
-        def open(self, stored):
+    @staticmethod
+    def read_shards(transfer, readings):
+        def read(stored):
             assert stored.name in COMMITTED, "a finished save has no metadata"
-            return CHUNKS[stored.name]
+            shard = shards.empty(stored.shape, 4)
+            shard[...] = np.frombuffer(CHUNKS[stored.name], shard.dtype).reshape(stored.shape)
+            return shard
 
-    @staticmethod
-    def empty_shard(stored, box):
-        return shards.empty(stored.shape, 4)
-
-    @staticmethod
-    def read_shard(chunk, stored, box, shard):
-        shard[...] = np.frombuffer(chunk, shard.dtype).reshape(stored.shape)
-        return ()
+        return [{box: read(reading.stored) for box in reading.boxes} for reading in readings]
