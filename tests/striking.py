@@ -61,13 +61,13 @@ def replayed(cluster):
 
 
 @contextlib.contextmanager
-def throttled(pid):
-    """The process runs for a tenth of the time, as under a CPU quota."""
+def throttled(pid, share=0.9, cycle=0.1):
+    """The process is stopped for this share of each cycle of some seconds, as under a CPU quota."""
 
     def throttle():
-        while not done.wait(0.01):
+        while not done.wait((1 - share) * cycle):
             os.kill(pid, signal.SIGSTOP)
-            done.wait(0.09)
+            done.wait(share * cycle)
             os.kill(pid, signal.SIGCONT)
 
     done, thread = threading.Event(), threading.Thread(target=throttle)

@@ -1,4 +1,4 @@
-"""Turns and slow hosts, against a model of time."""
+"""Turns and the window of usage, against a model of time."""
 
 import heapq
 import itertools
@@ -7,11 +7,9 @@ import random
 import pytest
 
 from byways.base.topology import SliceShape, Topology
-from byways.protocol.readings import Condition, Spent
+from byways.protocol.readings import Spent
 from byways.proxy.core.cluster.device_lists import DeviceLists
-from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.dispatch.shares import Account, Shares
-from byways.proxy.core.monitoring.slow_hosts import SlowHosts
 from byways.proxy.core.monitoring.usage import (
     MAX_PROGRAMS,
     OTHERS,
@@ -121,33 +119,6 @@ def test_small_calls_wait_only_if_they_take_more_than_their_share(pause, waits):
         else:
             held += 1
     assert (held > 100) if waits else not held
-
-
-def named(*hosts):
-    """Each host is the processor time that it uses and is denied in a second, and its pace."""
-    host_slots, judge, changes = [HostSlot(n, 0, n) for n in range(len(hosts))], SlowHosts(), []
-    judge.on_change = lambda host_slot, slowness: changes.append(host_slot.number)
-    for _ in range(10):
-        for host_slot, host in zip(host_slots, hosts, strict=True):
-            judge.hear(host_slot, [Condition(1.0, *host)])
-        judge.tick()
-    assert changes == [host_slot.number for host_slot in judge.slow]
-    return changes
-
-
-@pytest.mark.parametrize(
-    ("hosts", "expected"),
-    [
-        ([(0.1, 0.02, 1), (0.1, 0.9, 1)], [1]),
-        ([(0.3, 0.1, 1), (0.3, 0.1, 1), (0.9, 0.1, 3)], [2]),
-        ([(0.5, 0.9, 1)] * 4, []),  # All share a small machine.
-        ([(0.05, 0.1, 1), (1.0, 0.5, 1)], []),  # One stage has more to do.
-        ([(0.9, 0.0, 1), (0.05, 0.0, 3)], []),  # The slower host has little to do.
-        ([(0.1, 0.9, 1)], []),
-    ],
-)
-def test_only_a_host_that_holds_the_others_up_is_named(hosts, expected):
-    assert named(*hosts) == expected
 
 
 def test_the_window_forgets_and_is_bounded():

@@ -78,8 +78,10 @@ class Condition(msgspec.Struct, array_like=True, gc=False):
     seconds: float
     used: float
     """The CPU seconds that the worker used."""
-    denied: float
-    """The seconds for which the worker was ready to run, but got no CPU."""
+    stopped: float
+    """The seconds for which the whole worker stood still, as after SIGSTOP. This is an estimate."""
+    queued: float
+    """The seconds for which its threads were ready to run, but got no CPU, summed over them."""
     pace: float
     """The CPU seconds that a fixed piece of work took."""
 

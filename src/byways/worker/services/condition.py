@@ -1,58 +1,103 @@
 """Measuring whether this host gets the CPU time that it asks for, while it runs programs.
 
 Run times cannot show a slow host: in a collective every host takes equally long, and one may have
-more to compute by design. So this measures time spent waiting for a CPU, and the CPU's speed.
+more to compute by design. So this measures the time for which the process is stopped, the time that
+it waits for a CPU, and the CPU's speed.
 """
 
 import contextlib
 import hashlib
+import itertools
 import os
+import random
+import resource
+import sys
 import threading
 import time
+from collections.abc import Callable
 
 from byways.protocol.readings import Condition
 from byways.worker.services.meter import Meter
 
-_PERIOD_SECONDS = 1.0
-_SLEEP_SECONDS = 0.05
-_LATE_SECONDS = 0.006
-"""A sleep that overruns by more than this is late. Another thread may hold the GIL for 5 ms."""
-_SAMPLE = bytes(1 << 16)
+_IDLE_SECONDS = 0.25
+_SAMPLES, _SAMPLE_SECONDS = 25, 0.04
+_LATE_SECONDS = 0.002
+"""A timer may be this late without a cause."""
+_WORK = bytes(1 << 16)
 
 
-def _queued_seconds() -> float:
-    """How long this process's threads have waited for a CPU. It is 0 if the kernel does not say."""
-    total = 0
-    for thread in os.listdir("/proc/self/task"):
-        with (
-            contextlib.suppress(OSError),
-            open(f"/proc/self/task/{thread}/schedstat", "rb", 0) as f,
-        ):
-            total += int(f.read(100).split()[1])
-    return total / 1e9
+def sample_stops(
+    began: float, sleep_until: Callable[[float], tuple[float, float]], chance: random.Random
+) -> tuple[float, float]:
+    """Sample for about a second. Returns that time, and how much of it the process was stopped.
+
+    A sample counts if its moment passes while this thread cannot wake. The moments are random, so
+    that they cannot fall into step with regular stops. `sleep_until` returns when it woke, and how
+    much of any delay has another cause than a stop.
+    """
+    now = stopped_until = began
+    stops = 0
+    for sample in itertools.count():
+        due = began + (sample + chance.random()) * _SAMPLE_SECONDS
+        if due > now:
+            if sample >= _SAMPLES:
+                break
+            now, explained = sleep_until(due)
+            stopped_until = now - explained - _LATE_SECONDS
+        stops += due < stopped_until
+    return sample * _SAMPLE_SECONDS, stops * _SAMPLE_SECONDS
+
+
+def _queued_seconds(thread: int) -> float:
+    """How long a thread has waited for a CPU. It is 0 if the kernel does not say."""
+    with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/schedstat", "rb", 0) as file:
+        return int(file.read(100).split()[1]) / 1e9
+    return 0.0
+
+
+def _queued_by_thread() -> dict[int, float]:
+    return {thread: _queued_seconds(thread) for thread in map(int, os.listdir("/proc/self/task"))}
+
+
+class _Sleeper:
+    """Sleeps on the thread that made it, and tells how long that waited for a CPU or the GIL."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_native_id()
+        self._waited = self._waited_so_far()
+
+    def _waited_so_far(self) -> float:
+        queued = _queued_seconds(self._thread)
+        # A thread that waits for the GIL blocks anew after each switch interval.
+        blocks = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        return queued + blocks * sys.getswitchinterval()
+
+    def sleep_until(self, moment: float) -> tuple[float, float]:
+        time.sleep(max(moment - time.perf_counter(), 0))
+        now, before = time.perf_counter(), self._waited
+        self._waited = self._waited_so_far()
+        # The sleep itself has blocked once too.
+        return now, max(self._waited - before - sys.getswitchinterval(), 0)
 
 
 def _pace() -> float:
     """The CPU seconds that a fixed piece of work takes."""
     began = time.thread_time()
-    hashlib.blake2b(_SAMPLE)
+    hashlib.blake2b(_WORK)
     return time.thread_time() - began
 
 
 def watch_condition(meter: Meter, ended: threading.Event) -> None:
-    last = time.perf_counter()
-    while not ended.wait(_PERIOD_SECONDS / 4):
-        queued = None
+    last, chance = time.perf_counter(), random.Random()
+    while not ended.wait(_IDLE_SECONDS):
+        waits = None
         while meter.has_run_since(last) and not ended.is_set():
-            queued = _queued_seconds() if queued is None else queued
-            last, used, stopped = time.perf_counter(), time.process_time(), 0.0
-            while (before := time.perf_counter()) < last + _PERIOD_SECONDS:
-                time.sleep(_SLEEP_SECONDS)
-                # Sleeps that end late estimate the time for which the process is stopped.
-                if (slept := time.perf_counter() - before) > _SLEEP_SECONDS + _LATE_SECONDS:
-                    stopped += slept
-            earlier, queued = queued, _queued_seconds()
-            denied, pace = max(stopped, queued - earlier), min(_pace(), _pace())
+            earlier = _queued_by_thread() if waits is None else waits
+            last, used = time.perf_counter(), time.process_time()
+            seconds, stopped = sample_stops(last, _Sleeper().sleep_until, chance)
+            used, waits = time.process_time() - used, _queued_by_thread()
+            # By thread, since the process's sum falls whenever a thread ends.
+            queued = sum(max(wait - earlier.get(thread, 0), 0) for thread, wait in waits.items())
             meter.conditions.append(
-                Condition(before - last, time.process_time() - used, denied, pace)
+                Condition(seconds, used, stopped, queued, min(_pace(), _pace()))
             )

@@ -1,20 +1,32 @@
-"""Finds the slow hosts that others wait for, from what `worker/services/condition.py` measures."""
+"""Finds the slow hosts that others wait for, from what `worker/services/condition.py` measures.
+
+Each second of a host is compared only with what the others report at the same time. So a load that
+comes and goes on all of them, or a run that ends on some first, makes none of them look slow.
+"""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from statistics import median_low
 from typing import NamedTuple
 
 from byways.protocol.readings import Condition
 from byways.proxy.core.cluster.fleet import HostSlot
 
-_PERIODS = 3
-_STALE_TICKS = 4
+_PERIODS, _MIN_PERIODS = 10, 5
+"""How many of a host's last periods are judged, and how many it takes."""
+_RECENT_TICKS, _STALE_TICKS = 2, 6
+"""For how long a host's last report stands for it, and after what silence its periods are void."""
+_GOOD_TICKS = 3
 _MIN_SLOWDOWN = 2.5
-"""A host is slow only if it is at least this many times slower than the median host."""
+"""A host is slow only if it is at least this many times worse than the median host."""
+_MIN_STOPPED = 0.1
+"""A host is slow if it is stopped for this much more of its time than the median host."""
 _MIN_SHARE = 0.4
-"""A host is slow only if it is denied processors, or is busy, for this share of its time."""
+"""Otherwise a host is slow only if it waits for processors, or is busy, for this share of time."""
 _LEAST_USE = 0.01
+_UNCONTENDED = 1.1
+"""A host whose waits for processors slow it by less than this has them to itself."""
 
 
 class Slowness(NamedTuple):
@@ -22,56 +34,136 @@ class Slowness(NamedTuple):
     cause: str
 
 
-class _CpuUse(NamedTuple):
+class _Shares(NamedTuple):
+    """A `Condition`, with its times as shares of its length."""
+
     used: float
-    denied: float
+    stopped: float
+    queued: float
     pace: float
+
+    @classmethod
+    def of(cls, condition: Condition) -> "_Shares":
+        times = condition.used, condition.stopped, condition.queued
+        used, stopped, queued = (each / condition.seconds for each in times)
+        return cls(used, stopped, queued, condition.pace)
 
     @property
     def slowdown(self) -> float:
-        return 1 + self.denied / max(self.used, _LEAST_USE)
+        return 1 + self.queued / max(self.used, _LEAST_USE)
 
 
-def _judge(own: _CpuUse, usual: _CpuUse) -> Slowness | None:
+class _Period(NamedTuple):
+    seconds: float
+    own: _Shares
+    usual: _Shares
+    """That of the median host at the time."""
+    busy: Slowness | None
+    """What this period alone says about the host's processors."""
+
+
+@dataclass(slots=True)
+class _Host:
+    heard: deque[Condition] = field(default_factory=lambda: deque(maxlen=3))
+    silent_ticks: int = 0
+    new: list[Condition] = field(default_factory=list)
+    periods: deque[_Period] = field(default_factory=lambda: deque(maxlen=_PERIODS))
+
+    def latest(self) -> _Shares:
+        """A stop of all hosts may fall into different periods on each, so it counts for longer."""
+        last = _Shares.of(self.heard[-1])
+        stopped = sum(each.stopped for each in self.heard) / sum(c.seconds for c in self.heard)
+        return last._replace(stopped=max(last.stopped, stopped))
+
+
+def _usual(hosts: Sequence[_Shares]) -> _Shares:
+    middle = sorted(hosts, key=lambda each: each.queued)[(len(hosts) - 1) // 2]
+    return middle._replace(
+        stopped=median_low(each.stopped for each in hosts),
+        pace=median_low(each.pace for each in hosts),
+    )
+
+
+def _judge_processors(own: _Shares, usual: _Shares) -> Slowness | None:
     times = own.slowdown / usual.slowdown
-    if own.denied >= max(_MIN_SHARE, _MIN_SLOWDOWN * usual.denied) and times >= _MIN_SLOWDOWN:
-        share = f"{min(own.denied, 1):.0%}"
-        return Slowness(times, f"it is stopped or kept off its processors {share} of the time")
+    # Where all hosts wait for processors, the one with more to compute waits most.
+    comparable = own.used <= 2 * usual.used or usual.slowdown < _UNCONTENDED
+    waits = own.queued >= max(_MIN_SHARE, _MIN_SLOWDOWN * usual.queued)
+    if comparable and waits and times >= _MIN_SLOWDOWN:
+        return Slowness(times, f"it is kept off its processors {1 - 1 / times:.0%} of the time")
     times = own.pace / max(usual.pace, 1e-9)
     if own.used >= max(_MIN_SHARE, usual.used) and usual.pace and times >= _MIN_SLOWDOWN:
         return Slowness(times, f"its processors are {times:.1f} times slower than the others'")
     return None
 
 
+def _stopped(periods: Sequence[_Period]) -> tuple[float, float]:
+    """The shares of these periods for which the host, and the median host, were stopped."""
+    seconds = sum(each.seconds for each in periods)
+    own = sum(each.seconds * each.own.stopped for each in periods)
+    return own / seconds, sum(each.seconds * each.usual.stopped for each in periods) / seconds
+
+
+def _stands_out(periods: Sequence[_Period]) -> bool:
+    own, usual = _stopped(periods)
+    return own >= max(usual + _MIN_STOPPED, _MIN_SLOWDOWN * usual)
+
+
+def _judge_stops(periods: Sequence[_Period], is_slow: bool) -> Slowness | None:
+    if not _stands_out(periods[-_MIN_PERIODS:]):
+        return None
+    # A single stop, however long, lies within one period. It keeps a host slow, but makes none so.
+    by_stops = sorted(periods, key=lambda each: each.seconds * each.own.stopped)
+    if not (is_slow or _stands_out(by_stops[:-1])):
+        return None
+    first = next(at for at, each in enumerate(periods) if each.own.stopped)
+    own, usual = _stopped(periods[min(first, len(periods) - _MIN_PERIODS) :])
+    return Slowness((1 - usual) / max(1 - own, 0.01), f"it is stopped about {own:.0%} of the time")
+
+
+def _judge(periods: Sequence[_Period], is_slow: bool) -> Slowness | None:
+    if len(periods) < _MIN_PERIODS:
+        return None
+    if slowness := _judge_stops(periods, is_slow):
+        return slowness
+    busy = sorted(each.busy for each in periods[-_MIN_PERIODS:] if each.busy)
+    return busy[len(busy) // 2] if len(busy) >= _MIN_PERIODS - is_slow else None
+
+
 class SlowHosts:
     def __init__(self) -> None:
         self.on_change: Callable[[HostSlot, Slowness | None], None] = lambda *_: None
-        self._heard: dict[HostSlot, deque[Condition]] = {}
-        self._ages: dict[HostSlot, int] = {}
+        self._hosts: dict[HostSlot, _Host] = {}
         self._good_ticks: dict[HostSlot, int] = {}
         self.slow: dict[HostSlot, Slowness] = {}
 
     def hear(self, host_slot: HostSlot, conditions: list[Condition]) -> None:
-        self._heard.setdefault(host_slot, deque(maxlen=_PERIODS)).extend(conditions)
-        self._ages[host_slot] = 0
+        if (host := self._hosts.get(host_slot)) is None:
+            host = self._hosts[host_slot] = _Host()
+        host.silent_ticks = 0
+        host.heard += conditions
+        host.new += conditions
 
     def tick(self) -> None:
-        shapes = {}
-        for host_slot, conditions in list(self._heard.items()):
-            self._ages[host_slot] += 1
-            if host_slot.lost or self._ages[host_slot] > _STALE_TICKS:
-                del self._heard[host_slot], self._ages[host_slot]
-            # Take the median, so that one bad period does not count.
-            elif len(conditions) == _PERIODS:
-                each = [(c.used / c.seconds, c.denied / c.seconds, c.pace) for c in conditions]
-                shapes[host_slot] = _CpuUse(*map(median_low, zip(*each, strict=True)))
-        found = {}
-        if len(shapes) > 1:
-            usual = sorted(shapes.values(), key=lambda shape: shape.denied)[(len(shapes) - 1) // 2]
-            usual = usual._replace(pace=median_low(shape.pace for shape in shapes.values()))
-            found = {
-                host_slot: it for host_slot, shape in shapes.items() if (it := _judge(shape, usual))
-            }
+        hosts = self._hosts = {
+            host_slot: host
+            for host_slot, host in self._hosts.items()
+            if not host_slot.lost and host.silent_ticks < _STALE_TICKS
+        }
+        recent = [host.latest() for host in hosts.values() if host.silent_ticks < _RECENT_TICKS]
+        usual, found = _usual(recent) if len(recent) > 1 else None, {}
+        for host_slot, host in hosts.items():
+            if usual is not None:
+                for condition in host.new:
+                    own = _Shares.of(condition)
+                    busy = _judge_processors(own, usual)
+                    host.periods.append(_Period(condition.seconds, own, usual, busy))
+            elif host.new and host.periods:  # It works alone now, and so holds nobody up.
+                host.periods.popleft()
+            host.new.clear()
+            host.silent_ticks += 1
+            if slowness := _judge(list(host.periods), host_slot in self.slow):
+                found[host_slot] = slowness
         for host_slot in [*found, *(self.slow.keys() - found.keys())]:
             self._note(host_slot, found.get(host_slot))
 
@@ -83,7 +175,7 @@ class SlowHosts:
             self.slow[host_slot], self._good_ticks[host_slot] = slowness, 0
             return
         self._good_ticks[host_slot] += 1
-        if host_slot.lost or self._good_ticks[host_slot] >= _PERIODS:
+        if host_slot.lost or self._good_ticks[host_slot] >= _GOOD_TICKS:
             del self.slow[host_slot], self._good_ticks[host_slot]
             if not host_slot.lost:
                 self.on_change(host_slot, None)
