@@ -14,6 +14,7 @@ from byways.proxy.core.monitoring.usage import (
     MAX_PROGRAMS,
     OTHERS,
     WINDOW_SECONDS,
+    ClientLabel,
     ProgramLabel,
     Usage,
 )
@@ -124,7 +125,7 @@ def test_small_calls_wait_only_if_they_take_more_than_their_share(pause, waits):
 def test_the_window_forgets_and_is_bounded():
     usage = Usage(TOPOLOGY)
     for n in range(2 * MAX_PROGRAMS):
-        usage.count(ProgramLabel(f"p{n}", 0, "a"), 1, 0.5)
+        usage.count(ProgramLabel(f"p{n}", ClientLabel(0, "a", 1)), 1, 0.5)
     calls = {program.name: count for program, count, _, _ in usage.programs()}
     assert (len(calls), calls[OTHERS]) == (MAX_PROGRAMS + 1, MAX_PROGRAMS)
     for _ in range(WINDOW_SECONDS + 1):

@@ -28,6 +28,7 @@ FAULTS = (
 REPAIRS = (
     *("repaired", "loss during a cut", "loss during a repair", "handed over", "suspended"),
     *("WriteSnapshot", "ReadSnapshot", "both copies", "given up", "bulk Read", "spilled", "chain"),
+    "repair failed",
 )
 FEATURES = (
     *("interrupt", Code.CANCELLED, "callback", "colocated call", "saved", "restored"),

@@ -39,6 +39,8 @@ byways_slow_host gauge host slice
 byways_device_memory_bytes gauge device host slice
 byways_device_memory_limit_bytes gauge device host slice
 byways_client_memory_bytes gauge client
+byways_memory_bytes gauge holder
+byways_published gauge state
 byways_compile_seconds histogram origin
 byways_compile_cache_hits_total counter cache
 byways_compile_cache_misses_total counter

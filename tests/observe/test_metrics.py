@@ -65,6 +65,7 @@ def test_each_metric_counts_what_happened(start_cluster, tmp_path):
         'byways_transfer_bytes_total{kind="host_to_device",slice="0"}': MIB,
         'byways_device_memory_bytes{device="1",host="0",slice="0"}': MIB,
         'byways_client_memory_bytes{client="0"}': MIB,
+        'byways_memory_bytes{holder="clients"}': MIB,
     }
 
     assert last[0]['byways_slice_seconds_total{activity="uploads",slice="0"}'] > 0

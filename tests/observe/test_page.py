@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import signal
 import threading
 import time
@@ -13,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from selenium import webdriver
 
 from byways.client.environment import client_variables
 from striking import strike
@@ -31,51 +29,10 @@ from support import (
     worker_pid,
 )
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("chromium") and shutil.which("chromedriver")),
-    reason="needs Debian's chromium and chromium-driver",
-)
-FLAGS = [
-    "--headless",
-    "--no-sandbox",
-    "--window-size=1280,1260",
-    "--disable-background-networking",
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
-
 OVERFLOWING = """return [...document.querySelectorAll("body, section > div, td")]
     .filter((n) => n.scrollWidth > n.clientWidth + 1
         || n.getBoundingClientRect().right > innerWidth)
     .map((n) => n.id || n.tagName)"""
-
-
-class Browser(webdriver.Chrome):
-    def text(self, name):
-        return self.execute_script("return document.getElementById(arguments[0])?.innerText", name)
-
-    def wait_for(self, name, words):
-        wait_until(lambda: words in (self.text(name) or ""), f"{words!r} in #{name}")
-
-    def width(self, selector):
-        script = "return document.querySelector(arguments[0]).getBoundingClientRect().width"
-        return self.execute_script(script, selector)
-
-    def count(self, selector):
-        return self.execute_script(
-            "return document.querySelectorAll(arguments[0]).length", selector
-        )
-
-
-@pytest.fixture(scope="module")
-def browser():
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
-    for flag in FLAGS:
-        options.add_argument(flag)
-    with Browser(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        yield driver
 
 
 @contextlib.contextmanager
@@ -100,7 +57,7 @@ def training(devices):
 
 
 @pytest.mark.slow
-def test_the_page_follows_a_loss_and_a_return(start_cluster, browser):
+def test_the_page_follows_a_loss_and_a_return(browser, start_cluster):
     cluster = start_cluster(3, 2, 2, elastic_slices=1, device_memory="32MiB")
     url = cluster.status()["page_url"]
     browser.get(url)
@@ -144,7 +101,7 @@ def test_the_page_follows_a_loss_and_a_return(start_cluster, browser):
 
 
 @pytest.mark.slow
-def test_a_token_is_asked_for_and_names_stay_text(start_cluster, browser, processes):
+def test_a_token_is_asked_for_and_names_stay_text(browser, start_cluster, processes):
     token, markup = "a-token-of-some-length", "<img src=x onerror=alert(1)>"
     cluster = start_cluster(token=token, activate=False)
     script = f"""
@@ -170,19 +127,19 @@ def test_a_token_is_asked_for_and_names_stay_text(start_cluster, browser, proces
 
 
 @pytest.mark.slow
-def test_the_page_shows_a_repair_and_the_time_that_it_cost(start_cluster, browser):
+def test_the_page_shows_a_repair_and_the_time_that_it_cost(browser, start_cluster):
     cluster = start_cluster(2, repair=True)
     x = jax.device_put(np.arange(4), sharded(jax.devices(), "x"))
     browser.get(cluster.status()["page_url"])
     browser.wait_for("repair", "Time lost")
     strike(cluster, 1)
     assert (x + 1).tolist() == [1, 2, 3, 4]
-    browser.wait_for("events", "a client lost")
+    browser.wait_for("events", " replayed")
     browser.wait_for("repair", f"1\t{cluster.status()['repair']['seconds_lost']:.1f} s")
 
 
 @pytest.mark.slow
-def test_a_newcomer_sees_how_to_connect_and_what_has_run(start_cluster, browser):
+def test_a_newcomer_sees_how_to_connect_and_what_has_run(browser, start_cluster):
     cluster = start_cluster(hosts=2)
     browser.get(cluster.status()["page_url"])
     browser.wait_for("about", "2 cpu devices")
@@ -222,7 +179,7 @@ def test_a_newcomer_sees_how_to_connect_and_what_has_run(start_cluster, browser)
 
 
 @pytest.mark.slow
-def test_a_frozen_host_is_a_warning_and_then_a_whole_outage(start_cluster, browser):
+def test_a_frozen_host_is_a_warning_and_then_a_whole_outage(browser, start_cluster):
     cluster = start_cluster(2, elastic_slices=1, worker_timeout=9, max_slice_restarts=1)
     x, pid = jnp.ones(8, device=sharded(jax.devices(), "x")), worker_pid(cluster, 1)
     browser.get(cluster.status()["page_url"])
@@ -243,7 +200,7 @@ def test_a_frozen_host_is_a_warning_and_then_a_whole_outage(start_cluster, brows
 
 
 @pytest.mark.slow
-def test_a_long_history_through_a_tunnel_that_then_closes(start_cluster, browser, processes):
+def test_a_long_history_through_a_tunnel_that_then_closes(browser, start_cluster, processes):
     cluster, port = start_cluster(8, elastic_slices=8, token=TOKEN, activate=False), free_port()
     while not (status := cluster.status())["events_dropped"]:
         for worker in status["workers"]:

@@ -30,7 +30,7 @@ SPECS = [(), ("a",), (None, "b"), ("a", "b"), (("a", "b"),), ("b", "a")]
 
 def dispatches(cluster):
     """Each pack counts as one."""
-    return cluster.status()["dispatches"]
+    return cluster.status()["builtin_dispatches"]
 
 
 def random_leaf(random, devices):

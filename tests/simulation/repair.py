@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 
+from byways.base.errors import Code, Failure
 from byways.base.topology import SliceShape
 from byways.protocol import instructions as ins
 from byways.protocol.snapshots import join, name_of
@@ -65,13 +66,33 @@ class RepairingWorld(World):
         times = 1e9 if self.patient else 2.0, 30.0, 1e9
         policy = RepairPolicy(*times, self.scratch, _erase, self.memory, read=self._read)
         super().__init__(rng, shape, slices, rng.randint(0, 1), slices, fanout, policy)
-        self.proxy.outages.on_repair = lambda *_: self.seen.update(["repaired"])
+        self._hear_outcomes()
         self.saw_trouble = self.calm = False
         """Whether every slice has been there, with nothing left to do, since the last loss."""
         self.reckless = rng.random() < 0.4
         self.doubled = 0
         """How many losses came before the copies had been made good."""
         self.lenient = True  # A replay keeps no count with the work from before its loss.
+
+    def _hear_outcomes(self):
+        self.proxy.outages.on_repair = self._note_outcome
+        self._failed = set()
+        """The sessions whose repairs have been reported as failed."""
+
+    def _note_outcome(self, session, index, outcome):
+        self.seen["repair failed" if outcome.failure else "repaired"] += 1
+        if outcome.failure:
+            self._failed.add(session)
+            assert outcome.failure.code == Code.DATA_LOSS, "a repair failed with no loss"
+
+    def _check_outcomes(self, session):
+        repairs = {number: each.repairer.repair for number, each in self.proxy.sessions.items()}
+        failed = self._failed | {n for n, each in repairs.items() if each and each.outcome.failure}
+        # Through a published tree, a session may get the error of another's failed repair.
+        if not (session.number in failed or (failed and self.seen["published"])):
+            errors = (each for each in session.table.entries.values() if type(each) is Failure)
+            lost = [error for error in errors if "array cannot be rebuilt" in error.message]
+            assert not lost, f"no repair is said to have failed, though {lost[0].message}"
 
     def _read(self, folder, keys, then):
         def read():
@@ -110,6 +131,11 @@ class RepairingWorld(World):
         for session in self.proxy.sessions.values():
             reasons = session.repairer.protector.snapshotter.unprotected.values()
             self.saw_trouble |= any("only copy" not in reason for _, reason in reasons)
+            self._check_outcomes(session)
+            for copy in session.repairer.protector.snapshotter.copies():
+                slices = (self.proxy.fleet.host_slots[host].slice for host in copy.sizes)
+                is_there = not copy.intact or all(copy.intact >> index & 1 for index in slices)
+                assert is_there, "the lost part of a copy still takes from the budget"
         most = max(self.proxy.outages.budget.used.values(), default=0)
         assert most <= (self.memory or most), "a host holds more copies than its budget"
 

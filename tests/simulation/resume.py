@@ -71,6 +71,7 @@ class ResumingWorld(RepairingWorld):
         World.__init__(self, rng, shape, slices, 0, slices, 0, policy, setup)
         self.scarcity, self.disk.capacity, self.lenient = 0, NO_LIMIT, True
         self.saw_trouble, self.calm, self.doubled = False, False, 0
+        self._hear_outcomes()
         self.offered, self.names, self.numbers = past.offered, past.names, past.numbers
         hear = self.proxy.hear
 

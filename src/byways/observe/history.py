@@ -27,6 +27,9 @@ class History:
         self._lost_at: dict[int, float] = {}
         self._last_loss: dict[int, float] = {}
         self.repairs = Histogram()
+        """The repairs that succeeded."""
+        self.failures = self.arrays_lost = self.bytes_lost = 0
+        self.last_failure: str | None = None
         self._noted = 0
 
     @property
@@ -49,8 +52,7 @@ class History:
         self.losses[index] += 1
         self.causes[index] = reason
         self._lost_at[index] = self._last_loss[index] = time.monotonic() - silence
-        self._note("lost", index, reason)
-        self.events[-1]["since"] = time.time() - silence
+        self._note("lost", index, reason, since=time.time() - silence)
 
     def silent(self, index: int, host: int, seconds: float, over: bool) -> None:
         if over:
@@ -64,13 +66,22 @@ class History:
         logger.warning("slice %d host %d is slow: %s", index, host, cause)
         self._note("slow", index, f"host {host} holds the others up: {cause}")
 
-    def repaired(self, index: int, calls: int) -> None:
+    def repaired(self, index: int, who: str, calls: int, fields: dict[str, Any]) -> None:
         seconds = time.monotonic() - self._last_loss[index]
         self.repairs.observe(seconds)
-        text = f"a client lost {seconds:.1f} s, with {plural(calls, 'call')} replayed"
+        text = f"{who} lost {seconds:.1f} s, with {plural(calls, 'call')} replayed"
         # A warning, so that whoever saw the loss in the log also sees its repair.
         logger.warning("repaired slice %d: %s", index, text)
-        self._note("repaired", index, text)
+        self._note("repaired", index, text, **fields)
+
+    def failed(self, index: int, text: str, arrays: int, size: int, fields: dict[str, Any]) -> None:
+        """Record a repair that has failed, and has lost this many arrays and bytes."""
+        self.failures += 1
+        self.arrays_lost += arrays
+        self.bytes_lost += size
+        self.last_failure = text
+        logger.error("could not repair slice %d: %s", index, text)
+        self._note("failed", index, text, **fields, arrays=arrays, bytes=size)
 
     def restarted(self, index: int, host: int) -> None:
         text = f"host {host} took its arrays to a fresh process, to stop an abandoned program"
@@ -83,6 +94,7 @@ class History:
     def yielded(self, index: int) -> None:
         self._note("yielded", index, "to another proxy, with nothing on it")
 
-    def _note(self, kind: str, index: int, text: str) -> None:
+    def _note(self, kind: str, index: int, text: str, **fields: Any) -> None:
         self._noted += 1
-        self.events.append({"time": time.time(), "event": kind, "slice": index, "detail": text})
+        event = {"time": time.time(), "event": kind, "slice": index, "detail": text}
+        self.events.append(event | fields)

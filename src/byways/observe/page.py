@@ -4,10 +4,11 @@ from importlib import resources
 
 from byways.observe.http import Response
 
+_SCRIPTS = ("page", "charts", "parts", "recovery", "slices")
 FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    **{f"/{n}.js": (f"{n}.js", "text/javascript") for n in ("page", "charts", "parts", "slices")},
+    **{f"/{n}.js": (f"{n}.js", "text/javascript") for n in _SCRIPTS},
 }
 
 

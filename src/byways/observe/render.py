@@ -20,6 +20,13 @@ def format_seconds(seconds: float | None) -> str:
     return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} µs"
 
 
+def format_age(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{seconds // 1:.0f} s"
+
+
 def format_bytes(count: int | None) -> str:
     if count is None:
         return "no answer"
@@ -74,8 +81,10 @@ def render_status(status: dict[str, Any]) -> str:
         if slow := w.get("slow"):
             where = f"Slice {w['slice']} host {w['host']} ({w['hostname']})"
             lines += ["", f"{where} is slow, and holds the others up: {slow['cause']}."]
-    if repair := status.get("repair"):  # An older proxy sends no such field.
-        lines += ["", *_repair(repair)]
+    if memory := status.get("memory"):  # An older proxy sends no such field.
+        lines += ["", _memory(memory)] * any(memory.values())
+    if repair := status.get("repair"):
+        lines += ["", *_repair(repair, memory["copies"] if memory else repair["copy_bytes"])]
     if resume := status.get("resume"):
         lines += ["", *_resume(resume)]
     lines += _section(
@@ -98,7 +107,7 @@ def render_status(status: dict[str, Any]) -> str:
         [
             (
                 *(tree[field] for field in ("name", "publisher", "arrays")),
-                "lost with its slice" if tree["lost"] else format_bytes(tree["bytes"]),
+                _published_memory(tree),
             )
             for tree in status.get("published", ())  # An older proxy sends no such field.
         ],
@@ -111,10 +120,30 @@ def render_status(status: dict[str, Any]) -> str:
     return "\n".join(map(printable, "\n".join(lines).split("\n")))
 
 
+def _memory(memory: dict[str, int]) -> str:
+    clients, published, copies = (
+        format_bytes(memory[name]) for name in ("clients", "published", "copies")
+    )
+    return (
+        f"Workers hold {format_bytes(sum(memory.values()))}: {clients} for clients, "
+        f"{published} more for published arrays, and {copies} more for safe copies."
+    )
+
+
+def _published_memory(tree: dict[str, Any]) -> str:
+    if tree["lost"]:
+        return "lost with its slice"
+    return format_bytes(tree["bytes"]) + ", being repaired" * (tree.get("state") == "repairing")
+
+
+def _owner(program: dict[str, Any]) -> object:
+    return f"{program['address']} (left)" if program.get("left") else program["client"]
+
+
 def _recently(status: dict[str, Any]) -> list[str]:
     programs = [
         (
-            *(printable(each["name"]), each["client"], f"{each['calls']:,}"),
+            *(printable(each["name"]), _owner(each), f"{each['calls']:,}"),
             *(format_seconds(each[name] or None) for name in ("seconds", "compile_seconds")),
         )
         for each in status["programs"][:_TOP_PROGRAMS]
@@ -137,18 +166,21 @@ def _bucket(seconds: float, bounds: Sequence[float]) -> str:
 
 def _client_state(client: dict[str, Any]) -> str:
     away = client.get("detached_seconds")  # An older proxy sends no such field.
-    return client["state"] if away is None else f"detached for {away:.0f} s"
+    return client["state"] if away is None else f"detached for {format_age(away)}"
 
 
 def _resume(resume: dict[str, Any]) -> list[str]:
     again = f", of which {resume['recomputed']:,} were computed after all"
     skipped = plural(resume["skipped"], "call") + again * bool(resume["recomputed"])
     age = resume["saved_seconds_ago"]
-    when = "" if age is None else f", from {age:.0f} s ago"
+    snapshot = "no snapshot yet"
+    if resume["saved_calls"] or resume["saved_bytes"]:
+        when = "" if age is None else f", from {format_age(age)} ago"
+        calls = plural(resume["saved_calls"], "call")
+        snapshot = f"a snapshot of {format_bytes(resume['saved_bytes'])} after {calls}{when}"
     lines = [
         f"Resume: skipped {skipped}, and made {resume['computed']:,} others.",
-        f"{resume['location']} has a snapshot of {format_bytes(resume['saved_bytes'])} after "
-        f"{plural(resume['saved_calls'], 'call')}{when}.",
+        f"{resume['location']} has {snapshot}.",
     ]
     if first := resume["first_difference"]:
         call = f"call {first['call']:,} ({first['program']})"
@@ -161,16 +193,20 @@ def _resume(resume: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _repair(repair: dict[str, Any]) -> list[str]:
+def _repair(repair: dict[str, Any], copies: int) -> list[str]:
     kept = format_bytes(repair["upload_bytes"] + repair["callback_bytes"])
     done, lost = plural(repair["repairs"], "repair"), repair["seconds_lost"]
     under_way = f", and {repair['under_way']} under way" * bool(repair["under_way"])
     lines = [
-        f"Repair: {done} so far, with {lost:.1f} s lost{under_way}.",
+        f"Repair: {done} succeeded so far, with {lost:.1f} s lost{under_way}.",
         f"It keeps {plural(repair['orders'], 'op')} and {kept} on the head, "
-        f"{format_bytes(repair['copy_bytes'])} on workers and "
+        f"{format_bytes(copies)} on workers and "
         f"{format_bytes(repair['scratch_bytes'])} in the scratch location.",
     ]
+    if failures := repair.get("failures"):
+        arrays = f"{plural(repair['arrays_lost'], 'array')} ({format_bytes(repair['bytes_lost'])})"
+        lines.append(f"{plural(failures, 'repair')} failed, and lost {arrays}.")
+        lines.append(f"In the last, {printable(repair['last_failure'])}.")
     if repair["state"] != "running":
         lines.append(f"The job is {repair['state']}. Its clients wait until it is resumed.")
     else:

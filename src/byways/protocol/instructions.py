@@ -74,6 +74,10 @@ class Lost(Message):
 class Measure(Message):
     query: int
     holdings: list[Holding]
+    copies: dict[int, list[int]] = msgspec.field(default_factory=dict)
+    """By session: the handles of its safe copies."""
+    published: int = 0
+    """The session that holds the published arrays."""
 
 
 class Reach(Message):

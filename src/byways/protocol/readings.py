@@ -113,6 +113,19 @@ class Memory(msgspec.Struct, array_like=True, gc=False):
     buffers: int
 
 
+class Totals(msgspec.Struct, array_like=True, gc=False):
+    """All that a worker holds. Memory counts once: for a client if one has it, and else for the
+    published arrays if they have it."""
+
+    by_session: dict[int, int] = {}
+    copies: int = 0
+    """The bytes that only safe copies hold."""
+
+    @property
+    def size(self) -> int:
+        return sum(self.by_session.values()) + self.copies
+
+
 class Step(enum.IntEnum):
     """How far a host has got with a piece of work. The host at the lowest step delays the rest."""
 
@@ -145,3 +158,4 @@ class Survey(msgspec.Struct, array_like=True, gc=False):
     senders: dict[int, list[int]] = {}
     """For each session, the host slots from which data is still due."""
     host_memory: int = 0
+    totals: Totals = msgspec.field(default_factory=Totals)

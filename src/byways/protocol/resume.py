@@ -80,6 +80,8 @@ class Manifest(msgspec.Struct, frozen=True):
     version: int = VERSION
     tracks: dict[int, Track] = {}
     published: dict[str, PublishedTree] = {}
+    written: float | None = None
+    """When it was stored, in Unix time. Only the status reads this."""
 
     def names(self) -> set[str]:
         """What the names of all the files that it needs begin with."""

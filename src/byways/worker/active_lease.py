@@ -27,7 +27,6 @@ from byways.worker.fanout.links import ForwarderLinks, acknowledge_if_due
 from byways.worker.host import Host
 from byways.worker.receiver import Receiver
 from byways.worker.reports.available import available_memory
-from byways.worker.reports.memory import bytes_in_use
 from byways.worker.reports.survey import survey
 from byways.worker.services.condition import watch_condition
 from byways.worker.session import Session
@@ -335,14 +334,14 @@ class ActiveLease:
 
     def _measure(self, instruction: ins.Measure) -> None:
         by_number = self._sessions.copy()
-        sessions = by_number.values()
+        sessions, found = by_number.values(), survey(instruction, by_number)
         self._report_with_timings(
             ins.Usage(
                 instruction.query,
-                bytes_in_use(by_number),
+                found.totals.size,
                 sum(len(session.blocks) for session in sessions),
                 sum(not lane.over for session in sessions for lane in session.lanes.values()),
-                survey(instruction.holdings, by_number),
+                found,
             )
         )
 

@@ -1,10 +1,11 @@
 // Asks the proxy for its status once a second, and draws it. Text goes in only as text nodes.
 
 import { curve, histogram, moment, seconds, timeline } from "./charts.js";
-import { bytes, legend, make, name, number, part, plural, show, table, title } from "./parts.js";
+import { age, bytes, legend, make, name, number, part, plural, show, table, title } from "./parts.js";
+import { drawRepair, drawResume } from "./recovery.js";
 import { drawSlices } from "./slices.js";
 
-const PERIOD_MS = 1000, PATIENCE_MS = 5000, RATE_SECONDS = 60;
+const PERIOD_MS = 1000, PATIENCE_MS = 5000, RATE_SECONDS = 60, COPIED_MS = 3000;
 const MAX_SLICES = 48;
 const LATENCIES = {
   collective: "Programs with collectives",
@@ -16,7 +17,7 @@ const LATENCIES = {
   within_slice: "Within a slice",
 };
 
-let token = "", last = null, lastSeen = null, rates = [];
+let token = "", last = null, lastSeen = null, rates = [], copied = 0;
 
 // The page's own address is the proxy's, as this machine reaches it.
 function drawConnect({ needs_token: needsToken }) {
@@ -42,7 +43,8 @@ function drawWork({ work, compiler, programs, window_seconds: window }) {
   const heads = ["Program", "Client", "Slices", "State", "For", "Queued"];
   show("work", table(heads, rows, "No call is under way at this instant."));
   const recent = programs.map((each) => [
-    name(each.name), each.client, number(each.calls),
+    name(each.name), each.left ? make("span", "faint", `${each.address} (left)`) : each.client,
+    number(each.calls),
     ...[each.seconds, each.calls && each.seconds / each.calls, each.compile_seconds]
       .map((time) => (time ? seconds(time) : "")),
   ]);
@@ -51,53 +53,29 @@ function drawWork({ work, compiler, programs, window_seconds: window }) {
   show("programs", table(columns, recent, "None has run."));
 }
 
+function stateOf({ state, detached_seconds: away, held_back: heldBack }) {
+  if (away !== null) return make("span", "waiting", `detached for ${age(away)}`);
+  return heldBack && state === "connected" ? "held back" : state;
+}
+
+function memoryOf(tree) {
+  if (tree.lost) return make("span", "lost", "lost with its slice");
+  return tree.state === "ready"
+    ? bytes(tree.bytes) : make("span", "waiting", `${bytes(tree.bytes)}, being repaired`);
+}
+
 function drawClients({ clients, published }, partial) {
   const people = clients.map((client) => [
     client.number ?? "", make("span", "address", client.address),
-    client.held_back && client.state === "connected" ? "held back" : client.state,
-    client.share, number(client.arrays), `${bytes(client.bytes_in_use)}${partial ? " (partial)" : ""}`,
+    stateOf(client), client.share, number(client.arrays), `${bytes(client.bytes_in_use)}${partial ? " (partial)" : ""}`,
   ]);
   const columns = ["Client", "Address", "State", "Share", "Arrays", "Memory"];
   show("clients", table(columns, people, "No client is connected."));
   const trees = published.map((tree) => [
-    name(tree.name), tree.publisher, number(tree.arrays),
-    tree.lost ? "lost with its slice" : bytes(tree.bytes),
+    name(tree.name), tree.publisher, number(tree.arrays), memoryOf(tree),
   ]);
   part("published-section").hidden = !trees.length;
   show("published", table(["Name", "By", "Arrays", "Memory"], trees));
-}
-
-function drawRepair({ repair }) {
-  part("repair-section").hidden = !repair;
-  if (!repair) return;
-  const heads = ["Repairs", "Time lost", "Under way", "Kept on the head", "On workers", "In scratch"];
-  const row = [
-    number(repair.repairs), `${repair.seconds_lost.toFixed(1)} s`, number(repair.under_way),
-    `${number(repair.orders)} operations, ${bytes(repair.upload_bytes + repair.callback_bytes)}`,
-    bytes(repair.copy_bytes), bytes(repair.scratch_bytes),
-  ];
-  const waits = repair.state === "running"
-    ? repair.waiting.map(({ slice, seconds_left: left }) =>
-      `Clients wait for slice ${slice}${left === null ? "" : `, ${Math.round(left)} s more`}.`)
-    : [`The job is ${repair.state}. Its clients wait until it is resumed.`];
-  const trouble = repair.trouble ? [make("p", "lost", `Some arrays have no safe copy: ${repair.trouble}`)] : [];
-  show("repair",
-    table(heads, [row]), ...waits.map((text) => make("p", "waiting", text)), ...trouble);
-}
-
-function drawResume({ resume }) {
-  part("resume-section").hidden = !resume;
-  if (!resume) return;
-  const heads = ["Calls skipped", "Computed after all", "Other calls", "Calls saved", "Snapshot"];
-  const counts = [resume.skipped, resume.recomputed, resume.computed, resume.saved_calls];
-  const first = resume.first_difference;
-  const notes = [
-    first && make("p", "", `The first call that was not in ${resume.location} is call ${number(first.call)} (${first.program}), ${first.reason}.`),
-    resume.trouble && make("p", "lost", `The run is unprotected, since it cannot be saved: ${resume.trouble}`),
-  ];
-  show("resume",
-    table(heads, [[...counts.map((count) => number(count)), bytes(resume.saved_bytes)]]),
-    ...notes.filter(Boolean));
 }
 
 // The mean is exact. Of a quantile, only the bucket is known.
@@ -206,7 +184,17 @@ part("login").addEventListener("submit", (event) => {
   token = part("token").value.trim().replace(/[^ -~]/g, "?");
 });
 
-part("copy").addEventListener("click", () => navigator.clipboard.writeText(part("connect").textContent));
+part("copy").addEventListener("click", async () => {
+  clearTimeout(copied);
+  try {
+    await navigator.clipboard.writeText(part("connect").textContent);
+    part("copy").textContent = "Copied";
+  } catch {
+    getSelection().selectAllChildren(part("connect"));
+    part("copy").textContent = "Not allowed: copy the selection";
+  }
+  copied = setTimeout(() => { part("copy").textContent = "Copy"; }, COPIED_MS);
+});
 
 for (;;) {
   if (!document.hidden) await refresh().catch(reportError);

@@ -27,6 +27,12 @@ export function bytes(count) {
   return `${(count / 1024 ** power).toFixed(power ? 1 : 0)} ${units[power]}`;
 }
 
+export function age(seconds) {
+  const units = [["days", 86400], ["h", 3600], ["min", 60]];
+  const [unit, length] = units.find(([, each]) => seconds >= 2 * each) ?? ["s", 1];
+  return `${Math.floor(seconds / length)} ${unit}`;
+}
+
 export const more = (count, what) =>
   (count > 0 ? make("p", "faint", `and ${count} more ${what}`) : null);
 export const title = (text, aside) => make("div", "title", make("h3", "", text), aside);

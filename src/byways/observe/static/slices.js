@@ -28,6 +28,7 @@ function host(worker) {
   return make(
     "div", "host",
     make("div", "title", make("span", "", `host ${worker.host} `, where), used),
+    worker.memory?.copies ? make("div", "device faint", `with ${bytes(worker.memory.copies)} of safe copies`) : null,
     worker.slow && make("p", "lost", `Slow, and holds the others up: ${worker.slow.cause}.`),
     make("div", "devices", ...worker.devices.map(device)),
   );
@@ -54,6 +55,9 @@ function card(slice, workers, window) {
 }
 
 export function drawSlices(status, shown) {
+  const { clients, published, copies } = status.memory;
+  show("memory", `Workers hold ${bytes(clients + published + copies)}: ${bytes(clients)} for clients, ` +
+    `${bytes(published)} more for published arrays, and ${bytes(copies)} more for safe copies.`);
   const cards = shown.map((slice) => card(
     slice, status.workers.filter((worker) => worker.slice === slice.index), status.window_seconds));
   show("slices", ...cards, more(status.slices.length - shown.length, "slices"));

@@ -8,9 +8,11 @@ from collections import Counter
 
 from byways.base.version import __version__
 from byways.observe.exposition import Exposition, Labels
+from byways.observe.history import History
 from byways.observe.http import Response
 from byways.protocol.programs import Origin
 from byways.protocol.readings import Histogram, Timed
+from byways.proxy.admin import published
 from byways.proxy.admin.survey import Findings
 from byways.proxy.admin.work import list_work
 from byways.proxy.core.cluster.fleet import State
@@ -83,7 +85,7 @@ def _work(out: Exposition, proxy: Proxy, findings: Findings) -> None:
     for work in list_work(proxy, findings):
         by_slice.update(dict.fromkeys(work.slices, work.queued))
         by_client[work.client] += work.queued
-    out.numbers("byways_dispatches_total", "Calls of programs.", proxy.dispatches)
+    out.numbers("byways_dispatches_total", "Calls of the clients' own programs.", proxy.dispatches)
     out.numbers(
         "byways_queue_depth",
         "Calls that are running or waiting on a slice.",
@@ -110,8 +112,8 @@ def _time(out: Exposition, proxy: Proxy) -> None:
     )
     out.numbers(
         "byways_client_device_seconds_total",
-        "Seconds that the programs of the clients with this number have run.",
-        [({"client": slot}, seconds) for slot, seconds in sheet.by_client.items()],
+        "Seconds that the programs of the last client with this number have run.",
+        [({"client": client.number}, seconds) for client, seconds in sheet.by_client.items()],
     )
     out.numbers(
         "byways_client_share",
@@ -141,9 +143,31 @@ def _memory(out: Exposition, proxy: Proxy, findings: Findings) -> None:
     out.numbers("byways_device_memory_limit_bytes", "What a device may hold.", limits)
     out.numbers(
         "byways_client_memory_bytes",
-        "Bytes of a client's arrays, over all devices.",
+        "Bytes of a client's arrays, over all workers.",
         [({"client": n}, findings.by_session[s.number]) for s, n in proxy.slots.items()],
     )
+    out.numbers(
+        "byways_memory_bytes",
+        "Bytes on all workers, by what holds them.",
+        [({"holder": name}, size) for name, size in findings.memory(findings.usage).items()],
+    )
+    states = Counter(map(published.state_of, proxy.published.trees.values()))
+    out.numbers(
+        "byways_published",
+        "Published names.",
+        [({"state": state}, states[state]) for state in published.STATES],
+    )
+
+
+def _repairs(out: Exposition, history: History) -> None:
+    out.histograms(
+        "byways_repair_seconds",
+        "Seconds from a slice's loss until a client had caught up.",
+        [({}, history.repairs)],
+    )
+    out.numbers("byways_repair_failures_total", "Repairs that failed.", history.failures)
+    out.numbers("byways_repair_lost_arrays_total", "Arrays that those lost.", history.arrays_lost)
+    out.numbers("byways_repair_lost_bytes_total", "Bytes that those lost.", history.bytes_lost)
 
 
 def _compilation(out: Exposition, compiler: CompilerProcess) -> None:
@@ -186,11 +210,7 @@ def _membership(out: Exposition, proxy: Proxy, placement: Placement, findings: F
         [({}, history.recoveries)],
     )
     if proxy.outages is not None:
-        out.histograms(
-            "byways_repair_seconds",
-            "Seconds from a slice's loss until a client had caught up.",
-            [({}, history.repairs)],
-        )
+        _repairs(out, history)
     silent = sum(
         host_slot.wire is not None and host_slot not in findings.usage
         for host_slot in proxy.fleet.host_slots

@@ -1,5 +1,6 @@
 """The proxy's HTTP routes: status, metrics, probes, the status page and operators' commands."""
 
+import functools
 from http import HTTPStatus
 from typing import Any
 
@@ -11,7 +12,7 @@ from byways.observe.http import Request, Response
 from byways.protocol import instructions as ins
 from byways.protocol.readings import BOUNDS
 from byways.proxy.admin.reach import describe_worker, try_links
-from byways.proxy.admin.repair import describe_repair
+from byways.proxy.admin.repair import describe_repair, record_repair
 from byways.proxy.admin.resizing import resize
 from byways.proxy.admin.status import Status
 from byways.proxy.admin.survey import Surveyor
@@ -42,6 +43,8 @@ class Admin:
         self._proxy, self._placement = proxy, placement
         self._compiler, self._surveyor = compiler, Surveyor(proxy)
         self._status = Status(proxy, placement, compiler)
+        if proxy.outages is not None:
+            proxy.outages.on_repair = functools.partial(record_repair, proxy, placement.history)
 
     async def serve(self, access: Access, request: Request) -> Response:
         # These routes come before the token check, since a kubelet's probe has no token.

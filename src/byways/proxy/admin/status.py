@@ -10,6 +10,7 @@ from byways.base.version import __version__
 from byways.ifrt.versions import PROTOCOLS, own_jaxlib
 from byways.protocol.programs import Origin
 from byways.protocol.readings import Histogram, Timed
+from byways.proxy.admin.published import describe_published
 from byways.proxy.admin.reach import describe_worker
 from byways.proxy.admin.repair import describe_repair
 from byways.proxy.admin.resume import describe_resume
@@ -17,10 +18,8 @@ from byways.proxy.admin.shortage import explain_wait
 from byways.proxy.admin.survey import Findings
 from byways.proxy.admin.usage import describe_programs, describe_time
 from byways.proxy.admin.work import list_work
-from byways.proxy.core.memory_stats import capacity
-from byways.proxy.core.ops.arrays import Array
+from byways.proxy.core.memory_stats import capacity, count_neighbours
 from byways.proxy.core.proxy import Proxy
-from byways.proxy.core.services.published import Tree
 from byways.proxy.core.session.session import Session
 from byways.proxy.io.compiler import CompilerProcess
 from byways.proxy.io.placement import Placement
@@ -87,13 +86,15 @@ class Status:
                 }
                 for session in (*proxy.slots, *proxy.queued)
             ],
-            "published": [_published(*each) for each in sorted(proxy.published.trees.items())],
+            "published": describe_published(proxy),
+            "memory": findings.memory(findings.usage),
             "work": [dataclasses.asdict(work) for work in list_work(proxy, findings)],
             "window_seconds": proxy.time_accounting.usage.seconds,
-            "programs": describe_programs(proxy.time_accounting.usage),
+            "programs": describe_programs(proxy),
             "repair": describe_repair(proxy, history),
             "resume": describe_resume(proxy),
             "dispatches": proxy.dispatches,
+            "builtin_dispatches": proxy.builtin_dispatches,
             "compiler": {
                 "under_way": self._compiler.ages(),
                 "waiting": [
@@ -127,7 +128,7 @@ class Status:
         return {"shortage": shortage, "waiting_for": text}
 
     def _workers(self, findings: Findings) -> list[dict[str, Any]]:
-        fleet, workers = self._proxy.fleet, []
+        fleet, workers, neighbours = self._proxy.fleet, [], count_neighbours(self._proxy)
         devices: list[list[int]] = [[] for _ in fleet.host_slots]
         for device in fleet.topology.devices:
             devices[device.host].append(device.id)
@@ -141,13 +142,14 @@ class Status:
                     "id": number,
                     "bytes_in_use": findings.by_device[number] if usage else None,
                     "bytes_limit": self._proxy.memory_accounting.limits[number],
-                    "bytes_capacity": capacity(self._proxy, number, usage),
+                    "bytes_capacity": capacity(self._proxy, number, usage, neighbours),
                 }
                 for number in numbers
             ]
             info = describe_worker(lease.workers[host_slot.host_in_slice])
             slow = self._proxy.time_accounting.slow_hosts.slow.get(host_slot)
             info |= {"devices": memory, "slow": slow and slow._asdict()}
+            info["memory"] = findings.memory([host_slot]) if usage else None
             workers.append({"slice": host_slot.slice, **info, **counts})
         return workers
 
@@ -158,18 +160,6 @@ class Status:
                 totals[what].add(histogram)
         totals["compile"] = self._compiler.times[Origin.COMPILED]
         return totals | {"recovery": self._placement.history.recoveries}
-
-
-def _published(name: str, tree: Tree) -> dict[str, Any]:
-    entries = map(tree.holder.table.entries.get, tree.handles)
-    arrays = [entry for entry in entries if isinstance(entry, Array)]
-    return {
-        "name": name,
-        "publisher": tree.publisher,
-        "arrays": len(tree.handles),
-        "bytes": sum(a.shard_bytes(at) for a in arrays for at in range(len(a.shard_shapes))),
-        "lost": len(arrays) < len(tree.handles),
-    }
 
 
 def _state(session: Session) -> str:

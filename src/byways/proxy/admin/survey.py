@@ -2,12 +2,13 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from byways.protocol import instructions as ins
 from byways.proxy.admin.asking import ask
 from byways.proxy.core.cluster.fleet import HostSlot
-from byways.proxy.core.memory_stats import list_holdings
+from byways.proxy.core.memory_stats import list_copies, list_holdings
 from byways.proxy.core.proxy import Proxy
 
 _PATIENCE_SECONDS = 2.0
@@ -22,6 +23,16 @@ class Findings:
     """Each worker's answer. Workers that did not answer in time are left out."""
     by_device: Counter[int] = field(default_factory=Counter)
     by_session: Counter[int] = field(default_factory=Counter)
+    published: int = 0
+    """The session that held the published arrays, or 0."""
+
+    def memory(self, hosts: Iterable[HostSlot]) -> dict[str, int]:
+        """The bytes on these hosts by what holds them. The parts add up to all that is in use."""
+        each = [self.usage[host].survey.totals for host in hosts if host in self.usage]
+        copies = sum(totals.copies for totals in each)
+        published = sum(totals.by_session.get(self.published, 0) for totals in each)
+        clients = sum(totals.size for totals in each) - copies - published
+        return {"clients": clients, "published": published, "copies": copies}
 
 
 class Surveyor:
@@ -40,14 +51,15 @@ class Surveyor:
         recent = fewest > _FEW_ARRAYS and loop.time() - self._taken < fewest / _ARRAYS_PER_SECOND
         if allow_cached and recent and list(self._last.usage) == host_slots:
             return self._last
-        holdings = list_holdings(self._proxy)
+        proxy, holder = self._proxy, self._proxy.published.holder
+        holdings, copies = list_holdings(proxy), list_copies(proxy)
+        findings = Findings(published=holder.number if holder else 0)
         answers = {
-            host_slot: ask(self._proxy, host_slot, ins.Measure, holdings[host_slot])
-            for host_slot in host_slots
+            slot: ask(proxy, slot, ins.Measure, holdings[slot], copies[slot], findings.published)
+            for slot in host_slots
         }
         if answers:
             await asyncio.wait(answers.values(), timeout=_PATIENCE_SECONDS)
-        findings = Findings()
         for host_slot, answer in answers.items():
             if (
                 answer.done()
@@ -57,6 +69,6 @@ class Surveyor:
                 findings.usage[host_slot] = usage
                 for held in usage.survey.memory:
                     findings.by_device[held.device] += held.size
-                    findings.by_session[held.session] += held.size
+                findings.by_session.update(usage.survey.totals.by_session)
         self._last, self._taken, self._arrays = findings, loop.time(), arrays
         return findings

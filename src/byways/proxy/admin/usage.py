@@ -3,16 +3,23 @@
 from typing import Any
 
 from byways.protocol.readings import Spent
-from byways.proxy.core.monitoring.usage import Usage
+from byways.proxy.core.monitoring.usage import ClientLabel, Usage
+from byways.proxy.core.proxy import Proxy
 
 MAX_LISTED = 50
 
 
-def describe_programs(usage: Usage) -> list[dict[str, Any]]:
+def _describe_client(proxy: Proxy, client: ClientLabel) -> dict[str, Any]:
+    left = proxy.sessions.get(client.session) not in proxy.slots
+    return {"client": client.number, "address": client.address, "left": left}
+
+
+def describe_programs(proxy: Proxy) -> list[dict[str, Any]]:
     """The recent programs that took the most time, counting both runs and compilation."""
-    programs = sorted(usage.programs(), key=lambda each: -each[2] - each[3])
+    programs = sorted(proxy.time_accounting.usage.programs(), key=lambda each: -each[2] - each[3])
     return [
-        program._asdict() | {"calls": calls, "seconds": seconds, "compile_seconds": compiling}
+        {"name": program.name, **_describe_client(proxy, program.client)}
+        | {"calls": calls, "seconds": seconds, "compile_seconds": compiling}
         for program, calls, seconds, compiling in programs[:MAX_LISTED]
     ]
 

@@ -1,6 +1,6 @@
 """Measures device memory. The proxy knows where arrays are, and workers which share a buffer."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from byways.base.errors import Code, Failure
@@ -28,7 +28,28 @@ def list_holdings(proxy: Proxy) -> dict[HostSlot, list[Holding]]:
     return holdings
 
 
-def capacity(proxy: Proxy, device: int, usage: ins.Usage | None) -> int | None:
+def list_copies(proxy: Proxy) -> dict[HostSlot, dict[int, list[int]]]:
+    """For each host, the handles of each session's safe copies there."""
+    copies: dict[HostSlot, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for number, session in proxy.sessions.items():
+        for copy in session.repairer.protector.snapshotter.copies() if session.repairer else ():
+            for host in copy.sizes:
+                copies[proxy.fleet.host_slots[host]][number].append(copy.handle)
+    return copies
+
+
+def count_neighbours(proxy: Proxy) -> list[int]:
+    """For each host: how many of the proxy's devices, with its own, share its machine's memory."""
+    counts, machines = proxy.fleet.topology.devices_per_host, proxy.fleet.machines()
+    sums: Counter[str] = Counter()
+    for host, machine in machines.items():
+        sums[machine] += counts[host]
+    return [sums[machines[host]] if host in machines else own for host, own in enumerate(counts)]
+
+
+def capacity(
+    proxy: Proxy, device: int, usage: ins.Usage | None, neighbours: list[int]
+) -> int | None:
     """The bytes that a device can hold. A CPU device with no limit needs its worker's `usage`."""
     topology, limit = proxy.fleet.topology, proxy.memory_accounting.limits[device]
     where = topology.all_devices[device]
@@ -36,8 +57,9 @@ def capacity(proxy: Proxy, device: int, usage: ins.Usage | None) -> int | None:
     own = lease.workers[where.host_in_slice].hardware.memory_limit if lease else 0
     if own and device < len(topology.devices):  # Later ids are the hosts' CPU devices.
         return min(limit or own, own)
-    share = usage.survey.host_memory // topology.devices_per_host[where.host] if usage else None
-    return limit or share
+    if limit or usage is None:
+        return limit
+    return usage.survey.host_memory // neighbours[where.host]
 
 
 def measure(
@@ -65,7 +87,8 @@ def measure(
         }
         if memory_accounting.enabled:
             stats |= {"bytes_in_use": counted, "peak_bytes_in_use": peak}
-        answer(stats | {"bytes_limit": capacity(proxy, device, usage) or 0})
+        limit = capacity(proxy, device, usage, count_neighbours(proxy))
+        answer(stats | {"bytes_limit": limit or 0})
 
     for session in list(proxy.sessions.values()):
         session.guard(session.catch_up)

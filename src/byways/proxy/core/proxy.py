@@ -31,7 +31,7 @@ from byways.proxy.core.data.spill_buffer import SpillBuffer
 from byways.proxy.core.dispatch.gangs import ran_short
 from byways.proxy.core.dispatch.shares import Shares
 from byways.proxy.core.monitoring.time_accounting import TimeAccounting
-from byways.proxy.core.monitoring.usage import ProgramLabel
+from byways.proxy.core.monitoring.usage import ClientLabel
 from byways.proxy.core.recovery.outages import Outages
 from byways.proxy.core.resume.record import Setup
 from byways.proxy.core.services.builds import Builds
@@ -43,7 +43,6 @@ from byways.proxy.core.session.session import Session
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 5.0
-_MAX_DEPARTED = 64
 
 
 class Proxy:
@@ -103,12 +102,10 @@ class Proxy:
         self.queued: dict[Session, ReplyTo] = {}
         self.slots: dict[Session, int] = {}
         """A small number for each admitted client. The number is reused after the client leaves."""
-        self._labels: dict[int, tuple[int, str]] = {}
-        """The slot and name of each recent session, since reports may come after it has ended."""
         self._taking_turns = False
         self._told: dict[str, float] = {}
-        self._dispatches = 0
-        """The number of dispatches by clients that have left."""
+        self._dispatches = self._builtin_dispatches = 0
+        """The numbers of dispatches by clients that have left."""
         if self.resumption is not None:
             self.resumption.publications.publish_stored()
 
@@ -130,12 +127,13 @@ class Proxy:
     def dispatches(self) -> int:
         return self._dispatches + sum(s.programs.dispatches for s in self.sessions.values())
 
-    def _program(self, number: int, name: str) -> ProgramLabel | None:
-        return ProgramLabel(name, *self._labels[number]) if number in self._labels else None
+    @property
+    def builtin_dispatches(self) -> int:
+        counts = (each.programs.builtin_dispatches for each in self.sessions.values())
+        return self._builtin_dispatches + sum(counts)
 
     def compiled(self, session: Session, name: str, seconds: float) -> None:
-        if program := self._program(session.number, name):
-            self.time_accounting.usage.count(program, 0, 0.0, seconds)
+        self.time_accounting.compiled(session.number, name, seconds)
 
     def share(self, session: Session, weight: float) -> None:
         session.account.weight = weight
@@ -186,6 +184,7 @@ class Proxy:
         session.close()
         self.queries.forget(session.number)
         self._dispatches += session.programs.dispatches
+        self._builtin_dispatches += session.programs.builtin_dispatches
         if session is self.published.holder:
             self.published.forget()
         if self.sessions.pop(session.number, None) and not self.slots:
@@ -232,9 +231,8 @@ class Proxy:
         self.sessions[session.number] = self.by_id[session.id] = session
         taken = set(self.slots.values())
         self.slots[session] = next(slot for slot in itertools.count() if slot not in taken)
-        self._labels[session.number] = self.slots[session], session.name
-        for number in [n for n in self._labels if n not in self.sessions][:-_MAX_DEPARTED]:
-            del self._labels[number]
+        label = ClientLabel(self.slots[session], session.name, session.number)
+        self.time_accounting.admit(label, self.sessions)
         session.admit()
         self.update_shares()
         assert self.hardware is not None
@@ -307,7 +305,7 @@ class Proxy:
         elif isinstance(report, ins.Pong):
             host_slot.spare = report.spare
         elif isinstance(report, Timings):
-            self.time_accounting.hear(host_slot, report, self._program)
+            self.time_accounting.hear(host_slot, report)
         elif isinstance(report, ins.Scoped) and (session := self.sessions.get(report.session)):
             if isinstance(report, ins.GangReport):
                 session.guard(session.scheduler.gangs.hear, host_slot, report)

@@ -82,8 +82,6 @@ class Placement:
         proxy.time_accounting.slow_hosts.on_change = lambda host_slot, slowness: self.history.slow(
             host_slot.slice, host_slot.host_in_slice, slowness and slowness.cause
         )
-        if proxy.outages is not None:
-            proxy.outages.on_repair = self.history.repaired
 
     @property
     def census(self) -> mem.Census:

@@ -6,10 +6,12 @@ import logging
 import os
 import re
 import sqlite3
+import time
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from byways.base.errors import BywaysError, Code, Failure
 from byways.base.locations import BUCKET
@@ -132,7 +134,7 @@ class RunStorage:
         if chunks:
             self._journals.sync()
         if manifest is not None:
-            _write(self._root, _MANIFEST, encode(manifest))
+            _write(self._root, _MANIFEST, encode(replace(manifest, written=time.time())))
             self._root.sync()
 
     def sweep(self, is_needed: Callable[[str], bool]) -> None:

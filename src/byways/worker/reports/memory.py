@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from byways.protocol.readings import Holding, Memory
+from byways.protocol.instructions import Measure
+from byways.protocol.readings import Holding, Memory, Totals
 from byways.worker.buffers.blocks import Root, shared_root
 from byways.worker.session import Session
 
@@ -22,14 +23,19 @@ def _buffers(
     return sizes
 
 
-def bytes_in_use(sessions: Mapping[int, Session]) -> int:
+def totals(asked: Measure, sessions: Mapping[int, Session]) -> Totals:
     """All the bytes that these sessions hold, whether or not the proxy knows of them."""
-    total, seen = 0, set[Root]()
-    for number, session in sessions.items():
-        blocks = session.blocks.items()
-        shards = ((handle, at) for handle, block in blocks for at in range(len(block.sizes)))
-        total += sum(_buffers(number, session, shards, seen)) + session.inbox.bytes_held()
-    return total
+    seen, by_session = set[Root](), {}
+
+    def size(number: int, handles: Iterable[int]) -> int:
+        blocks = sessions[number].blocks
+        shards = ((h, at) for h in handles if h in blocks for at in range(len(blocks[h].sizes)))
+        return sum(_buffers(number, sessions[number], shards, seen))
+
+    for number in sorted(sessions, key=lambda number: number == asked.published):
+        arrays = sessions[number].blocks.keys() - asked.copies.get(number, ())
+        by_session[number] = size(number, arrays) + sessions[number].inbox.bytes_held()
+    return Totals(by_session, sum(size(n, asked.copies.get(n, ())) for n in sessions))
 
 
 def by_device(holdings: list[Holding], sessions: Mapping[int, Session]) -> list[Memory]:

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from time import perf_counter
 from typing import cast
 
-from byways.protocol.readings import Activity, Holding, Step, Survey
+from byways.protocol.instructions import Measure
+from byways.protocol.readings import Activity, Step, Survey
 from byways.worker.execution.lane import Lane
 from byways.worker.execution.lane_state import FORMED, Phase
 from byways.worker.execution.programs import HostRun
@@ -13,12 +14,13 @@ from byways.worker.reports import memory
 from byways.worker.session import Session
 
 
-def survey(holdings: list[Holding], sessions: Mapping[int, Session]) -> Survey:
+def survey(asked: Measure, sessions: Mapping[int, Session]) -> Survey:
     return Survey(
-        memory.by_device(holdings, sessions),
+        memory.by_device(asked.holdings, sessions),
         [each for number, session in sessions.items() for each in _activities(number, session)],
         {number: session.inbox.senders() for number, session in sessions.items()},
         os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        memory.totals(asked, sessions),
     )
 
 

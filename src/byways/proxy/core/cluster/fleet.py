@@ -238,6 +238,15 @@ class Fleet:
         self._counts[slice_.state] += 1
         self.slices[index] = slice_
 
+    def machines(self) -> dict[int, str]:
+        """The name of the machine behind each host that has a worker."""
+        return {
+            host: worker.hostname
+            for hosts, slice_ in zip(self.topology.hosts_of_slice, self.slices, strict=True)
+            if slice_.lease
+            for host, worker in zip(hosts, slice_.lease.workers, strict=True)
+        }
+
     def reopen(self, index: int) -> list[HostSlot]:
         """Make a lost slice wait for workers again, in new host slots. Returns its host slots."""
         if self.slices[index].state is State.LOST:

@@ -193,11 +193,12 @@ class Availability:
 
     def fail_slice(self, index: int, error: Failure) -> None:
         """Mark a slice as lost, and fail its arrays and all ops that need it with `error`."""
+        awaited = self._fleet.slices[index].outage is not None
         self._drop_workers(index, error)
         if self._outages is not None:
             self._outages.update()
         for session in list(self._sessions.values()):
-            session.guard(session.lose, index, error)
+            session.guard(session.lose, index, error, awaited)
         self._fail_queries(error)
 
     def _drop_workers(self, index: int, error: Failure) -> None:

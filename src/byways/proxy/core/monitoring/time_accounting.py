@@ -1,14 +1,15 @@
 """Collects the workers' reports of how they spend their time."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Container
 
 from byways.base.topology import Topology
 from byways.protocol.readings import Histogram, Spent, Timed, Timings
 from byways.proxy.core.cluster.fleet import Fleet, HostSlot, State
 from byways.proxy.core.monitoring.slow_hosts import SlowHosts
-from byways.proxy.core.monitoring.usage import ProgramLabel, Usage
+from byways.proxy.core.monitoring.usage import ClientLabel, ProgramLabel, Usage
 from byways.proxy.core.session.session import Session
+
+_MAX_DEPARTED = 64
 
 
 class TimeAccounting:
@@ -17,23 +18,37 @@ class TimeAccounting:
         self.histograms: list[dict[Timed, Histogram]] = []
         """Latency histograms by slice, summed over all the workers that the slice has had."""
         self.usage, self.slow_hosts = Usage(topology), SlowHosts()
-        self.by_client: dict[int, float] = defaultdict(float)
-        """The seconds that programs have run, by the client number that the status shows."""
+        self.labels: dict[int, ClientLabel] = {}
+        """The recent clients by session, since reports may come after a session has ended."""
+        self._owners: dict[int, ClientLabel] = {}
+        """For each client number, the last client that got it."""
+        self.by_client: dict[ClientLabel, float] = {}
+        """The seconds that the programs of each of those clients have run."""
         self.extend()
 
     def extend(self) -> None:
         for _ in self._topology.shapes[len(self.histograms) :]:
             self.histograms.append({what: Histogram() for what in Timed})
 
-    def hear(
-        self, host_slot: HostSlot, timings: Timings, name: Callable[[int, str], ProgramLabel | None]
-    ) -> None:
+    def admit(self, client: ClientLabel, sessions: Container[int]) -> None:
+        if earlier := self._owners.get(client.number):
+            self.by_client.pop(earlier, None)
+        self.labels[client.session] = self._owners[client.number] = client
+        for session in [each for each in self.labels if each not in sessions][:-_MAX_DEPARTED]:
+            del self.labels[session]
+
+    def compiled(self, session: int, name: str, seconds: float) -> None:
+        if client := self.labels.get(session):
+            self.usage.count(ProgramLabel(name, client), 0, 0.0, seconds)
+
+    def hear(self, host_slot: HostSlot, timings: Timings) -> None:
         for what, histogram in timings.histograms.items():
             self.histograms[host_slot.slice][what].add(histogram)
         for ran in timings.programs:
-            if program := name(ran.session, ran.name):
-                self.usage.count(program, ran.calls, ran.seconds)
-                self.by_client[program.client] += ran.seconds
+            if client := self.labels.get(ran.session):
+                self.usage.count(ProgramLabel(ran.name, client), ran.calls, ran.seconds)
+                if self._owners[client.number] is client:
+                    self.by_client[client] = self.by_client.get(client, 0.0) + ran.seconds
         for spent, seconds in timings.spent.items():
             self.usage.spend(host_slot.slice, spent, seconds)
         if timings.conditions:

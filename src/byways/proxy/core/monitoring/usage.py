@@ -16,10 +16,16 @@ _MAX_NAME = 200
 _BY_PRECEDENCE = Spent.REPAIR, Spent.ABSENT, Spent.RUNNING, Spent.UPLOADS, Spent.TRANSFERS
 
 
+class ClientLabel(NamedTuple):
+    number: int
+    """The small number that the status shows, which a later client may get again."""
+    address: str
+    session: int
+
+
 class ProgramLabel(NamedTuple):
     name: str
-    client: int
-    address: str
+    client: ClientLabel
 
 
 class _Window(Generic[K]):

@@ -21,13 +21,7 @@ class Budget:
 
     def update(self) -> None:
         """Call this after a slice is placed or lost."""
-        fleet = self._fleet
-        machines = {
-            host: worker.hostname
-            for hosts, slice_ in zip(fleet.topology.hosts_of_slice, fleet.slices, strict=True)
-            if slice_.lease
-            for host, worker in zip(hosts, slice_.lease.workers, strict=True)
-        }
+        machines = self._fleet.machines()
         counts = Counter(machines.values())
         self._neighbours = {host: counts[machine] for host, machine in machines.items()}
 

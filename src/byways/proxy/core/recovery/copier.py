@@ -155,6 +155,14 @@ class Copier:
         for copy in copies:
             self._budget.give_back(copy.sizes)
 
+    def release_slice(self, copies: Iterable[Copy], index: int) -> None:
+        """Give back what these copies took on a lost slice, so that its replacement has room."""
+        hosts = set(self._device_lists.topology.hosts_of_slice[index])
+        for copy in copies:
+            if not hosts.isdisjoint(sizes := copy.sizes):
+                self._budget.give_back({host: sizes[host] for host in hosts & sizes.keys()})
+                copy.sizes = {host: sizes[host] for host in sizes.keys() - hosts}
+
     def free(self, copies: list[Copy]) -> None:
         self.release(copies)
         handles: dict[DeviceList, list[int]] = defaultdict(list)

@@ -8,6 +8,7 @@ from byways.proxy.core.ops import ops
 from byways.proxy.core.ops.arrays import Array
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import Op
+from byways.proxy.core.recovery.outages import Outcome
 from byways.proxy.core.recovery.snapshotter import Snapshotter
 
 
@@ -17,8 +18,7 @@ class Repair:
     """The slice that was lost last, or None if a new sidecar is only being checked."""
     lost: int = 0
     """A bit for each slice that was lost during this repair."""
-    calls: int = 0
-    """The number of program calls that the repair replays."""
+    outcome: Outcome = field(default_factory=Outcome)
     attempt: int = 0
     unconfirmed: set[int] = field(default_factory=set)
     """The absent arrays that may yet turn out to be ready."""

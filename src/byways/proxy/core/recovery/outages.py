@@ -2,10 +2,11 @@
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from byways.base.errors import Failure
 from byways.proxy.core.cluster.fleet import Fleet, HostSlot, Outage, State
+from byways.proxy.core.ops.arrays import Array
 from byways.proxy.core.ops.ops import Adopt
 from byways.proxy.core.recovery.budget import Budget
 
@@ -35,6 +36,22 @@ class RepairPolicy:
     """Reads and joins shards from a scratch folder on the head, in the background."""
 
 
+@dataclass(slots=True)
+class Outcome:
+    """How one session's repair has ended."""
+
+    calls: int = 0
+    """The number of program calls that it replayed."""
+    failure: Failure | None = None
+    """The first error that the loss gave the session. If there is one, the repair has failed."""
+    lost: dict[int, Array] = field(default_factory=dict)
+    """The session's arrays that it could not make again, by handle."""
+
+    def fail(self, failure: Failure, lost: dict[int, Array]) -> None:
+        self.failure = self.failure or failure
+        self.lost |= lost
+
+
 class Suspension(enum.StrEnum):
     NONE = "running"
     SAVING = "suspending"
@@ -44,8 +61,8 @@ class Suspension(enum.StrEnum):
 class Outages:
     def __init__(self, fleet: Fleet, policy: RepairPolicy) -> None:
         self._fleet, self.policy = fleet, policy
-        self.on_repair: Callable[[int, int], None] = lambda *_: None
-        """Called with the lost slice and the count of replayed calls when a client is repaired."""
+        self.on_repair: Callable[[int, int, Outcome], None] = lambda *_: None
+        """Called with a session's number and the slice that it lost, when its repair ends."""
         self.can_adopt: Callable[[Adopt], bool] = lambda _: True
         """Whether the arrays that an op takes from another session are on their workers."""
         self.budget = Budget(fleet, policy.memory)

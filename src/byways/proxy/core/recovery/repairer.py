@@ -13,7 +13,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from byways.base.errors import Failure
+from byways.base.errors import Code, Failure
 from byways.protocol import instructions as ins
 from byways.proxy.core.cluster.fleet import State
 from byways.proxy.core.cluster.workers import Workers
@@ -22,11 +22,12 @@ from byways.proxy.core.data.uploads import Uploads
 from byways.proxy.core.dispatch import throttle
 from byways.proxy.core.dispatch.scheduler import Scheduler
 from byways.proxy.core.ops import ops
+from byways.proxy.core.ops.arrays import Array
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import Op, Run
 from byways.proxy.core.ops.replay import Plan, Sources
 from byways.proxy.core.recovery.damage import Repair, needed_arrays, trace
-from byways.proxy.core.recovery.outages import Outages
+from byways.proxy.core.recovery.outages import Outages, Outcome
 from byways.proxy.core.recovery.pace import weight_of
 from byways.proxy.core.recovery.protector import Protector
 from byways.proxy.core.recovery.stand_ins import StandIns
@@ -158,13 +159,20 @@ class Repairer:
         repair.slice, repair.lost = index, repair.lost | 1 << index
         self._survey(repair, 1 << index)
 
-    def give_up(self, index: int) -> None:
-        """Note that a slice is lost for good."""
+    def give_up(self, index: int, error: Failure, lost: dict[int, Array], awaited: bool) -> None:
+        """Note that a slice is lost for good, and with it these arrays.
+
+        The slice was `awaited` if a replacement was hoped for, and not if it is removed on purpose.
+        """
         self.protector.lose(index)
         if (repair := self.repair) is not None:
-            repair.slice = None if repair.slice == index else repair.slice
+            if lost or repair.slice == index:
+                repair.slice = index
+                repair.outcome.fail(error, lost)
             repair.lost |= 1 << index
             self._survey(repair, 1 << index)
+        elif awaited and lost:  # All were yet to be made, so that there was nothing to replay.
+            self._outages.on_repair(self._workers.session, index, Outcome(0, error, lost))
 
     def interrupt(self, error: Failure) -> None:
         """Keep the runs that an interrupt may have cancelled out of every replay."""
@@ -299,7 +307,7 @@ class Repairer:
             self._sidecars.links(),
         )
         plan = log.materialize(self._sidecars.redo, sources)
-        if self._fail(plan):
+        if self._fail(plan, repair):
             return self._plan(repair)
         repair.awaited_ops = {op.number for op in plan.steps} & log.pending.keys()
         masks = {each.mask for op in plan.steps for each in op.device_lists()}
@@ -312,7 +320,7 @@ class Repairer:
         repair.steps = deque(self._sidecars.prepare(plan.steps))
         repair.temporaries, self.protector.replaying = plan.temporaries, True
         runs = (op for op in plan.steps if type(op) is Run)
-        repair.calls += sum(op.calls for op in runs)
+        repair.outcome.calls += sum(op.calls for op in runs)
 
     def _obstacle(self, op: Op, have_run: set[int]) -> Failure | None:
         for device_list in op.device_lists():
@@ -338,10 +346,13 @@ class Repairer:
             )
         return self._given_up.get(op.number)
 
-    def _fail(self, plan: Plan) -> bool:
+    def _fail(self, plan: Plan, repair: Repair) -> bool:
         """Fail what the plan cannot make. Returns whether that has changed what is needed."""
         log, by_failure = self._log, dict[Failure, set[int]]()
+        self._note_losses(repair, plan.failed_arrays)
         for op, failure in plan.failed_ops:
+            if failure.code == Code.DATA_LOSS:
+                repair.outcome.fail(failure, {})
             self._sidecars.fail(op, failure)
             if op.number in log.broken:
                 self._scheduler.cancel(op, failure)
@@ -351,6 +362,13 @@ class Repairer:
             self._fail_arrays(handles, failure)
         return bool(by_failure)
 
+    def _note_losses(self, repair: Repair, failures: dict[int, Failure]) -> None:
+        """An array with an error of its own, or from an interrupt, is no failure of the repair."""
+        live = dict(self._log.live()) if failures else {}
+        for handle, failure in failures.items():
+            if failure.code == Code.DATA_LOSS:
+                repair.outcome.fail(failure, {handle: live[handle]} if handle in live else {})
+
     def _await_results(self, repair: Repair) -> None:
         log, attempt = self._log, repair.attempt
         arrays = needed_arrays(log, self._snapshotter)
@@ -359,8 +377,10 @@ class Repairer:
         repair.temporaries, repair.issued, self.protector.replaying = set(), True, False
         repair.inspecting = True
 
-        def ready(_: object) -> None:
-            repair.inspecting &= repair.attempt != attempt
+        def ready(failures: dict[int, Failure]) -> None:
+            if repair.attempt == attempt:
+                repair.inspecting = False
+                self._note_losses(repair, failures)
             self._wake()
 
         self._workers.inspect(remade, ready)
@@ -369,6 +389,14 @@ class Repairer:
         self.repair, self.protector.repairing = None, False
         self._tries.clear()
         self._pace.count(1)
-        if repair.slice is not None:
-            self._outages.on_repair(repair.slice, repair.calls)
+        self._report(repair)
         self._wake()
+
+    def _report(self, repair: Repair) -> None:
+        if repair.slice is not None:
+            self._outages.on_repair(self._workers.session, repair.slice, repair.outcome)
+
+    def close(self) -> None:
+        self._snapshotter.close()
+        if self.repair is not None and self.repair.outcome.failure:  # The client may leave for it.
+            self._report(self.repair)

@@ -202,6 +202,8 @@ class Snapshotter:
         lost, self.changed = 0 if index is None else 1 << index, True
         for round_ in self._rounds:
             round_.lost, round_.disturbed = round_.lost | lost, True
+        if index is not None:
+            self._copier.release_slice(self.copies(), index)
         gone = []
         for snapshot in self.by_handle.values():
             if any(copy.intact & lost for copy in snapshot.copies):
@@ -229,10 +231,14 @@ class Snapshotter:
             sum(each.array.shard_bytes(piece) for each in in_scratch for piece in set(each.pieces)),
         )
 
-    def close(self) -> None:
+    def copies(self) -> list[Copy]:
+        """The copies in the workers' memory, with those that are being made."""
         made = [each.copies for each in self.by_handle.values()]
         made += [copies for round_ in self._rounds for copies in round_.members.values()]
-        self._copier.release(copy for copies in made for copy in copies)
+        return [copy for copies in made for copy in copies]
+
+    def close(self) -> None:
+        self._copier.release(self.copies())
         self._rounds.clear()
         self.by_handle.clear()
         self.files.close()

@@ -16,12 +16,16 @@ class Failures:
         self.before: Callable[[Callable[[int, Array], bool], Failure], None] = lambda *_: None
         """Called first, with a test for the arrays that fail."""
 
-    def fail_slice(self, index: int, error: Failure) -> None:
+    def fail_slice(self, index: int, error: Failure) -> dict[int, Array]:
+        """Returns the arrays that fail with the slice."""
+
         def needs_it(op: Op) -> bool:
             return any(device_list.mask >> index & 1 for device_list in op.device_lists())
 
         self.before(lambda _, array: bool(array.device_list.mask >> index & 1), error)
+        arrays = dict(self._table.arrays())
         self._table.lose(index, error, self._withdraw(needs_it, error))
+        return {h: array for h, array in arrays.items() if self._table.entries[h] is not array}
 
     def fail_runs(self, error: Failure) -> None:
         self.before(lambda *_: False, error)

@@ -36,7 +36,8 @@ class ProgramRequests:
         self._table, self._loader, self._channel = table, loader, channel
         self._compiling, self._transfers = compiling, transfers
         self._available = len(table.device_lists.topology.devices)
-        self.dispatches = 0
+        self.dispatches = self.builtin_dispatches = 0
+        """Calls of the client's own programs, and of built-in ones that are no transfers."""
         self.cancelled: Failure | None = None
         """Set during an interrupt. Every run of an XLA program then fails with this error."""
         self.handlers = {
@@ -148,12 +149,15 @@ class ProgramRequests:
         options, status = request.execute_options, request.result_status_handle
         kept, fill_status = options.non_donatable_input_indices[:], options.fill_status
         push = self._transfers.make_reserved(arguments) if self._transfers.reserved else None
-        if isinstance(executable, _TRANSFERS):
+        if type(executable) is XlaExecutable:
+            self.dispatches += 1
+        elif type(executable) is colocated.ColocatedExecutable:
+            self.dispatches += 1
+            executable.stream = options.execution_stream_id
+        elif isinstance(executable, _TRANSFERS):
             executable.begin(options.execution_stream_id)
         else:
-            self.dispatches += 1
-        if type(executable) is colocated.ColocatedExecutable:
-            executable.stream = options.execution_stream_id
+            self.builtin_dispatches += 1
         # Until the client has seen one reply for this executable, the proxy chooses the handles.
         first = not (results or status) and bool(
             executable.outputs or fill_status or own_handle not in self._has_run

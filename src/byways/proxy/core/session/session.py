@@ -313,14 +313,14 @@ class Session:
         what = name.title().replace("_", "") if name else f"field {first_unknown_field(request)}"
         return refusal(f"Byways does not implement the IFRT request {what}", Code.UNIMPLEMENTED)
 
-    def lose(self, index: int, error: Failure) -> None:
+    def lose(self, index: int, error: Failure, awaited: bool) -> None:
         """Fail the arrays and held ops that need a lost slice. Workers fail the issued ops."""
         self.scheduler.gangs.lose(1 << index)
         self.scheduler.calls.objects.lose_slice(index)
-        self._failures.fail_slice(index, error)
+        lost = self._failures.fail_slice(index, error)
         self.downloads.lose(error)
         if self.repairer is not None:
-            self.repairer.give_up(index)
+            self.repairer.give_up(index, error, lost, awaited)
 
     def repair(self, index: int, by_fault: bool) -> None:
         """Start to repair a lost slice: ops that need its arrays are held until it is replaced."""
@@ -390,7 +390,7 @@ class Session:
         self._unread.clear()
         self.log.close()
         if self.repairer is not None:
-            self.repairer.protector.snapshotter.close()
+            self.repairer.close()
         if self.resumer is not None:
             self.resumer.close()
         self.compiling.close()
