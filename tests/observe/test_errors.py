@@ -24,6 +24,7 @@ from support import (
 
 JAX_SAYS = ("Unable to", "Socket closed", "Backend 'proxy'", "writes no", "IFRT proxy server dis")
 JAX_SAYS += ("CANCELLED", "unable to hash", "Unsupported host", "DATA_LOSS")
+JAX_SAYS += ("does not support multi-slice", "Unknown backend")
 
 
 def test_a_failure_while_running(devices):
