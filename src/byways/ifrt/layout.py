@@ -5,13 +5,13 @@ import re
 from collections.abc import Sequence
 
 from byways.base.errors import Code, refusal
+from byways.base.shapes import Shape
 from byways.ifrt import ifrt_pb2 as pb
 from byways.ifrt.dtypes import DType
 
 MAX_RANK = 64
 MAX_ELEMENTS = 1 << 56
 
-Shape = tuple[int, ...]
 AxisOrder = tuple[int, ...] | None
 """An array's dimensions from major to minor, or None for row-major."""
 Tiling = tuple[tuple[int, ...], ...]

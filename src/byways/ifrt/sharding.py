@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from byways.base.errors import Code, refusal
+from byways.base.shapes import Box, Shape
 from byways.ifrt import ifrt_pb2 as pb
-from byways.ifrt.layout import Shape, read_shape
-
-Box = tuple[tuple[int, int], ...]
+from byways.ifrt.layout import read_shape
 
 DEFAULT_MEMORY = "device"
 MEMORY_KINDS = (DEFAULT_MEMORY, "pinned_host", "unpinned_host")

@@ -15,6 +15,7 @@ import numpy.typing as npt
 
 from byways.base.address import Address
 from byways.base.errors import BywaysError
+from byways.base.shapes import Box, Shape
 from byways.ifrt.versions import if_untested
 from byways.platforms.keyvalues import KeyValues
 from byways.platforms.remedies import CHANGED_INTERFACE
@@ -23,8 +24,6 @@ from byways.protocol.programs import Binary, Description, Signature, Source
 from byways.protocol.runtimes import StartRuntime
 
 Shard = npt.NDArray[Any]
-Shape = tuple[int, ...]
-Box = tuple[tuple[int, int], ...]
 DeviceArray = Any
 """One host's shards of an array, in the form that a program takes and returns."""
 Launched = tuple[list[DeviceArray], Callable[[], object]]

@@ -8,6 +8,7 @@ import msgspec
 
 from byways.base.address import Address
 from byways.base.errors import Failure
+from byways.base.shapes import Box, Shape
 from byways.protocol.builds import BuildAnswer, SeekBuild, ShareBuild
 from byways.protocol.messages import Decoder, Message
 from byways.protocol.plugin import Call, Return
@@ -18,10 +19,6 @@ from byways.protocol.runtimes import RuntimeStarted
 PROXY_HOST_SLOT = 0
 INLINE_BYTES = 16 << 10
 """Data up to this size travels among the instructions. Larger data takes a bulk link."""
-
-Shape = tuple[int, ...]
-Box = tuple[tuple[int, int], ...]
-"""A region of an array: a start and a stop for each dimension."""
 
 
 # The first message on a link to a worker.

@@ -3,7 +3,8 @@
 A *pack* is an array of bytes, each of whose shards holds one shard of many arrays, end to end.
 """
 
-from byways.protocol.instructions import Scoped, Shape
+from byways.base.shapes import Shape
+from byways.protocol.instructions import Scoped
 
 
 class Fill(Scoped):

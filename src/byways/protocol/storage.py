@@ -3,7 +3,8 @@
 import msgspec
 
 from byways.base.errors import Failure
-from byways.protocol.instructions import Box, Scoped, Shape
+from byways.base.shapes import Box, Shape
+from byways.protocol.instructions import Scoped
 
 
 class Stored(msgspec.Struct, frozen=True, array_like=True):

@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 
 from byways.base.errors import Failure
+from byways.base.shapes import Shape
 from byways.platforms import Shard
-from byways.protocol.instructions import Shape
 from byways.worker.buffers import shards
 from byways.worker.buffers.blocks import Block, Root
 from byways.worker.services.meter import Staged

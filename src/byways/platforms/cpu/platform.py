@@ -21,8 +21,9 @@ from jaxlib import _jax, version, xla_client
 
 from byways.base import process
 from byways.base.address import Address
+from byways.base.shapes import Shape
 from byways.ifrt.dtypes import BY_NAME
-from byways.platforms import Activity, Caller, DeviceArray, Launched, Loaded, Meeting, Shape, Shard
+from byways.platforms import Activity, Caller, DeviceArray, Launched, Loaded, Meeting, Shard
 from byways.platforms.cpu import reduce_scatter
 from byways.platforms.cpu.connecting import Connector, rounds
 from byways.platforms.cpu.descriptors import Descriptors

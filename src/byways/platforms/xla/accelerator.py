@@ -20,7 +20,8 @@ from jaxlib import _jax, version
 
 from byways.base.address import Address
 from byways.base.errors import Code, refusal
-from byways.platforms import Activity, Caller, DeviceArray, Launched, Loaded, Meeting, Shape
+from byways.base.shapes import Shape
+from byways.platforms import Activity, Caller, DeviceArray, Launched, Loaded, Meeting
 from byways.platforms.keyvalues import KeyValues
 from byways.platforms.xla import memory
 from byways.platforms.xla import running as xla

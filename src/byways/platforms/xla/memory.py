@@ -19,7 +19,8 @@ from jax import lax
 from jax.experimental.layout import Format
 from jaxlib import _jax
 
-from byways.platforms import AnyShard, Box, Shape, Shard, raw_dtype
+from byways.base.shapes import Box, Shape
+from byways.platforms import AnyShard, Shard, raw_dtype
 
 DEVICE, PINNED = "device", "pinned_host"
 # Slicing and pasting queue behind programs on the device, so many chunks are queued for each gap.

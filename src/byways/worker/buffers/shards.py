@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from byways.base.shapes import Box, Shape
 from byways.platforms import Shard, raw_dtype
-from byways.protocol.instructions import Box, Shape
 from byways.worker.buffers.pool import Pool
 
 pool = Pool()

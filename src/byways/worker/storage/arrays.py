@@ -16,10 +16,10 @@ import numpy as np
 
 from byways.base.errors import Code, refusal
 from byways.base.locations import BUCKET
+from byways.base.shapes import Box, Shape
 from byways.base.stores import kvstore_spec, tensorstore
-from byways.ifrt.sharding import Box, box_shape, cut_by_grid, slices_of
+from byways.ifrt.sharding import box_shape, cut_by_grid, slices_of
 from byways.platforms import Shard
-from byways.protocol.instructions import Shape
 from byways.protocol.storage import Reading, Stored, Written
 from byways.worker.buffers import shards
 from byways.worker.storage import ocdbt

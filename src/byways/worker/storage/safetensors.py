@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from byways.base.errors import Code, refusal
-from byways.ifrt.sharding import Box
+from byways.base.shapes import Box
 from byways.platforms import Shard
 from byways.protocol.storage import Reading, Stored
 from byways.safetensors.files import File, open_file

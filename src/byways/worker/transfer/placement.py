@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from byways.base.errors import Failure
-from byways.platforms import AnyShard, Box, Draft, Platform, Shard
+from byways.base.shapes import Box
+from byways.platforms import AnyShard, Draft, Platform, Shard
 from byways.platforms.remedies import explain
 from byways.protocol.instructions import Arriving, Assemble, Held
 from byways.worker.buffers import shards

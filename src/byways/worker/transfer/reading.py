@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from byways.base.errors import Failure
-from byways.platforms import AnyShard, Box, Shard
+from byways.base.shapes import Box
+from byways.platforms import AnyShard, Shard
 from byways.worker.buffers import shards
 from byways.worker.buffers.blocks import Block, when_all_done
 from byways.worker.thread_pools import ThreadPools

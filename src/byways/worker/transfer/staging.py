@@ -5,8 +5,9 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 
+from byways.base.shapes import Box, Shape
 from byways.ifrt.sharding import box_shape
-from byways.platforms import Box, DeviceShard, Shape, Shard
+from byways.platforms import DeviceShard, Shard
 from byways.worker.buffers import shards
 
 CHUNK_BYTES = 4 << 20

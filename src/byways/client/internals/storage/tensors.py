@@ -13,9 +13,10 @@ import numpy as np
 
 from byways.base.errors import BywaysError, Code, FailureError
 from byways.base.locations import read_location
+from byways.base.shapes import Box
 from byways.base.stores import failure_of
 from byways.client.internals.storage import requests
-from byways.ifrt.sharding import Box, box_shape
+from byways.ifrt.sharding import box_shape
 from byways.safetensors.catalog import Catalog
 from byways.safetensors.files import open_file
 from byways.safetensors.header import Header, read_header

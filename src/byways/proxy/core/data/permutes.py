@@ -4,10 +4,11 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from byways.base.shapes import Box, Shape
 from byways.ifrt import ifrt_pb2 as pb
 from byways.ifrt.dtypes import DType
-from byways.ifrt.layout import Shape, tensor_type
-from byways.ifrt.sharding import Box, box_shape
+from byways.ifrt.layout import tensor_type
+from byways.ifrt.sharding import box_shape
 from byways.protocol.messages import encode
 from byways.protocol.programs import Binary, Signature, Slot, Source
 from byways.proxy.core.ops.arrays import Part

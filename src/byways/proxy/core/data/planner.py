@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from byways.base.shapes import Box
 from byways.base.topology import VirtualDevice
-from byways.ifrt.sharding import Box
 
 
 class Copy(NamedTuple):

@@ -10,8 +10,8 @@ import math
 from collections import OrderedDict
 
 from byways.base.errors import Code, Failure
+from byways.base.shapes import Shape
 from byways.ifrt.dtypes import BY_NAME, DType
-from byways.ifrt.layout import Shape
 from byways.ifrt.sharding import Sharding
 from byways.protocol import instructions as ins
 from byways.proxy.core.cluster.device_lists import DeviceList

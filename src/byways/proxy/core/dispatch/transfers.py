@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from byways.ifrt.sharding import DEFAULT_MEMORY, Box, box_shape
+from byways.base.shapes import Box
+from byways.ifrt.sharding import DEFAULT_MEMORY, box_shape
 from byways.protocol import instructions as ins
 from byways.protocol import packs, sessions
 from byways.protocol.snapshots import ReadSnapshot

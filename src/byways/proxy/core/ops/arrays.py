@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from byways.base.shapes import Box, Shape
 from byways.ifrt import dtypes
-from byways.ifrt.layout import AxisOrder, Shape
-from byways.ifrt.sharding import DEFAULT_MEMORY, Box, Sharding
+from byways.ifrt.layout import AxisOrder
+from byways.ifrt.sharding import DEFAULT_MEMORY, Sharding
 from byways.proxy.core.cluster.device_lists import DeviceList
 from byways.proxy.core.cluster.memory_accounting import Charge
 

@@ -10,7 +10,7 @@ from typing import ClassVar, Self
 import msgspec
 from msgspec.structs import replace
 
-from byways.ifrt.layout import Shape
+from byways.base.shapes import Shape
 from byways.ifrt.replies import ReplyTo
 from byways.protocol import storage
 from byways.protocol.programs import FusedLoop, Signature

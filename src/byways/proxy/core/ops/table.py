@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from byways.base.errors import Code, Failure, FailureError, refusal
+from byways.base.shapes import Shape
 from byways.ifrt import dtypes
 from byways.ifrt import ifrt_pb2 as pb
-from byways.ifrt.layout import AxisOrder, Shape, parse_layout, read_shape
+from byways.ifrt.layout import AxisOrder, parse_layout, read_shape
 from byways.ifrt.sharding import Sharding, read_sharding
 from byways.proxy.core.cluster.device_lists import DeviceList, DeviceLists
 from byways.proxy.core.cluster.fleet import Fleet

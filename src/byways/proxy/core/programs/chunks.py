@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from byways.ifrt.layout import Shape
-from byways.ifrt.sharding import Box, box_shape
+from byways.base.shapes import Box, Shape
+from byways.ifrt.sharding import box_shape
 
 CHUNK_BYTES = 16 << 20
 _MAX_OVERSPLIT = 64

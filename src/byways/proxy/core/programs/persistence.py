@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 
 from byways.base.errors import FailureError, refusal
 from byways.base.locations import MAX_LOCATION, read_location
+from byways.base.shapes import Box
 from byways.ifrt import builtin_programs as requests
 from byways.ifrt.layout import read_shape
-from byways.ifrt.sharding import Box
 from byways.protocol import storage
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import Restore, Save, Waiter

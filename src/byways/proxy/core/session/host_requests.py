@@ -4,9 +4,10 @@ import functools
 from typing import NamedTuple
 
 from byways.base.errors import Code, Failure, refusal
+from byways.base.shapes import Shape
 from byways.ifrt import dtypes
 from byways.ifrt import ifrt_pb2 as pb
-from byways.ifrt.layout import Shape, read_layout, read_shape, read_strides
+from byways.ifrt.layout import read_layout, read_shape, read_strides
 from byways.ifrt.replies import ReplyTo
 from byways.ifrt.sharding import Sharding, read_sharding
 from byways.protocol.instructions import INLINE_BYTES
