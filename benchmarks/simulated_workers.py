@@ -19,7 +19,7 @@ from byways.base import process
 from byways.base.address import Address
 from byways.base.topology import SliceShape
 from byways.platforms.cpu import gloo_store
-from byways.protocol import fanout
+from byways.protocol import bulk, fanout, reports
 from byways.protocol import instructions as ins
 from byways.protocol import membership as mem
 from byways.protocol.messages import Decoder
@@ -33,7 +33,7 @@ _TOPOLOGY = bytes(64)  # What XLA tells the gang about one host.
 _ACKNOWLEDGED_BYTES = 64 << 10
 _DIALING = 64
 _decode = Decoder(
-    ins.Attach | ins.Carry | ins.Chunk | ins.Sync | ins.Instruction
+    ins.Attach | ins.Carry | bulk.Chunk | bulk.Sync | ins.Instruction
     | fanout.Forwarder | fanout.Spread | fanout.ToForwarder
 )  # fmt: skip
 
@@ -61,15 +61,15 @@ class Host:
     def follow(self, instruction):
         match instruction:
             case ins.Launch() | ins.Await() if instruction.query:
-                self._unanswered.append(ins.Done(instruction.query))
+                self._unanswered.append(reports.Done(instruction.query))
             case ins.Ping():
-                self._link.send(ins.Pong())
+                self._link.send(reports.Pong())
             case ins.Form():
                 self._forming = self._form(instruction)
                 next(self._forming)
             case ins.Verdict() | ins.Entry():
                 self._advance()
-            case ins.Chunk() | ins.Deliver() if not self._has_binary:
+            case bulk.Chunk() | ins.Deliver() if not self._has_binary:
                 self._has_binary = True
                 self._advance()
         while self._unanswered and not self._forming:
@@ -83,21 +83,21 @@ class Host:
         """Each `yield` waits for a verdict, an entry, or the binary."""
         scope, hosts, send = (form.session, form.gang, 0), len(form.hosts), self._link.send
         awaits_binary = not self._has_binary
-        send(ins.Vote(*scope, None, Address("127.0.0.1", 20_000 + self._rank)))
+        send(reports.Vote(*scope, None, Address("127.0.0.1", 20_000 + self._rank)))
         yield
         if awaits_binary:
             yield  # It may come before or after the verdict.
-        send(ins.Put(*scope, f"local_topology/cpu/{self._rank}", _TOPOLOGY))
+        send(reports.Put(*scope, f"local_topology/cpu/{self._rank}", _TOPOLOGY))
         if self._rank == 0:
-            send(*(ins.Get(*scope, f"local_topology/cpu/{rank}") for rank in range(hosts)))
+            send(*(reports.Get(*scope, f"local_topology/cpu/{rank}") for rank in range(hosts)))
             yield from range(hosts)
-            send(ins.Put(*scope, "global_topology/cpu", _TOPOLOGY * hosts))
+            send(reports.Put(*scope, "global_topology/cpu", _TOPOLOGY * hosts))
         else:
-            send(ins.Get(*scope, "global_topology/cpu"))
+            send(reports.Get(*scope, "global_topology/cpu"))
             yield
-        send(ins.Vote(*scope))
+        send(reports.Vote(*scope))
         yield
-        send(ins.Put(*scope, "gloo", gloo_address(hosts), self._rank, hosts))
+        send(reports.Put(*scope, "gloo", gloo_address(hosts), self._rank, hosts))
         yield
 
 
@@ -150,7 +150,7 @@ class Workers:
         first, own = messages[0], Address(*transport.get_extra_info("sockname"))
         if isinstance(first, ins.Attach):
             self._hosts[own] = Host(link, first.host)
-            link.send(ins.Attached())
+            link.send(reports.Attached())
         if isinstance(first, fanout.Forwarder):
             if own not in self._fanout_groups:
                 self._fanout_groups[own] = FanoutGroup(
@@ -167,9 +167,9 @@ class Workers:
     @staticmethod
     def _hear(link, host, messages, payload):
         for message in messages:
-            if isinstance(message, ins.Sync):
+            if isinstance(message, bulk.Sync):
                 link.send(message)
-            elif not isinstance(message, ins.Chunk) or is_last(message, payload):
+            elif not isinstance(message, bulk.Chunk) or is_last(message, payload):
                 host.follow(message)
 
     @staticmethod

@@ -15,6 +15,7 @@ import resets
 from byways.base.address import Address
 from byways.base.topology import SliceShape
 from byways.client.environment import pointed_at
+from byways.protocol import bulk, reports
 from byways.protocol import instructions as ins
 from byways.protocol import membership as mem
 from byways.transport.blocking_stream import DialedLink
@@ -234,13 +235,13 @@ def test_a_workers_new_link_ends_the_one_that_it_gave_up(processes):
             link = stack.enter_context(contextlib.closing(DialedLink(address, load_secret(), 30)))
             for message in (opening, *messages):
                 link.send(message)
-            link.receive(ins.decode_bulk if messages else ins.decode_reports)
+            link.receive(bulk.decode_bulk if messages else reports.decode_reports)
             return link
 
         open_link(ins.Attach("lease", "slice 0 host 0", 60, 0, [(1, 1)]))
-        old, other, new = (open_link(ins.Carry("lease", "theirs", by), ins.Sync()) for by in "aba")
+        old, other, new = (open_link(ins.Carry("lease", "theirs", by), bulk.Sync()) for by in "aba")
         with pytest.raises(OSError):
-            old.receive(ins.decode_bulk)
+            old.receive(bulk.decode_bulk)
         for link in (other, new):
-            link.send(ins.Sync())
-            assert link.receive(ins.decode_bulk) == [ins.Sync()]
+            link.send(bulk.Sync())
+            assert link.receive(bulk.decode_bulk) == [bulk.Sync()]

@@ -9,7 +9,7 @@ from byways.base.errors import Code, Failure
 from byways.base.topology import SliceShape, Topology
 from byways.platforms.cpu import gloo_store
 from byways.protocol.fanout import Answered, Forget, Gather
-from byways.protocol.instructions import Done
+from byways.protocol.reports import Done
 from byways.proxy.core.cluster.fanout import default_fanout
 from byways.worker.fanout.forwarder import Forwarder
 

@@ -15,7 +15,7 @@ from byways.ifrt import ifrt_pb2 as pb
 from byways.platforms.remedies import explain
 from byways.protocol import instructions as ins
 from byways.protocol import membership as mem
-from byways.protocol import packs
+from byways.protocol import packs, reports
 from byways.protocol.plugin import Call, Return
 from byways.protocol.to_worker import ToWorker
 from byways.proxy.core.cluster.fleet import State
@@ -167,7 +167,7 @@ def crowded(client, monkeypatch):
 
 
 def finish_retiring(bench, client, gang):
-    bench.report(0, ins.Vote(client.session.number, gang, 0, retiring=True))
+    bench.report(0, reports.Vote(client.session.number, gang, 0, retiring=True))
 
 
 def test_an_op_passes_straight_through_and_is_forgotten(bench, client):
@@ -242,7 +242,7 @@ def test_a_host_that_fails_quickly_does_not_let_a_slower_ones_queue_grow(bench, 
     for _ in range(throttle.MARK):
         x = client.run(program, x)
     (query,) = [launch.query for launch in bench.wires[0].of(ins.Launch) if launch.query]
-    failed = ins.Done(query, Failure.of(Code.UNKNOWN, "it failed"))
+    failed = reports.Done(query, Failure.of(Code.UNKNOWN, "it failed"))
     bench.report(0, failed)
     assert client.session.throttle.load == throttle.MARK
     bench.report(1, failed)
@@ -268,9 +268,9 @@ def test_gangs_retire_when_a_host_runs_short(bench, client):
     other = Client(bench)
     client.run_on(0, 1), other.run_on(0, 2), other.run_on(4, 5)
     scope = client.session.number, bench.wires[0].of(ins.Form)[0].gang, 0
-    bench.report(0, ins.Vote(*scope, Failure.of(Code.RESOURCE_EXHAUSTED, "a disk is full")))
+    bench.report(0, reports.Vote(*scope, Failure.of(Code.RESOURCE_EXHAUSTED, "a disk is full")))
     assert not bench.wires[0].of(ins.Retire)
-    bench.report(0, ins.Vote(*scope, explain(OSError(24, "Too many open files"), "forming")))
+    bench.report(0, reports.Vote(*scope, explain(OSError(24, "Too many open files"), "forming")))
     assert [len(wire.of(ins.Retire)) for wire in bench.wires] == [2, 0]
 
 
@@ -333,7 +333,7 @@ def test_fetches_that_are_answered_one_by_one_are_bounded_too(bench, client):
     for buffer in range(10**6, 10**6 + 2 * downloads.MAX_TOLD):
         request = {"array_handle": x, "host_buffer_handle": buffer}
         op_ids.append(client.call(copy_to_host_buffer_request=request))
-        bench.report(0, ins.Fetched(bench.wires[0].of(ins.Fetch)[-1].query, 1 << 20, None))
+        bench.report(0, reports.Fetched(bench.wires[0].of(ins.Fetch)[-1].query, 1 << 20, None))
     assert sum(op_id in client.replies for op_id in op_ids) == downloads.MAX_TOLD
 
 
@@ -342,7 +342,7 @@ def test_a_client_is_told_of_only_a_few_fetches_at_a_time(bench, client):
     requests = [{"array_handle": x, "host_buffer_handle": 10**6 + n} for n in range(count)]
     op_ids = [client.call(copy_to_host_buffer_request=request) for request in requests]
     for fetch in bench.wires[0].of(ins.Fetch):
-        bench.report(0, ins.Fetched(fetch.query, 4, bytes(4)))
+        bench.report(0, reports.Fetched(fetch.query, 4, bytes(4)))
     for deleted in range(count):
         told = sum(op_id in client.replies for op_id in op_ids)
         assert told == min(deleted + downloads.MAX_TOLD, count)
@@ -386,7 +386,7 @@ def test_a_slice_can_be_given_up_only_if_no_client_would_miss_it(bench, client):
     assert proxy.fleet.slices[0].state is State.WAITING and client.code(waiting) is None
     wire = bench.place(0)
     bench.flush()
-    bench.report(0, ins.Done(wire.of(ins.Await)[0].query))
+    bench.report(0, reports.Done(wire.of(ins.Await)[0].query))
     assert client.code(waiting) == Code.OK
 
 
@@ -462,13 +462,13 @@ def test_a_result_is_asked_for_with_its_launch_while_the_client_fetches_each(ben
         early = wire.of(ins.Fetch)
         if fetches:
             if answer_first:
-                bench.report(0, ins.Fetched(early[0].query, 4, b"%4d" % buffer))
+                bench.report(0, reports.Fetched(early[0].query, 4, b"%4d" % buffer))
             client.call(
                 copy_to_host_buffer_request={"array_handle": result, "host_buffer_handle": buffer}
             )
             (asked,) = wire.of(ins.Fetch)
             if not answer_first:
-                bench.report(0, ins.Fetched(asked.query, 4, b"%4d" % buffer))
+                bench.report(0, reports.Fetched(asked.query, 4, b"%4d" % buffer))
             assert asked.handle == result
             assert client.session.downloads._buffers[buffer] == b"%4d" % buffer
         return len(early)

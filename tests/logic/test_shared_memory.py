@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from byways.base.errors import LinkError
-from byways.protocol.instructions import Chunk, Share, SharedChunk
+from byways.protocol.bulk import Chunk, Share, SharedChunk
 from byways.transport.shared import SLOT_BYTES, SLOTS, SharedMemory
 
 CHUNK = Chunk(1, 2, 0, 3)

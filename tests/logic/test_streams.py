@@ -15,7 +15,7 @@ import uvloop
 
 from byways.base.address import Address
 from byways.base.errors import LinkError
-from byways.protocol import instructions as ins
+from byways.protocol import bulk
 from byways.protocol.membership import WorkerInfo
 from byways.protocol.messages import encode
 from byways.proxy.io.wires import WorkerWire
@@ -36,7 +36,7 @@ SECRET = b"a secret of some length"
 
 
 def chunk(number):
-    return ins.Chunk(0, number, 0, 0)
+    return bulk.Chunk(0, number, 0, 0)
 
 
 class Pipe:
@@ -65,7 +65,7 @@ def test_cuts_at_random_bytes(seed):
     rng = random.Random(seed)
 
     async def run():
-        ends = [aio_stream.StreamLink(ins.decode_bulk) for _ in range(2)]
+        ends = [aio_stream.StreamLink(bulk.decode_bulk) for _ in range(2)]
         sent, heard, pipes = ([], []), ([], []), []
         for end, to in zip(ends, heard, strict=True):
             end.on_messages = lambda messages, data, to=to: to.append((messages, bytes(data)))
@@ -124,7 +124,7 @@ def test_a_payload_is_kept_as_it_is_and_only_until_it_is_acknowledged():
     receiver.received += len(head) + len(part)
     del array, part
     assert alive() is not None
-    (reply,) = receiver.send([encode(ins.Sync())])
+    (reply,) = receiver.send([encode(bulk.Sync())])
     sender.hear(reply[: NOTE.size])
     assert (alive(), sender.retained) == (None, 0)
 
@@ -135,7 +135,7 @@ def test_a_fetched_shard_is_let_go_even_if_its_last_chunk_is_tiny(size, at_once)
         wire = WorkerWire(WorkerInfo("", 0, 0, None, Address("", 0), "", 0), SECRET, 1)
         wire.bulk.take_over(opened(pipe := Pipe()))
         worker, array = ResumableStream(), np.zeros(size, np.uint8)
-        alive, last = weakref.ref(array), ins.Chunk(0, 0, size - 1, size)
+        alive, last = weakref.ref(array), bulk.Chunk(0, 0, size - 1, size)
         wire.bulk.stream.received += sum(map(len, worker.send([encode(last)], array.data[-1:])))
         del array
         wire.note_arrival(last, 1, shared=False)
@@ -194,7 +194,7 @@ def echoing(patience=5):
             link.patience = patience
             try:
                 while True:
-                    messages = link.receive(ins.decode_bulk)
+                    messages = link.receive(bulk.decode_bulk)
                     link.read_into(data := memoryview(bytearray(link.payload_size)))
                     link.send(*messages, payload=data)
             finally:
@@ -252,7 +252,7 @@ def test_threads_at_both_ends_of_real_sockets(seed):
         with contextlib.closing(link):
             for number, data in enumerate(payloads(rng)):
                 link.send(chunk(number), payload=data)
-                assert link.receive(ins.decode_bulk) == [chunk(number)]
+                assert link.receive(bulk.decode_bulk) == [chunk(number)]
                 assert link.read(link.payload_size) == data
     assert len(cuts) > 5
 
@@ -262,7 +262,7 @@ def test_an_event_loop_at_one_end_of_real_sockets(seed):
     rng = random.Random(seed)
 
     async def run(address):
-        link, heard = aio_stream.DialedLink(address, SECRET, ins.decode_bulk, 60), asyncio.Queue()
+        link, heard = aio_stream.DialedLink(address, SECRET, bulk.decode_bulk, 60), asyncio.Queue()
         link.on_messages = lambda messages, data: heard.put_nowait((messages, bytes(data)))
         await link.open()
         async with asyncio.TaskGroup() as tasks:
@@ -287,7 +287,7 @@ def test_each_end_learns_that_the_other_has_ended_the_stream():
         with contextlib.closing(blocking_stream.DialedLink(address, SECRET, 60)) as link:
             wait_until(lambda: links, "the link to be accepted")[0].interrupt()
             with pytest.raises(EndedError):
-                link.receive(ins.decode_bulk)
+                link.receive(bulk.decode_bulk)
 
 
 def test_a_listener_gives_up_on_a_dialer_that_stays_away():

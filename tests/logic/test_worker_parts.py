@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 from byways.base.errors import Code, Failure
+from byways.protocol import bulk
 from byways.protocol import instructions as ins
+from byways.protocol.reports import Crashed
 from byways.worker.buffers.blocks import Block
 from byways.worker.buffers.shards import cut
 from byways.worker.host import Host
@@ -49,7 +51,7 @@ def test_the_proxy_hears_of_a_threads_exception_and_the_threads_end(how):
         "copy": lambda: thread_pools.soon(1 << 30, explode),
     }[how]()
     report = reports.get(timeout=60)
-    assert (type(report), report.session) == (ins.Crashed, 7)
+    assert (type(report), report.session) == (Crashed, 7)
     assert "ZeroDivisionError" in report.error.message
     thread_pools.close()
     for thread in set(threading.enumerate()) - before:
@@ -96,7 +98,7 @@ def test_what_comes_after_a_transfer_has_ended_leaves_nothing(ending, late):
     ENDINGS[ending](inbox)
     assert block.done
     if late == "chunk":
-        assert inbox.memory_for(ins.Chunk(1, 1, 0, 1 << 20)) is None
+        assert inbox.memory_for(bulk.Chunk(1, 1, 0, 1 << 20)) is None
     else:
         inbox.settle(1, ERROR)
     assert not inbox._arrivals
@@ -106,7 +108,7 @@ def test_a_chunk_after_an_error_that_came_before_the_instruction_leaves_nothing(
     inbox = Inbox("host 0")
     inbox.settle(1, ERROR)
     assert inbox.expect(1, ins.PROXY_HOST_SLOT).error == ERROR
-    assert inbox.memory_for(ins.Chunk(1, 1, 0, 1 << 20)) is None
+    assert inbox.memory_for(bulk.Chunk(1, 1, 0, 1 << 20)) is None
     assert not inbox.transfers()
 
 

@@ -2,8 +2,7 @@
 
 import functools
 
-from byways.protocol import fanout
-from byways.protocol import instructions as ins
+from byways.protocol import bulk, fanout
 from byways.protocol.messages import encode, encode_list, parts_of
 from byways.worker.fanout.forwarder import Forwarder
 from simulation.worker import Link
@@ -28,7 +27,7 @@ class ForwarderWire:
                 _MemberLink(each, fanout.decode_to_member, each._follow_forwarder)
                 for each in members
             ],
-            [_MemberLink(each, ins.decode_bulk, each.take) for each in members],
+            [_MemberLink(each, bulk.decode_bulk, each.take) for each in members],
             self._tell,
         )
         self._everyone = (1 << len(members)) - 1

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from byways.base.errors import Code, Failure
 from byways.base.topology import SliceShape
-from byways.protocol import instructions as ins
+from byways.protocol import reports
 from byways.protocol.snapshots import join, name_of
 from byways.proxy.core.cluster.fleet import State
 from byways.proxy.core.control.recovery_coordinator import PATIENCE_SECONDS
@@ -202,7 +202,7 @@ class RepairingWorld(World):
         ]:
             which, worker = self.rng.choice(serving)
             active_lease = worker.active_lease
-            active_lease._report(ins.Notice())
+            active_lease._report(reports.Notice())
             self._wait_for_hand_over()
             self.seen["handed over"] += active_lease._dismissed.is_set()
             assert active_lease._dismissed.is_set() or not self.calm or not self.whole, (

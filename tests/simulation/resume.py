@@ -9,7 +9,7 @@ import types
 from collections import Counter
 
 from byways.base.topology import SliceShape
-from byways.protocol import instructions as ins
+from byways.protocol import reports
 from byways.protocol.snapshots import name_of
 from byways.proxy.core.recovery.outages import RepairPolicy
 from byways.proxy.core.resume import deferred, journal, recorder
@@ -76,8 +76,8 @@ class ResumingWorld(RepairingWorld):
         hear = self.proxy.hear
 
         def hear_without_times(host_slot, report):  # Real times would make a seed vary.
-            is_done = type(report) is ins.Done
-            hear(host_slot, ins.Done(report.query, report.error) if is_done else report)
+            is_done = type(report) is reports.Done
+            hear(host_slot, reports.Done(report.query, report.error) if is_done else report)
 
         self.proxy.hear = hear_without_times
 

@@ -5,9 +5,11 @@ import types
 
 from byways.base.address import Address
 from byways.base.errors import Code, Failure
+from byways.protocol import bulk
 from byways.protocol import instructions as ins
 from byways.protocol import membership as mem
 from byways.protocol.messages import encode_list, parts_of
+from byways.protocol.reports import Attached, Undelivered
 from byways.protocol.to_worker import decode_to_worker
 from byways.worker import active_lease, thread_pools
 from byways.worker.buffers import shards
@@ -109,11 +111,9 @@ class Sender:
         """Even after its sender's loss, since a thread may have been reading it."""
         world, data = self._active_lease.world, shards.flat_bytes(outgoing.shard).tobytes()
         world.seen["bulk send"] += len(data) > ins.INLINE_BYTES
-        peer.take(ins.Chunk(outgoing.session, outgoing.transfer, 0, len(data)), data)
+        peer.take(bulk.Chunk(outgoing.session, outgoing.transfer, 0, len(data)), data)
         if world.rng.random() < 0.1 and not peer.ended.is_set():
-            late = ins.Undelivered(
-                outgoing.session, self._host_slot, outgoing.transfer, _UNCONFIRMED
-            )
+            late = Undelivered(outgoing.session, self._host_slot, outgoing.transfer, _UNCONFIRMED)
             self._active_lease.wire.report(late)
 
 
@@ -216,7 +216,7 @@ class Wire:
 
     def report(self, *reports):
         for report in reports if not self.active_lease.ended.is_set() else ():
-            if not isinstance(report, ins.Attached):
+            if not isinstance(report, Attached):
                 self.world.post((self, "up"), None, self._hear, report)
 
     def answer(self, chunk, payload):

@@ -6,8 +6,10 @@ forwarder is also a member, and dials itself. A *mask* has one bit set for each 
 """
 
 from byways.base.address import Address
-from byways.protocol.instructions import Attach, Carry, Chunk, Done
+from byways.protocol.bulk import Chunk
+from byways.protocol.instructions import Attach, Carry
 from byways.protocol.messages import Decoder, Message
+from byways.protocol.reports import Done
 from byways.protocol.runtimes import StartRuntime
 
 # The first message on a link.

@@ -1,4 +1,4 @@
-"""What a proxy tells its workers, what they answer, and what they send each other.
+"""What a proxy tells its workers. They answer with `reports.py`, and send bytes with `bulk.py`.
 
 A *host slot* is one worker's time as one virtual host: a replacement gets a new slot number.
 A *session* is one client. Array handles, gangs and programs all belong to a session.
@@ -9,12 +9,9 @@ import msgspec
 from byways.base.address import Address
 from byways.base.errors import Failure
 from byways.base.shapes import Box, Shape
-from byways.protocol.builds import BuildAnswer, SeekBuild, ShareBuild
-from byways.protocol.messages import Decoder, Message
-from byways.protocol.plugin import Call, Return
+from byways.protocol.messages import Message
 from byways.protocol.programs import FusedLoop, Signature
-from byways.protocol.readings import Holding, Survey, Timings
-from byways.protocol.runtimes import RuntimeStarted
+from byways.protocol.readings import Holding
 
 PROXY_HOST_SLOT = 0
 INLINE_BYTES = 16 << 10
@@ -273,204 +270,10 @@ class Entry(Scoped):
     value: bytes
 
 
-# Reports.
-
-
-class Attached(Message):
-    pass
-
-
-class Pong(Message):
-    spare: int | None = None
-    """Under repair: the bytes of host memory that the worker could still take."""
-
-
-class Resign(Message):
-    """The worker cannot go on in this process, and needs its slice to be given up."""
-
-    reason: str
-
-
-class Notice(Message):
-    """The worker is being preempted. It keeps serving until `Dismiss` or its grace period ends."""
-
-
-class Runaway(Message):
-    """A program still runs, seconds after its client has interrupted it or left."""
-
-    program: str
-    stranded: bool = False
-    """True if the program is instead stuck on a lost peer. Such a report is sent repeatedly."""
-
-
-class Restarting(Message):
-    ready: bool
-    problem: str = ""
-    """Why the worker cannot restart. It is empty if the worker is ready, or merely busy."""
-
-
-class Done(Message):
-    query: int
-    error: Failure | None = None
-    seconds: float = 0.0
-    """How long a launch's run took."""
-    busy: float = 0.0
-    """How long all runs of the launch's gang took, since the last `Done` that reported this."""
-
-
-class Confirmed(Message):
-    """Like `Done` with no error, but passes no forwarder, and so cannot overtake `Checksums`."""
-
-    query: int
-
-
-class Fetched(Message):
-    query: int
-    size: int
-    data: bytes | None
-
-
-class Inspected(Message):
-    query: int
-    failures: dict[int, Failure]
-
-
-class Hashed(Message):
-    query: int
-    digests: dict[int, bytes]
-
-
-class Usage(Message):
-    query: int
-    bytes_in_use: int
-    arrays: int
-    gangs: int
-    survey: Survey = msgspec.field(default_factory=Survey)
-
-
-class Reached(Message):
-    query: int
-    errors: list[str | None]
-
-
-class Undelivered(Scoped):
-    """A worker could not send a transfer. The proxy tells the worker that waits for it."""
-
-    host_slot: int
-    transfer: int
-    error: Failure
-
-
-class Checksums(Scoped):
-    """Under repair: checksums of what a restore or a colocated call has made on this host."""
-
-    op: int
-    values: dict[int, int]
-    """A restore has one for each array, by handle. A colocated call has one, under 0."""
-
-
-class Constructed(Scoped):
-    """A colocated function has turned out to be a method of the object `uid`."""
-
-    function: int
-    uid: int
-    host_slots: list[int]
-
-
-class Crashed(Scoped):
-    """A session's work raised an unexpected error on the worker, so its state is in doubt."""
-
-    error: Failure
-
-
-class GangReport(Scoped):
-    gang: int
-    epoch: int
-
-
-class Vote(GangReport):
-    """A member is ready to form the gang, to run a program for the first time, or to retire."""
-
-    error: Failure | None = None
-    endpoint: Address | None = None
-    retiring: bool = False
-
-
-class Halted(GangReport):
-    """A gang member has stopped: on `Halt`, or because `launch` failed with `error`."""
-
-    spent: int
-    """The member's last collective launch that cannot be run again."""
-    launch: int = 0
-    error: Failure | None = None
-
-
-class Put(GangReport):
-    key: str
-    value: bytes
-    index: int = 0
-    count: int = 0
-    """If not 0, the entry has this many parts. Each sender gets an `Entry` that lists them all."""
-
-
-class Get(GangReport):
-    key: str
-
-
-# On bulk links.
-
-
-class Chunk(Scoped):
-    """Part of a transfer. The payload is the transfer's bytes from `offset` on."""
-
-    transfer: int
-    offset: int
-    total: int
-
-
-class Share(Message):
-    """The proxy's offer of shared memory, which a worker on the same host can open."""
-
-    pid: int
-    descriptor: int
-    name: str
-
-
-class SharedChunk(Message):
-    """A chunk whose bytes are in the shared memory of `Share`, and not in a payload."""
-
-    chunk: Chunk
-    slot: int
-    size: int
-
-
-class Sync(Message):
-    """The receiver echoes this, so the sender knows that all earlier bytes arrived and can go."""
-
-
-class Read(Scoped):
-    """Read part of a shard that `Fetch` staged. The answer is a `Chunk` of transfer `staged`."""
-
-    staged: int
-    offset: int
-    size: int
-
-
 # fmt: off
 Instruction = (
     Ping | Peers | Lost | Measure | Sabotage | CloseSession | Assemble | Bitcast | Send | Deliver
     | FailTransfer | Free | Await | Fetch | Form | Load | Unload | Launch | Retire | Verdict | Halt
     | Resume | Entry | Reach | Dismiss | Inspect
 )
-Report = (
-    Attached | Pong | Done | Fetched | Usage | Undelivered | Crashed | Vote | Halted | Put | Get
-    | Reached | Timings | Resign | RuntimeStarted | Notice | Runaway | Restarting | Inspected
-    | Checksums | Constructed | Confirmed | Hashed
-)
-Answer = Done | Fetched | Usage | Reached | Inspected | Confirmed | Hashed
-Bulk = (
-    Chunk | Share | SharedChunk | Sync | Read | Call | Return | SeekBuild | ShareBuild | BuildAnswer
-)
 # fmt: on
-decode_reports = Decoder(Report)
-decode_bulk = Decoder(Bulk)

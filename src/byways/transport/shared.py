@@ -12,7 +12,7 @@ import secrets
 from collections.abc import Iterator
 
 from byways.base.errors import LinkError
-from byways.protocol.instructions import Chunk, Share, SharedChunk
+from byways.protocol.bulk import Chunk, Share, SharedChunk
 from byways.protocol.messages import Payload, parts_of
 
 SLOTS = 6

@@ -14,7 +14,7 @@ from byways.base.children import Process
 from byways.base.errors import Code, Failure
 from byways.base.threads import Threads
 from byways.platforms import Platform
-from byways.protocol import fanout
+from byways.protocol import fanout, reports
 from byways.protocol import instructions as ins
 from byways.protocol.messages import Buffer, Message
 from byways.protocol.sessions import RestartProcess, Withhold
@@ -98,7 +98,7 @@ class ActiveLease:
     def hand_over(self) -> bool:
         """Report a preemption, and wait for the proxy to copy our arrays off. False on timeout."""
         self._host.leaving.set()
-        self._report(ins.Notice())
+        self._report(reports.Notice())
         return self._dismissed.wait(self.grace)
 
     def _fail(self, error: Exception) -> None:
@@ -109,7 +109,7 @@ class ActiveLease:
     def dispatch(self) -> None:
         """Follow the proxy's instructions until its link ends."""
         try:
-            self._report(ins.Attached())
+            self._report(reports.Attached())
             if self._has_peers and self._host.meter.enabled:
                 self._threads.start("condition", watch_condition, self._host.meter, self.ended)
             if self._host.platform.own_memory:
@@ -146,7 +146,7 @@ class ActiveLease:
                     context = f"{self._host.name} could not follow {type(instruction).__name__}"
                     logger.exception(context)
                     self._report(
-                        ins.Crashed(instruction.session, Failure.from_exception(error, context))
+                        reports.Crashed(instruction.session, Failure.from_exception(error, context))
                     )
                     self._close_session(instruction.session)
 
@@ -208,7 +208,7 @@ class ActiveLease:
             sessions = list(self._sessions.values())
             if names := sorted({name for each in sessions for name in each.running_programs()}):
                 reason = f"while it ran {' and '.join(names)}, {reason}"
-            self._report(ins.Resign(reason))
+            self._report(reports.Resign(reason))
         return reason is not None
 
     def _report(self, *messages: Message) -> None:
@@ -217,7 +217,7 @@ class ActiveLease:
         if failed and self._resign_if_devices_failed():
             return
         with contextlib.suppress(OSError):  # The dispatch thread notices, and ends the lease.
-            if self._to_forwarder is not None and type(messages[0]) is ins.Done:
+            if self._to_forwarder is not None and type(messages[0]) is reports.Done:
                 self._to_forwarder.send(*messages)
             else:
                 self._link.send(*messages)
@@ -268,10 +268,10 @@ class ActiveLease:
     def _ping(self, _: ins.Ping) -> None:
         if self.grace:  # Only repair gives a grace period, and only repair needs the figure.
             shards.pool.age(available := available_memory())
-            self._report_with_timings(ins.Pong(available + shards.pool.idle_bytes))
+            self._report_with_timings(reports.Pong(available + shards.pool.idle_bytes))
         else:
             shards.pool.age()
-            self._report_with_timings(ins.Pong())
+            self._report_with_timings(reports.Pong())
         self._host.platform.collect()
         for session in list(self._sessions.values()):
             session.inspect()
@@ -281,7 +281,7 @@ class ActiveLease:
                 late = time.monotonic() - since > _RUNAWAY_SECONDS
                 if late and formation.last_program and not self.has_runaway:
                     self.has_runaway = True
-                    self._report(ins.Runaway(formation.last_program))
+                    self._report(reports.Runaway(formation.last_program))
         for each in self._host.stranded.copy():
             formation, since = each
             if formation.closed.done:
@@ -290,7 +290,7 @@ class ActiveLease:
                 self._host.stranded.remove(each)
                 self._host.stranded.append((formation, time.monotonic()))
                 if formation.last_program:
-                    self._report(ins.Runaway(formation.last_program, stranded=True))
+                    self._report(reports.Runaway(formation.last_program, stranded=True))
 
     def _restart(self, _: RestartProcess) -> None:
         sessions, senders = self._sessions.copy(), self._senders.values()
@@ -299,14 +299,14 @@ class ActiveLease:
             all(session.at_rest for session in sessions.values()) and all(s.idle for s in senders)
             for _ in range(2)
         ):
-            return self._report(ins.Restarting(False))
+            return self._report(reports.Restarting(False))
         try:
             self._pack({number: session.blocks for number, session in sessions.items()})
         except (OSError, MemoryError) as error:
             return self._report(
-                ins.Restarting(False, f"it cannot write its arrays to TMPDIR ({error})")
+                reports.Restarting(False, f"it cannot write its arrays to TMPDIR ({error})")
             )
-        self._report(ins.Restarting(True))
+        self._report(reports.Restarting(True))
 
     def restore_blocks(self, sessions: dict[int, dict[int, Block]]) -> None:
         """Take over the blocks that the worker saved before it restarted."""
@@ -336,7 +336,7 @@ class ActiveLease:
         by_number = self._sessions.copy()
         sessions, found = by_number.values(), survey(instruction, by_number)
         self._report_with_timings(
-            ins.Usage(
+            reports.Usage(
                 instruction.query,
                 found.totals.size,
                 sum(len(session.blocks) for session in sessions),
@@ -351,7 +351,7 @@ class ActiveLease:
                 "reach", try_peers, instruction, self.lease, self._secret, self._report
             )
         except RuntimeError as error:
-            self._report(ins.Reached(instruction.query, [str(error)] * len(instruction.peers)))
+            self._report(reports.Reached(instruction.query, [str(error)] * len(instruction.peers)))
 
     def _sabotage(self, instruction: ins.Sabotage) -> None:
         logger.warning("%s on request", "freezing" if instruction.freeze else "dying")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from byways.base.errors import LinkError
-from byways.protocol import instructions as ins
+from byways.protocol import bulk
 from byways.protocol.builds import BuildAnswer
 from byways.protocol.plugin import Return
 from byways.protocol.readings import Timed
@@ -36,7 +36,7 @@ class Receiver:
         """Handle the link's messages until it ends, which raises `OSError`."""
         try:
             while True:
-                for message in self._link.receive(ins.decode_bulk):
+                for message in self._link.receive(bulk.decode_bulk):
                     self._handle(message)
                 # A sending worker reads no acknowledgements. It asks with `Sync` instead.
                 if from_proxy and self._link.stream.owed >= OVERDUE_BYTES:
@@ -46,18 +46,18 @@ class Receiver:
                 self._shared.close()
                 self._shared = None
 
-    def _handle(self, message: ins.Bulk) -> None:
+    def _handle(self, message: bulk.Bulk) -> None:
         link = self._link
-        if isinstance(message, ins.Chunk):
+        if isinstance(message, bulk.Chunk):
             self._take(message, link.payload_size)
-        elif isinstance(message, ins.SharedChunk):
+        elif isinstance(message, bulk.SharedChunk):
             if self._shared is None:
                 raise LinkError("it names memory that was never found")
             with self._shared.unpack(message) as data:
                 self._take(message.chunk, message.size, data)
-        elif isinstance(message, ins.Read):
+        elif isinstance(message, bulk.Read):
             self._read(message)
-        elif isinstance(message, ins.Share):
+        elif isinstance(message, bulk.Share):
             self._shared = self._shared or SharedMemory.find(message)
         elif isinstance(message, Return):
             self._host.callbacks.hear(message, link.read(link.payload_size))
@@ -66,7 +66,7 @@ class Receiver:
         else:
             link.send(message, acknowledge=True)
 
-    def _take(self, chunk: ins.Chunk, size: int, data: memoryview | None = None) -> None:
+    def _take(self, chunk: bulk.Chunk, size: int, data: memoryview | None = None) -> None:
         """Receive a chunk of `size` bytes: from `data`, or else from the link."""
         session, stop = self._open_session(chunk.session), chunk.offset + size
         if session and stop <= chunk.total and (inflow := session.inbox.inflow_for(chunk)):
@@ -97,12 +97,12 @@ class Receiver:
             inflow.advance(room.size)
             at += room.size
 
-    def _read(self, instruction: ins.Read) -> None:
+    def _read(self, instruction: bulk.Read) -> None:
         session = self._sessions.get(instruction.session)
         block = session.blocks.get(instruction.staged) if session else None
         if block is not None and block.shards:
             data = block.host_view(0).data
-            chunk = ins.Chunk(
+            chunk = bulk.Chunk(
                 instruction.session, instruction.staged, instruction.offset, len(data)
             )
             part = data[instruction.offset : instruction.offset + instruction.size]

@@ -11,6 +11,7 @@ import numpy as np
 from byways.base.errors import Failure
 from byways.platforms import AnyShard, Shard
 from byways.protocol import instructions as ins
+from byways.protocol import reports
 from byways.protocol.readings import Spent, Timed
 from byways.protocol.sessions import Adopt, Interrupt
 from byways.worker.buffers import shards
@@ -253,7 +254,7 @@ class Session:
         report, query = self._host.report, instruction.query
 
         def answer(error: Failure | None) -> None:
-            report(ins.Done(query, error))
+            report(reports.Done(query, error))
 
         if self._host.platform.own_memory:
             when_all_ready(blocks, answer, self._thread_pools)
@@ -265,7 +266,7 @@ class Session:
 
         def answer() -> None:
             failures = {handle: block.error for handle, block in blocks.items() if block.error}
-            self._host.report(ins.Inspected(instruction.query, failures))
+            self._host.report(reports.Inspected(instruction.query, failures))
 
         when_all_settled(list(blocks.values()), answer, self._thread_pools.fail)
 
@@ -280,16 +281,16 @@ class Session:
                 memory = shards.flat_bytes(shard, instruction.strides)
             except (MemoryError, ValueError) as error:
                 failure = Failure.from_exception(error, f"reading an array on {self._host.name}")
-                return report(ins.Done(instruction.query, failure))
+                return report(reports.Done(instruction.query, failure))
             if memory.size <= ins.INLINE_BYTES:
-                report(ins.Fetched(instruction.query, memory.size, memory.tobytes()))
+                report(reports.Fetched(instruction.query, memory.size, memory.tobytes()))
                 return self._host.meter.record(Timed.DEVICE_TO_HOST, staged.began, memory.size)
             staged.fill([memory])
-            report(ins.Fetched(instruction.query, memory.size, None))
+            report(reports.Fetched(instruction.query, memory.size, None))
 
         def arrived(taken: list[Shard] | Failure) -> None:
             if isinstance(taken, Failure):
-                return report(ins.Done(instruction.query, taken))
+                return report(reports.Done(instruction.query, taken))
             (shard,) = taken
             copies = instruction.strides is not None or not shard.flags.c_contiguous
             self._thread_pools.soon(shard.nbytes * copies, lambda: flatten(shard))

@@ -7,7 +7,7 @@ from typing import Any
 
 from byways.base.errors import Failure
 from byways.base.threads import Pool, Threads
-from byways.protocol.instructions import Crashed
+from byways.protocol.reports import Crashed
 from byways.worker.host import Host
 
 logger = logging.getLogger(__name__)

@@ -5,6 +5,7 @@ from typing import Any
 
 from byways.base.errors import Failure
 from byways.protocol import instructions as ins
+from byways.protocol import reports
 from byways.protocol.membership import WorkerInfo
 from byways.proxy.admin.asking import ask
 from byways.proxy.core.cluster.fleet import HostSlot
@@ -46,7 +47,7 @@ async def try_links(proxy: Proxy) -> dict[str, Any]:
         host_slot: {"slice": host_slot.slice, **describe_worker(info)}
         for host_slot, info, _ in placed
     }
-    asked: dict[HostSlot, tuple[list[HostSlot], asyncio.Future[ins.Reached | Failure]]] = {}
+    asked: dict[HostSlot, tuple[list[HostSlot], asyncio.Future[reports.Reached | Failure]]] = {}
     for position, host_slot in enumerate(names):
         peers = [placed[index] for index in peers_of(position, len(placed))]
         targets = [(info.address, lease) for _, info, lease in peers]
@@ -56,7 +57,7 @@ async def try_links(proxy: Proxy) -> dict[str, Any]:
         await asyncio.wait([answer for _, answer in asked.values()], timeout=_PATIENCE_SECONDS)
     tried, failed, silent = 0, [], []
     for host_slot, (others, answer) in asked.items():
-        if answer.done() and isinstance(reached := answer.result(), ins.Reached):
+        if answer.done() and isinstance(reached := answer.result(), reports.Reached):
             tried += len(others)
             failed += [
                 {"from": names[host_slot], "to": names[other], "error": error}

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from byways.protocol import instructions as ins
+from byways.protocol import reports
 from byways.proxy.admin.asking import ask
 from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.memory_stats import list_copies, list_holdings
@@ -19,7 +20,7 @@ _FEW_ARRAYS = 1000
 
 @dataclass
 class Findings:
-    usage: dict[HostSlot, ins.Usage] = field(default_factory=dict)
+    usage: dict[HostSlot, reports.Usage] = field(default_factory=dict)
     """Each worker's answer. Workers that did not answer in time are left out."""
     by_device: Counter[int] = field(default_factory=Counter)
     by_session: Counter[int] = field(default_factory=Counter)
@@ -63,7 +64,7 @@ class Surveyor:
         for host_slot, answer in answers.items():
             if (
                 answer.done()
-                and isinstance(usage := answer.result(), ins.Usage)
+                and isinstance(usage := answer.result(), reports.Usage)
                 and not host_slot.lost
             ):
                 findings.usage[host_slot] = usage

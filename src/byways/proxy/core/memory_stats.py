@@ -6,6 +6,7 @@ from collections.abc import Callable
 from byways.base.errors import Code, Failure
 from byways.ifrt.sharding import DEFAULT_MEMORY
 from byways.protocol import instructions as ins
+from byways.protocol import reports
 from byways.protocol.readings import Holding
 from byways.proxy.core.cluster.device_lists import DeviceList
 from byways.proxy.core.cluster.fleet import HostSlot
@@ -48,7 +49,7 @@ def count_neighbours(proxy: Proxy) -> list[int]:
 
 
 def capacity(
-    proxy: Proxy, device: int, usage: ins.Usage | None, neighbours: list[int]
+    proxy: Proxy, device: int, usage: reports.Usage | None, neighbours: list[int]
 ) -> int | None:
     """The bytes that a device can hold. A CPU device with no limit needs its worker's `usage`."""
     topology, limit = proxy.fleet.topology, proxy.memory_accounting.limits[device]
@@ -77,7 +78,7 @@ def measure(
         return answer(loss)
     host_slot = fleet.host_slots[device_list.host_of[0]]
 
-    def answered(_: None, usage: ins.Usage | Failure) -> None:
+    def answered(_: None, usage: reports.Usage | Failure) -> None:
         if isinstance(usage, Failure):
             return answer(usage)
         held = [memory for memory in usage.survey.memory if memory.device == device]

@@ -8,6 +8,7 @@ from datetime import datetime
 from byways.base.errors import Code, Failure, refusal
 from byways.base.topology import Topology
 from byways.ifrt.replies import ReplyTo
+from byways.protocol import bulk, reports
 from byways.protocol import instructions as ins
 from byways.protocol.fanout import Answered
 from byways.protocol.hardware import CPU, TPU, Hardware, tpu_hardware
@@ -294,32 +295,32 @@ class Proxy:
         more |= self._taking_turns and any(each.waiting for each in self.shares.accounts)
         return more or any(session.channel.unawaited for session in self.sessions.values())
 
-    def hear(self, host_slot: HostSlot, report: ins.Report) -> None:
+    def hear(self, host_slot: HostSlot, report: reports.Report) -> None:
         if host_slot.lost:
             return
-        if isinstance(report, ins.Answer):
+        if isinstance(report, reports.Answer):
             self.queries.answer(host_slot, report)
-        elif isinstance(report, ins.Notice) and self.recovery_coordinator is not None:
+        elif isinstance(report, reports.Notice) and self.recovery_coordinator is not None:
             self.recovery_coordinator.hear_notice(host_slot)
             self.wake()
-        elif isinstance(report, ins.Pong):
+        elif isinstance(report, reports.Pong):
             host_slot.spare = report.spare
         elif isinstance(report, Timings):
             self.time_accounting.hear(host_slot, report)
         elif isinstance(report, ins.Scoped) and (session := self.sessions.get(report.session)):
-            if isinstance(report, ins.GangReport):
+            if isinstance(report, reports.GangReport):
                 session.guard(session.scheduler.gangs.hear, host_slot, report)
                 for each in self.sessions.values() if ran_short(report) else ():
                     each.scheduler.gangs.retire_on(host_slot)
                 self.wake()  # A run may have waited for a gang to retire.
-            elif isinstance(report, ins.Constructed):
+            elif isinstance(report, reports.Constructed):
                 session.guard(session.scheduler.calls.objects.hear, report)
-            elif isinstance(report, ins.Checksums):
+            elif isinstance(report, reports.Checksums):
                 host = self.fleet.topology.hosts_of_slice[host_slot.slice][host_slot.host_in_slice]
                 session.scheduler.storage.hear_checksums(host, report)
                 if session.repairer is not None:
                     session.repairer.protector.sidecars.hear(host, report)
-            elif isinstance(report, ins.Crashed):
+            elif isinstance(report, reports.Crashed):
                 self.close(session, report.error)
             elif receiver := self.fleet.by_number.get(report.host_slot):
                 failed = ins.FailTransfer(report.session, report.transfer, report.error)
@@ -332,7 +333,7 @@ class Proxy:
             )
             self.queries.answer(host_slot, answered.done)
 
-    def hear_chunk(self, chunk: ins.Chunk, data: Buffer) -> None:
+    def hear_chunk(self, chunk: bulk.Chunk, data: Buffer) -> None:
         if session := self.sessions.get(chunk.session):
             session.guard(session.downloads.receive, chunk, data)
 

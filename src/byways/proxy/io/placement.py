@@ -12,13 +12,14 @@ from byways.base.address import Address
 from byways.base.errors import BywaysError, LinkError
 from byways.base.topology import SliceShape
 from byways.observe.history import History
-from byways.protocol import fanout
+from byways.protocol import bulk, fanout
 from byways.protocol import instructions as ins
 from byways.protocol import membership as mem
 from byways.protocol.builds import SeekBuild, ShareBuild
 from byways.protocol.hardware import CPU
 from byways.protocol.messages import Buffer
 from byways.protocol.plugin import Call
+from byways.protocol.reports import Resign, Restarting, Runaway
 from byways.protocol.runtimes import RuntimeStarted, StartRuntime
 from byways.protocol.sessions import RESTART_SECONDS
 from byways.proxy.core import leases as placement
@@ -299,17 +300,17 @@ class Placement:
     ) -> None:
         self._leases.heard(lease, host)
         for report in reports:
-            if type(report) is ins.Runaway:
+            if type(report) is Runaway:
                 report = self._handle_runaway(host_slot, report)
-            if type(report) is ins.Resign:
+            if type(report) is Resign:
                 self._leases.broke(lease, host, report.reason)
                 return self._act()
-            if type(report) is ins.Restarting:
+            if type(report) is Restarting:
                 self._restart(self._attachments[lease], host, host_slot, report)
             elif report is not None:
                 self._proxy.hear(host_slot, report)
 
-    def _handle_runaway(self, host_slot: HostSlot, runaway: ins.Runaway) -> ins.Resign | None:
+    def _handle_runaway(self, host_slot: HostSlot, runaway: Runaway) -> Resign | None:
         """Decide how to stop a runaway program. Returns a `Resign` if the slice must be given up.
 
         Only a CPU worker outside a fan-out group can restart: an accelerator's arrays and a group's
@@ -326,14 +327,14 @@ class Placement:
         elif restartable:
             proxy.restarts.begin(host_slot)
         elif proxy.policy.repair:
-            return ins.Resign(f"{text}, so it starts a new process")
+            return Resign(f"{text}, so it starts a new process")
         else:
             where = f"slice {host_slot.slice} host {host_slot.host_in_slice}"
             logger.warning("%s on %s. Without repair, only a kill can stop it", text, where)
         return None
 
     def _restart(
-        self, attachment: _Attachment, host: int, host_slot: HostSlot, report: ins.Restarting
+        self, attachment: _Attachment, host: int, host_slot: HostSlot, report: Restarting
     ) -> None:
         if not report.ready:
             return self._proxy.restarts.refused(host_slot, report)
@@ -372,10 +373,10 @@ class Placement:
         self, wire: WorkerWire, host_slot: HostSlot, messages: list[Any], payload: Buffer
     ) -> None:
         for message in messages:
-            if isinstance(message, ins.Chunk):
+            if isinstance(message, bulk.Chunk):
                 wire.note_arrival(message, len(payload), shared=False)
                 self._proxy.hear_chunk(message, payload)
-            elif isinstance(message, ins.SharedChunk):
+            elif isinstance(message, bulk.SharedChunk):
                 wire.note_arrival(message.chunk, message.size, shared=True)
                 self._proxy.hear_chunk(message.chunk, wire.take(message))
             elif isinstance(message, Call):

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from byways.base.errors import BywaysError, LinkError
 from byways.base.topology import Topology
-from byways.protocol import fanout
-from byways.protocol import instructions as ins
+from byways.protocol import bulk, fanout, reports
 from byways.protocol.membership import CUT_OFF_TIMEOUTS, WorkerInfo
 from byways.protocol.messages import Message, Payload
 from byways.proxy.core.cluster.fanout import default_fanout
@@ -64,8 +63,8 @@ class ForwarderWire:
 class WorkerWire:
     def __init__(self, worker: WorkerInfo, secret: bytes, timeout: float) -> None:
         self.worker = worker
-        self.control = DialedLink(worker.address, secret, ins.decode_reports, timeout)
-        self.bulk = DialedLink(worker.address, secret, ins.decode_bulk, timeout)
+        self.control = DialedLink(worker.address, secret, reports.decode_reports, timeout)
+        self.bulk = DialedLink(worker.address, secret, bulk.decode_bulk, timeout)
         self.control.patience = self.bulk.patience = CUT_OFF_TIMEOUTS * timeout
         self.shared: SharedMemory | None = None
         self._unsettled = self._holds_view = False
@@ -89,19 +88,19 @@ class WorkerWire:
             self.control.send_encoded(encoded[at : at + _BATCH])
 
     def carry(self, message: Message, payload: Payload = b"") -> None:
-        if self.shared is not None and isinstance(message, ins.Chunk):
+        if self.shared is not None and isinstance(message, bulk.Chunk):
             message, payload = self.shared.pack(message, payload)
         self._unsettled = True
         self.bulk.send(message, payload=payload)
 
-    def take(self, message: ins.SharedChunk) -> bytes:
+    def take(self, message: bulk.SharedChunk) -> bytes:
         """Copy a chunk out of shared memory, so that a slow client does not occupy its slot."""
         if self.shared is None:
             raise LinkError("it names memory that was never offered")
         with self.shared.unpack(message) as data:
             return bytes(data)
 
-    def note_arrival(self, chunk: ins.Chunk, size: int, shared: bool) -> None:
+    def note_arrival(self, chunk: bulk.Chunk, size: int, shared: bool) -> None:
         """Note a fetched chunk, and acknowledge a large fetch as soon as it is complete.
 
         A worker keeps a view of what it sent by socket until the acknowledgement, and donating an
@@ -122,7 +121,7 @@ class WorkerWire:
         if self._unsettled and not self.congested:
             self._unsettled = self._holds_view = False
             self.bulk.acknowledge()
-            self.bulk.send(ins.Sync())
+            self.bulk.send(bulk.Sync())
 
     def close(self) -> None:
         self.control.close()

@@ -17,9 +17,10 @@ from byways.base.errors import Code, Failure, FailureError
 from byways.platforms import Activity, Caller, DeviceArray, Loaded, Meeting, Runner
 from byways.platforms.keyvalues import KeyValues
 from byways.platforms.remedies import explain
-from byways.protocol.instructions import Form, Get, Put, Resign
+from byways.protocol.instructions import Form
 from byways.protocol.programs import FusedLoop
 from byways.protocol.readings import Spent
+from byways.protocol.reports import Get, Put, Resign
 from byways.worker.buffers.blocks import Block, when_all_settled
 from byways.worker.execution import lane_events as ev
 from byways.worker.execution.programs import Ahead, HostProgram, HostRun

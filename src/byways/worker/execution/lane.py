@@ -11,7 +11,8 @@ from time import perf_counter
 from typing import Any
 
 from byways.base.errors import Failure
-from byways.protocol.instructions import Done, Entry, Form, Halted, Resume, Verdict, Vote
+from byways.protocol.instructions import Entry, Form, Resume, Verdict
+from byways.protocol.reports import Done, Halted, Vote
 from byways.worker.buffers.blocks import Block, when_all_settled
 from byways.worker.execution import lane_events as ev
 from byways.worker.execution.formation import Formation

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from byways.protocol.bulk import Sync
 from byways.protocol.fanout import Answered, Forget, Gather, Pass, Spread
-from byways.protocol.instructions import Done, Sync
 from byways.protocol.messages import Buffer, Payload, encode
+from byways.protocol.reports import Done
 
 _SYNC = encode(Sync())
 

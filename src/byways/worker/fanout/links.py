@@ -15,7 +15,8 @@ from typing import Any
 from byways.base.address import Address
 from byways.base.errors import LinkError
 from byways.protocol import fanout
-from byways.protocol.instructions import Carry, decode_bulk
+from byways.protocol.bulk import decode_bulk
+from byways.protocol.instructions import Carry
 from byways.protocol.messages import Decoder, Message
 from byways.transport.aio_stream import DialedLink
 from byways.transport.blocking_stream import StreamLink

@@ -16,7 +16,8 @@ from byways.base.errors import Code, Failure
 from byways.platforms import Shard
 from byways.protocol import colocated
 from byways.protocol.colocated import CallFunction, ConcludeCall, DefineFunction, DropFunction
-from byways.protocol.instructions import PROXY_HOST_SLOT, Checksums, Confirmed, Constructed, Done
+from byways.protocol.instructions import PROXY_HOST_SLOT
+from byways.protocol.reports import Checksums, Confirmed, Constructed, Done
 from byways.worker.buffers import shards
 from byways.worker.buffers.blocks import Block, when_all_done
 from byways.worker.host import Host

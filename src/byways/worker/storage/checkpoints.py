@@ -12,7 +12,7 @@ from byways.ifrt.dtypes import BY_NAME
 from byways.ifrt.sharding import box_shape
 from byways.platforms import Shard
 from byways.protocol import storage
-from byways.protocol.instructions import Checksums, Confirmed, Done
+from byways.protocol.reports import Checksums, Confirmed, Done
 from byways.worker.buffers.blocks import Block, when_all_done
 from byways.worker.buffers.shards import checksum
 from byways.worker.host import Host

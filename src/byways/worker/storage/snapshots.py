@@ -12,7 +12,7 @@ import xxhash
 from byways.base.errors import Failure
 from byways.base.stores import Bucket, File, Store, failure_of, open_store
 from byways.platforms import Shard
-from byways.protocol.instructions import Done, Hashed
+from byways.protocol.reports import Done, Hashed
 from byways.protocol.snapshots import (
     TIMEOUT_SECONDS,
     Hash,

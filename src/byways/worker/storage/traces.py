@@ -8,7 +8,7 @@ from typing import Any
 from byways.base.errors import Code, refusal
 from byways.base.stores import failure_of, open_store, probe
 from byways.protocol import storage
-from byways.protocol.instructions import Done
+from byways.protocol.reports import Done
 from byways.worker.host import Host
 from byways.worker.thread_pools import ThreadPools
 

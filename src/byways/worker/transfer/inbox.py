@@ -8,7 +8,8 @@ import numpy as np
 
 from byways.base.errors import Failure
 from byways.platforms import Shard
-from byways.protocol.instructions import PROXY_HOST_SLOT, Arriving, Assemble, Chunk
+from byways.protocol.bulk import Chunk
+from byways.protocol.instructions import PROXY_HOST_SLOT, Arriving, Assemble
 from byways.worker.buffers import shards
 from byways.worker.buffers.blocks import Block
 from byways.worker.transfer.staging import CHUNK_BYTES, Inflow

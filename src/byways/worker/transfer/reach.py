@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from byways.base.address import Address
+from byways.protocol import bulk, reports
 from byways.protocol import instructions as ins
 from byways.transport.blocking_stream import DialedLink
 
 
 def try_peers(
-    instruction: ins.Reach, own_lease: str, secret: bytes, report: Callable[[ins.Reached], None]
+    instruction: ins.Reach, own_lease: str, secret: bytes, report: Callable[[reports.Reached], None]
 ) -> None:
     def attempt(peer: tuple[Address, str]) -> str | None:
         address, lease = peer
@@ -18,8 +19,8 @@ def try_peers(
             with closing(DialedLink(address, secret, instruction.timeout)) as link:
                 link.socket.settimeout(instruction.timeout)
                 link.send(ins.Carry(lease, own_lease))
-                link.send(ins.Sync())
-                link.receive(ins.decode_bulk)
+                link.send(bulk.Sync())
+                link.receive(bulk.decode_bulk)
         except OSError as error:
             return str(error)
         return None
@@ -29,4 +30,4 @@ def try_peers(
             errors = list(pool.map(attempt, instruction.peers))
     except RuntimeError as error:  # The system has no more threads.
         errors = [str(error)] * len(instruction.peers)
-    report(ins.Reached(instruction.query, errors))
+    report(reports.Reached(instruction.query, errors))

@@ -9,8 +9,10 @@ from byways.base.address import Address
 from byways.base.errors import Code, Failure
 from byways.base.threads import Threads
 from byways.platforms import Shard
-from byways.protocol.instructions import Carry, Chunk, Sync, Undelivered, decode_bulk
+from byways.protocol.bulk import Chunk, Sync, decode_bulk
+from byways.protocol.instructions import Carry
 from byways.protocol.readings import Timed
+from byways.protocol.reports import Undelivered
 from byways.transport.blocking_stream import StreamLink
 from byways.worker.buffers import shards
 from byways.worker.services.meter import Meter

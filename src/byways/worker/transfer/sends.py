@@ -8,7 +8,8 @@ import numpy as np
 from byways.base.errors import Failure
 from byways.ifrt.sharding import box_shape
 from byways.platforms import AnyShard, Shard
-from byways.protocol.instructions import Send, Undelivered
+from byways.protocol.instructions import Send
+from byways.protocol.reports import Undelivered
 from byways.worker.buffers.blocks import Block
 from byways.worker.host import Host
 from byways.worker.services.launch_order import OUTGOING, Turn

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from byways.base.topology import Topology
+from byways.protocol.bulk import Chunk
 from byways.protocol.fanout import Forget, Gather, Pass, Spread
-from byways.protocol.instructions import Chunk
 from byways.protocol.messages import Message, Payload, encode
 from byways.proxy.core.cluster.fleet import (
     Batch,

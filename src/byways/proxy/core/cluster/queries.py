@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from byways.base.errors import Failure
-from byways.protocol import instructions as ins
+from byways.protocol import reports
 from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.outbox import Outbox
 
@@ -55,11 +55,11 @@ class Queries:
         self.open[number] = Query(respondents, client, subject, listener, last)
         return number
 
-    def answer(self, host_slot: HostSlot | None, message: ins.Answer) -> None:
+    def answer(self, host_slot: HostSlot | None, message: reports.Answer) -> None:
         """Take an answer. `host_slot` is None for a failure in a fan-out group that is not done."""
         if query := self.open.get(message.query):
             query.host_slots.discard(host_slot)
-            error = message.error if type(message) is ins.Done else None
+            error = message.error if type(message) is reports.Done else None
             if error is not None or not query.host_slots:
                 self._tell(message.query, error or message)
 
@@ -76,7 +76,7 @@ class Queries:
         self._outbox.forget(client)
         self.open = {n: query for n, query in self.open.items() if query.client != client}
 
-    def _tell(self, number: int, outcome: ins.Answer | Failure) -> None:
+    def _tell(self, number: int, outcome: reports.Answer | Failure) -> None:
         query = self.open[number]
         listener, query.listener = query.listener, None
         if query.last is None or not query.host_slots:

@@ -6,6 +6,7 @@ from typing import Any
 
 from byways.base.errors import Failure
 from byways.protocol import instructions as ins
+from byways.protocol import reports
 from byways.proxy.core.cluster.device_lists import DeviceList
 from byways.proxy.core.cluster.fleet import Fleet, HostSlot, HostSlots
 from byways.proxy.core.cluster.outbox import Outbox
@@ -65,7 +66,7 @@ class Workers:
                 handles[host_slot].append(handle)
         failures: dict[int, Failure] = {}
 
-        def answered(host_slot: HostSlot, answer: ins.Inspected | Failure) -> None:
+        def answered(host_slot: HostSlot, answer: reports.Inspected | Failure) -> None:
             asked = handles.pop(host_slot)
             if isinstance(answer, Failure):
                 failures.update(dict.fromkeys(asked, answer))

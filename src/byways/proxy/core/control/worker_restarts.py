@@ -9,8 +9,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from byways.protocol import instructions as ins
-from byways.protocol import sessions
+from byways.protocol import reports, sessions
 from byways.protocol.messages import Message, Payload, encode
 from byways.proxy.core.cluster.fleet import Fleet, HostSlot, Wire
 from byways.proxy.core.cluster.outbox import Outbox
@@ -84,7 +83,7 @@ class WorkerRestarts:
             elif restart.rest <= 0 and restart.buffered is None:
                 self._drain_and_ask(host_slot, restart)
 
-    def refused(self, host_slot: HostSlot, report: ins.Restarting) -> None:
+    def refused(self, host_slot: HostSlot, report: reports.Restarting) -> None:
         """The worker did not restart. Send it what was buffered, and try again later."""
         buffered = self.pending[host_slot].buffered
         assert buffered is not None

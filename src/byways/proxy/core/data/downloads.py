@@ -15,6 +15,7 @@ from typing import Protocol
 
 from byways.base.errors import Code, Failure, refusal
 from byways.ifrt.replies import ReplyTo
+from byways.protocol import bulk
 from byways.protocol import instructions as ins
 from byways.protocol.messages import Buffer
 from byways.proxy.core.cluster.fleet import HostSlot
@@ -151,7 +152,7 @@ class Downloads:
         self._queued.append(buffer)
         self._pump()
 
-    def receive(self, chunk: ins.Chunk, data: Buffer) -> None:
+    def receive(self, chunk: bulk.Chunk, data: Buffer) -> None:
         staged = self._active.get(chunk.transfer)
         if staged is not None and staged.stream is not None:
             staged.got += len(data)
@@ -232,6 +233,6 @@ class Downloads:
                 continue
             self._active[staged.handle] = staged
             size = min(_CHUNK_BYTES, staged.size - staged.asked)
-            wire.carry(ins.Read(self._session, staged.handle, staged.asked, size))
+            wire.carry(bulk.Read(self._session, staged.handle, staged.asked, size))
             staged.asked += size
             room -= size

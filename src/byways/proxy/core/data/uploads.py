@@ -13,6 +13,7 @@ from typing import Protocol
 import xxhash
 
 from byways.base.errors import Code, Failure, refusal
+from byways.protocol import bulk
 from byways.protocol import instructions as ins
 from byways.protocol.messages import Buffer
 from byways.proxy.core.cluster.fleet import HostSlot
@@ -365,7 +366,7 @@ class Uploads:
                 return
             if not self._load(upload, _CHUNK_BYTES):
                 return
-            chunk, parts = ins.Chunk(self._session, upload.transfer, upload.sent, size), []
+            chunk, parts = bulk.Chunk(self._session, upload.transfer, upload.sent, size), []
             while upload.segments and upload.sent < chunk.offset + _CHUNK_BYTES:
                 parts.append(self._take(upload))
                 upload.sent += len(parts[-1])

@@ -14,6 +14,7 @@ from byways.base.shapes import Shape
 from byways.ifrt.dtypes import BY_NAME, DType
 from byways.ifrt.sharding import Sharding
 from byways.protocol import instructions as ins
+from byways.protocol import reports
 from byways.proxy.core.cluster.device_lists import DeviceList
 from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.queries import Listener
@@ -101,7 +102,7 @@ class DirectMoves:
             self._transfers.free(Free(None, gang.device_list, [result]))
         return gang.joined[pairs]
 
-    def _tried(self, subject: tuple[Gang, Pairs], outcome: ins.Done | Failure) -> None:
+    def _tried(self, subject: tuple[Gang, Pairs], outcome: reports.Done | Failure) -> None:
         gang, pairs = subject
         host_slots = frozenset(gang.host_slots)
         if not isinstance(outcome, Failure):

@@ -16,6 +16,7 @@ from collections.abc import Iterable
 
 from byways.base.errors import Code
 from byways.protocol import instructions as ins
+from byways.protocol import reports
 from byways.protocol.messages import encode
 from byways.proxy.core.cluster.device_lists import DeviceList
 from byways.proxy.core.cluster.fleet import HostSlot
@@ -54,8 +55,8 @@ class Gang:
 
     def _begin_epoch(self, epoch: int) -> None:
         self._epoch = epoch
-        self._votes: list[ins.Vote] = []
-        self._fault: ins.Halted | None = None
+        self._votes: list[reports.Vote] = []
+        self._fault: reports.Halted | None = None
         self._spent: dict[HostSlot, int] = {}
         self._entries: dict[str, bytes] = {}
         self._readers: dict[str, list[HostSlot]] = {}
@@ -65,29 +66,29 @@ class Gang:
         self.open = False
         self._workers.post(self.host_slots, ins.Retire(self._session, self.number))
 
-    def hear(self, host_slot: HostSlot, report: ins.GangReport) -> None:
+    def hear(self, host_slot: HostSlot, report: reports.GangReport) -> None:
         if report.epoch != self._epoch:
             return
         match report:
-            case ins.Vote() if self._fault is None:
+            case reports.Vote() if self._fault is None:
                 self._count(report)
-            case ins.Halted():
+            case reports.Halted():
                 self._halt(host_slot, report)
-            case ins.Put() if report.count:
+            case reports.Put() if report.count:
                 self._collect(host_slot, report)
-            case ins.Put():
+            case reports.Put():
                 self._entries[report.key] = report.value
                 self._tell(self._readers.pop(report.key, []), report.key)
-            case ins.Get() if report.key in self._entries:
+            case reports.Get() if report.key in self._entries:
                 self._tell([host_slot], report.key)
-            case ins.Get():
+            case reports.Get():
                 self._readers.setdefault(report.key, []).append(host_slot)
 
     def _tell(self, host_slots: list[HostSlot], key: str) -> None:
         entry = ins.Entry(self._session, self.number, self._epoch, key, self._entries[key])
         self._workers.post(host_slots, entry)
 
-    def _collect(self, host_slot: HostSlot, put: ins.Put) -> None:
+    def _collect(self, host_slot: HostSlot, put: reports.Put) -> None:
         parts = self._parts.setdefault(put.key, {})
         parts[put.index] = host_slot, put.value
         if len(parts) == put.count:
@@ -96,7 +97,7 @@ class Gang:
             entry = ins.Entry(self._session, self.number, self._epoch, put.key, encode(values))
             self._workers.post(dict.fromkeys(host_slots), entry)
 
-    def _count(self, vote: ins.Vote) -> None:
+    def _count(self, vote: reports.Vote) -> None:
         self._votes.append(vote)
         if len(self._votes) == len(self.host_slots):
             votes, self._votes = self._votes, []
@@ -107,7 +108,7 @@ class Gang:
             )
             self.over = vote.retiring
 
-    def _halt(self, host_slot: HostSlot, report: ins.Halted) -> None:
+    def _halt(self, host_slot: HostSlot, report: reports.Halted) -> None:
         self._spent[host_slot] = report.spent
         if report.error and (self._fault is None or report.launch < self._fault.launch):
             self._fault = report
@@ -204,7 +205,7 @@ class Gangs:
     def _retire(self, gang: Gang) -> None:
         self._open.pop(gang.device_list.devices).retire()
 
-    def hear(self, host_slot: HostSlot, report: ins.GangReport) -> None:
+    def hear(self, host_slot: HostSlot, report: reports.GangReport) -> None:
         if gang := self.by_number.get(report.gang):
             gang.hear(host_slot, report)
             if gang.over:
@@ -220,9 +221,9 @@ class Gangs:
                     del self._open[gang.device_list.devices]
 
 
-def ran_short(report: ins.GangReport) -> bool:
+def ran_short(report: reports.GangReport) -> bool:
     """Whether a host ran out of descriptors or threads. Only the error's advice shows that."""
-    error = report.error if isinstance(report, ins.Vote | ins.Halted) else None
+    error = report.error if isinstance(report, reports.Vote | reports.Halted) else None
     return bool(error and error.code == Code.RESOURCE_EXHAUSTED and "ulimit" in error.message)
 
 

@@ -7,7 +7,7 @@ the pickled method. So the proxy learns of objects from the sidecars.
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
-from byways.protocol import instructions as ins
+from byways.protocol import reports
 from byways.protocol.colocated import LoseObjects
 from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.workers import Workers
@@ -54,7 +54,7 @@ class Objects:
         before, self.by_uid = self.by_uid, {each.uid: each for each in self.by_function.values()}
         return sorted(before.keys() - self.by_uid.keys())
 
-    def hear(self, report: ins.Constructed) -> None:
+    def hear(self, report: reports.Constructed) -> None:
         if (function := self._functions.get(report.function)) is None:
             return
         found = self.by_uid.setdefault(report.uid, ColocatedObject(report.uid))

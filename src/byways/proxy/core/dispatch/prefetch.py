@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from byways.base.errors import Failure
 from byways.protocol import instructions as ins
+from byways.protocol import reports
 from byways.proxy.core.cluster.queries import Listener
 from byways.proxy.core.cluster.workers import Workers
 from byways.proxy.core.ops.ops import Fetch, Run
@@ -22,10 +23,10 @@ _Shard = tuple[int, int, int]
 class _Early:
     shard: _Shard
     query: int = 0
-    answer: ins.Fetched | Failure | None = None
+    answer: reports.Fetched | Failure | None = None
 
 
-def _keep(early: _Early, answer: ins.Fetched | Failure) -> None:
+def _keep(early: _Early, answer: reports.Fetched | Failure) -> None:
     early.answer = answer
 
 

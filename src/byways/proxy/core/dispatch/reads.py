@@ -2,7 +2,7 @@
 
 from byways.base.errors import Failure
 from byways.protocol import instructions as ins
-from byways.protocol import snapshots
+from byways.protocol import reports, snapshots
 from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.queries import Listener
 from byways.proxy.core.cluster.workers import Workers
@@ -15,7 +15,7 @@ from byways.proxy.core.ops.ops import Await, Fetch, Hash
 _OUTDATED = Failure.data_loss("a slice was lost while its arrays were being hashed")
 
 
-def _joined(answers: dict[int, ins.Hashed | Failure]) -> dict[int, bytes] | Failure:
+def _joined(answers: dict[int, reports.Hashed | Failure]) -> dict[int, bytes] | Failure:
     digests: dict[int, bytes] = {}
     for _, answer in sorted(answers.items()):
         if isinstance(answer, Failure):
@@ -54,7 +54,7 @@ class Reads:
         for host_slot, handles in by_host_slot.items():
             workers.post([host_slot], ins.Await(workers.session, query, handles))
 
-    def _ready(self, op: Await, answer: ins.Done | Failure | None) -> None:
+    def _ready(self, op: Await, answer: reports.Done | Failure | None) -> None:
         if self._log.breaks(op, answer):
             return
         self._log.finish(op)
@@ -63,10 +63,10 @@ class Reads:
 
     def hash(self, op: Hash) -> None:
         """The op's answer is a failure, or by handle the hashes of the array's shards."""
-        workers, answers = self._workers, dict[int, ins.Hashed | Failure]()
+        workers, answers = self._workers, dict[int, reports.Hashed | Failure]()
         self._log.begin(op)
 
-        def answered(host: int, answer: ins.Hashed | Failure) -> None:
+        def answered(host: int, answer: reports.Hashed | Failure) -> None:
             answers[host] = answer
             if len(answers) == len(op.shards):
                 # What a lost host had hashed may be made anew, with other bytes.
@@ -102,7 +102,7 @@ class Reads:
         fetch = ins.Fetch(workers.session, query, op.handle, op.strides, op.staged, op.position)
         workers.post([host_slot], fetch)
 
-    def _fetched(self, op: Fetch, answer: ins.Fetched | Failure) -> None:
+    def _fetched(self, op: Fetch, answer: reports.Fetched | Failure) -> None:
         if self._log.breaks(op, answer):
             return self._unstage(op) if op.staged else None
         outcome: bytes | Staged | Failure
@@ -121,7 +121,7 @@ class Reads:
             self._unstage(op)
         self._downloads.offer(op.buffer, op.waiter, outcome)
 
-    def _fetched_again(self, op: Fetch, answer: ins.Fetched | Failure) -> None:
+    def _fetched_again(self, op: Fetch, answer: reports.Fetched | Failure) -> None:
         host_slot = self._workers.host_slot(op.device_list.host_of[0])
         outcome = answer if isinstance(answer, Failure) else host_slot
         if self._log.breaks(op, answer) or not self._downloads.restage(op.buffer, outcome):

@@ -3,6 +3,7 @@
 import functools
 
 from byways.protocol import instructions as ins
+from byways.protocol import reports
 from byways.proxy.core.cluster.queries import Listener
 from byways.proxy.core.cluster.workers import Workers
 from byways.proxy.core.data.uploads import Uploads
@@ -114,13 +115,13 @@ class Runs:
         return gang
 
     def _settle(self, account: Account, runs: TimedRuns, op: Run, outcome: object) -> None:
-        account.settle(runs, outcome.busy if type(outcome) is ins.Done else None)
-        if type(outcome) is ins.Done and op.program.number in self._loaded:
+        account.settle(runs, outcome.busy if type(outcome) is reports.Done else None)
+        if type(outcome) is reports.Done and op.program.number in self._loaded:
             account.note_run(op.program.number, outcome.seconds)
         self.end(op, outcome)
 
     def end(self, op: Run, outcome: object) -> None:
-        if type(outcome) is ins.Done and op.program.number in self._loaded:
+        if type(outcome) is reports.Done and op.program.number in self._loaded:
             self.seconds[op.program.number] = outcome.seconds
         if self._log.breaks(op, outcome):
             return

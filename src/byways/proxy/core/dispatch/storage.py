@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from byways.base.errors import Code, Failure
-from byways.protocol import instructions as ins
-from byways.protocol import storage
+from byways.protocol import reports, storage
 from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.workers import Workers
 from byways.proxy.core.ops.channel import Channel
@@ -72,7 +71,7 @@ class Storage:
         }
         self._begin(op, storage.Restore, shares, self._settle)
 
-    def hear_checksums(self, host: int, report: ins.Checksums) -> None:
+    def hear_checksums(self, host: int, report: reports.Checksums) -> None:
         if self.checksums is not None and report.op in self.checksums:
             self.checksums[report.op].setdefault(host, {}).update(report.values)
 

@@ -14,8 +14,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from byways.base.errors import Code, Failure
-from byways.protocol import colocated
-from byways.protocol import instructions as ins
+from byways.protocol import colocated, reports
 from byways.protocol.colocated import POP, PUSH, is_method
 from byways.proxy.core.cluster.device_lists import DeviceLists
 from byways.proxy.core.cluster.workers import Workers
@@ -123,7 +122,7 @@ class Sidecars:
             arguments = dict(zip(op.arguments, function.parameters, strict=True))
             self._snapshotter.pin(arguments, urgent=True)  # Otherwise their ops would be kept.
 
-    def hear(self, host: int, report: ins.Checksums) -> None:
+    def hear(self, host: int, report: reports.Checksums) -> None:
         if (call := self._calls.get(report.op)) is None or call.uid:
             return
         if not call.ended or host not in call.checksums:

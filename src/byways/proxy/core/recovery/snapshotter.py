@@ -13,8 +13,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from byways.base.errors import Failure
-from byways.protocol import instructions as ins
-from byways.protocol import snapshots
+from byways.protocol import reports, snapshots
 from byways.proxy.core.cluster.device_lists import DeviceList, DeviceLists
 from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.workers import Workers
@@ -336,7 +335,7 @@ class Snapshotter:
                 files[workers.host_slot(places.host_of[at])].append(file)
         failures: dict[int, Failure] = {}
 
-        def answered(host_slot: HostSlot, answer: ins.Done | Failure) -> None:
+        def answered(host_slot: HostSlot, answer: reports.Done | Failure) -> None:
             del files[host_slot]
             if isinstance(answer, Failure):
                 failures.update({snapshot.handle: answer for snapshot in round_.members})

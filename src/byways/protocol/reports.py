@@ -1,0 +1,162 @@
+"""What workers tell their proxy: the answers to its queries, and news of their own."""
+
+import msgspec
+
+from byways.base.address import Address
+from byways.base.errors import Failure
+from byways.protocol.instructions import Scoped
+from byways.protocol.messages import Decoder, Message
+from byways.protocol.readings import Survey, Timings
+from byways.protocol.runtimes import RuntimeStarted
+
+
+class Attached(Message):
+    pass
+
+
+class Pong(Message):
+    spare: int | None = None
+    """Under repair: the bytes of host memory that the worker could still take."""
+
+
+class Resign(Message):
+    """The worker cannot go on in this process, and needs its slice to be given up."""
+
+    reason: str
+
+
+class Notice(Message):
+    """The worker is being preempted. It keeps serving until `Dismiss` or its grace period ends."""
+
+
+class Runaway(Message):
+    """A program still runs, seconds after its client has interrupted it or left."""
+
+    program: str
+    stranded: bool = False
+    """True if the program is instead stuck on a lost peer. Such a report is sent repeatedly."""
+
+
+class Restarting(Message):
+    ready: bool
+    problem: str = ""
+    """Why the worker cannot restart. It is empty if the worker is ready, or merely busy."""
+
+
+class Done(Message):
+    query: int
+    error: Failure | None = None
+    seconds: float = 0.0
+    """How long a launch's run took."""
+    busy: float = 0.0
+    """How long all runs of the launch's gang took, since the last `Done` that reported this."""
+
+
+class Confirmed(Message):
+    """Like `Done` with no error, but passes no forwarder, and so cannot overtake `Checksums`."""
+
+    query: int
+
+
+class Fetched(Message):
+    query: int
+    size: int
+    data: bytes | None
+
+
+class Inspected(Message):
+    query: int
+    failures: dict[int, Failure]
+
+
+class Hashed(Message):
+    query: int
+    digests: dict[int, bytes]
+
+
+class Usage(Message):
+    query: int
+    bytes_in_use: int
+    arrays: int
+    gangs: int
+    survey: Survey = msgspec.field(default_factory=Survey)
+
+
+class Reached(Message):
+    query: int
+    errors: list[str | None]
+
+
+class Undelivered(Scoped):
+    """A worker could not send a transfer. The proxy tells the worker that waits for it."""
+
+    host_slot: int
+    transfer: int
+    error: Failure
+
+
+class Checksums(Scoped):
+    """Under repair: checksums of what a restore or a colocated call has made on this host."""
+
+    op: int
+    values: dict[int, int]
+    """A restore has one for each array, by handle. A colocated call has one, under 0."""
+
+
+class Constructed(Scoped):
+    """A colocated function has turned out to be a method of the object `uid`."""
+
+    function: int
+    uid: int
+    host_slots: list[int]
+
+
+class Crashed(Scoped):
+    """A session's work raised an unexpected error on the worker, so its state is in doubt."""
+
+    error: Failure
+
+
+class GangReport(Scoped):
+    gang: int
+    epoch: int
+
+
+class Vote(GangReport):
+    """A member is ready to form the gang, to run a program for the first time, or to retire."""
+
+    error: Failure | None = None
+    endpoint: Address | None = None
+    retiring: bool = False
+
+
+class Halted(GangReport):
+    """A gang member has stopped: on `Halt`, or because `launch` failed with `error`."""
+
+    spent: int
+    """The member's last collective launch that cannot be run again."""
+    launch: int = 0
+    error: Failure | None = None
+
+
+class Put(GangReport):
+    key: str
+    value: bytes
+    index: int = 0
+    count: int = 0
+    """If not 0, the entry has this many parts. Each sender gets an `Entry` that lists them all."""
+
+
+class Get(GangReport):
+    key: str
+
+
+# fmt: off
+Report = (
+    Attached | Pong | Done | Fetched | Usage | Undelivered | Crashed | Vote | Halted | Put | Get
+    | Reached | Timings | Resign | RuntimeStarted | Notice | Runaway | Restarting | Inspected
+    | Checksums | Constructed | Confirmed | Hashed
+)
+Answer = Done | Fetched | Usage | Reached | Inspected | Confirmed | Hashed
+# fmt: on
+decode_reports = Decoder(Report)
