@@ -13,7 +13,7 @@ from byways.base.topology import SliceShape
 from byways.base.tpus import parse_tpu
 from byways.manager.registry import Registry
 from byways.protocol import membership as mem
-from byways.proxy.core import leases as placement
+from byways.proxy.core import leases
 from byways.proxy.core.cluster.fleet import State
 from byways.proxy.core.control.policy import Policy
 from support import slow
@@ -40,7 +40,7 @@ class Tenant:
                 len(self.placed) if state is State.READY else wanted - len(self.placed)
             ),
         )
-        self.leases = placement.Leases(self, name)
+        self.leases = leases.Leases(self, name)
         self.peer, self.up, self.down = None, deque(), deque()
 
     @property
@@ -116,11 +116,11 @@ class World:
 
     def do(self, tenant, action):
         match action:
-            case placement.Tell(message):
+            case leases.Tell(message):
                 tenant.up.append(message)
-            case placement.Attach(lease):
+            case leases.Attach(lease):
                 tenant.leases.attached(lease.id, [WIRE])
-            case placement.Yielded(lease) if self.workers_restart:
+            case leases.Yielded(lease) if self.workers_restart:
                 self.restarting[lease.physical] = self.rng.randint(1, 5), lease
 
     def step(self):

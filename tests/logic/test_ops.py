@@ -244,9 +244,9 @@ def test_a_host_that_fails_quickly_does_not_let_a_slower_ones_queue_grow(bench, 
     (query,) = [launch.query for launch in bench.wires[0].of(ins.Launch) if launch.query]
     failed = reports.Done(query, Failure.of(Code.UNKNOWN, "it failed"))
     bench.report(0, failed)
-    assert client.session.throttle.load == throttle.MARK
+    assert client.session.throttle.units == throttle.MARK
     bench.report(1, failed)
-    assert client.session.throttle.load == 0
+    assert client.session.throttle.units == 0
 
 
 def test_a_loss_fails_the_held_ops_that_depend_on_it_and_no_others(bench, client, crowded):
@@ -365,7 +365,7 @@ def test_replies_that_nobody_waits_for_are_spread_out_and_delay_no_other(bench, 
 def test_an_exception_in_one_clients_work_ends_that_client_alone(bench, client, monkeypatch):
     other = Client(bench)
     waits = [each.wait(each.upload((4,))) for each in (client, other)]
-    monkeypatch.setattr(client.session.channel, "settle", lambda *_: 1 / 0)
+    monkeypatch.setattr(client.session.reply_queue, "settle", lambda *_: 1 / 0)
     bench.proxy.availability.lose(1, "of a test")
     bench.flush()
     assert "ZeroDivisionError" in client.failure.message

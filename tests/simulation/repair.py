@@ -9,7 +9,7 @@ from byways.protocol import reports
 from byways.protocol.snapshots import join, name_of
 from byways.proxy.core.cluster.fleet import State
 from byways.proxy.core.control.recovery_coordinator import PATIENCE_SECONDS
-from byways.proxy.core.leases import LENIENCE, Lost
+from byways.proxy.core.leases import TIMEOUT_MARGIN, Lost
 from byways.proxy.core.recovery import copies, pace
 from byways.proxy.core.recovery.outages import RepairPolicy, Suspension
 from byways.worker.storage import snapshots
@@ -171,7 +171,7 @@ class RepairingWorld(World):
         self.calm |= self.whole
 
     def heal(self):
-        for _ in range(int(TIMEOUT + LENIENCE) + 1 if not self.whole else 0):
+        for _ in range(int(TIMEOUT + TIMEOUT_MARGIN) + 1 if not self.whole else 0):
             self.pass_time()
         self.thaw()
         while self.absent:

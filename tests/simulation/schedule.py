@@ -4,7 +4,7 @@ import random
 
 from byways.base.topology import SliceShape
 from byways.proxy.core.cluster.fleet import State
-from byways.proxy.core.leases import LENIENCE
+from byways.proxy.core.leases import TIMEOUT_MARGIN
 from simulation.client import Client
 from simulation.world import TIMEOUT, World
 
@@ -50,7 +50,7 @@ def _run(world, rng, slices, client_kind):
         client.attach()
         for handle in list(client.arrays):
             rng.choice([client.wait, client.fetch])(handle)
-    for _ in range(int(TIMEOUT + LENIENCE) + 1 if world.faulted else 0):
+    for _ in range(int(TIMEOUT + TIMEOUT_MARGIN) + 1 if world.faulted else 0):
         world.pass_time()
     world.thaw()
     while world.absent:
@@ -66,7 +66,7 @@ def _run(world, rng, slices, client_kind):
 
 def check_nothing_is_left(world, clients, *waits):
     """What is deleted is freed, and a client that leaves frees all else."""
-    assert not any(client.session.throttle.load for client in clients), "a load has not drained"
+    assert not any(client.session.throttle.units for client in clients), "a load has not drained"
     assert not any(client.session.log.pending for client in clients), "an op has not finished"
     for name in list(world.proxy.published.trees):
         world.proxy.published.unpublish(name)

@@ -11,7 +11,7 @@ from byways.manager.registry import Registry
 from byways.protocol import colocated, storage
 from byways.protocol import instructions as ins
 from byways.protocol.programs import Binary, Description, Signature, Slot
-from byways.proxy.core import leases as placement
+from byways.proxy.core import leases
 from byways.proxy.core.cluster import fanout
 from byways.proxy.core.cluster.fleet import HostSlot, State
 from byways.proxy.core.control.policy import Policy
@@ -118,7 +118,7 @@ class World:
         self.proxy = offline_proxy(
             self.topology, policy, self.disk, 12_000, Compiler(), group_size, resume
         )
-        self.leases, self._wires = placement.Leases(self.proxy, "proxy"), {}
+        self.leases, self._wires = leases.Leases(self.proxy, "proxy"), {}
         self.workers, self.registry, self.peers = {}, Registry(None, TIMEOUT), {}
         self.absent = [
             (i, host, shape) for i in range(slices + spares) for host in range(shape.hosts)
@@ -212,15 +212,15 @@ class World:
 
     def _obey(self, action):
         match action:
-            case placement.Tell():
+            case leases.Tell():
                 self.tell_manager(self, action.message)
-            case placement.Attach():
+            case leases.Attach():
                 self.post((action.lease.id, "attach"), None, self._attach, action.lease)
-            case placement.Detach():
+            case leases.Detach():
                 self.links.pop((action.lease.id, "attach"), None)
                 for wire in self._wires.pop(action.lease.id, ()):
                     wire.close()
-            case placement.Lost():
+            case leases.Lost():
                 faulted = any(w.incarnation in self.faulted for w in action.lease.workers)
                 assert faulted, f"a slice was lost for no fault: {action.reason}"
                 self.losses.append(1 << action.lease.virtual)
@@ -291,7 +291,7 @@ class World:
         """The head stops for longer than every timeout, and then ticks before it reads anything."""
         self.pass_time()
         self._stalled = True
-        for _ in range(int(TIMEOUT + placement.LENIENCE) + 1):
+        for _ in range(int(TIMEOUT + leases.TIMEOUT_MARGIN) + 1):
             self._beat()
             self.settle()
         self._stalled = False
@@ -307,7 +307,7 @@ class World:
             return
         for worker in workers:
             worker.frozen = True
-        for _ in range(int(TIMEOUT + placement.LENIENCE) + 2):
+        for _ in range(int(TIMEOUT + leases.TIMEOUT_MARGIN) + 2):
             self.pass_time()
         self.thaw()
         self.pass_time()

@@ -148,7 +148,7 @@ class Channel:
                             self.callbacks.start(message, link.read(link.payload_size))
                         elif isinstance(message, plugin.Forget):
                             self.callbacks.forget(message.program)
-                        elif answers := self._queries.get(message.question):
+                        elif answers := self._queries.get(message.query):
                             answers.put(message)
         finally:
             self._closed = True

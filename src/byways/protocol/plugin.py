@@ -92,12 +92,12 @@ class Forget(Message):
 
 
 class AskMemory(Message):
-    question: int
+    query: int
     device: int
 
 
 class Memory(Message):
-    question: int
+    query: int
     stats: dict[str, int]
     error: Failure | None = None
 

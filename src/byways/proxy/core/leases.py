@@ -18,7 +18,7 @@ from byways.proxy.core.tpu_runtimes import by_block, plan_start
 
 logger = logging.getLogger(__name__)
 
-LENIENCE = 2.0
+TIMEOUT_MARGIN = 2.0
 """Extra seconds of timeout, so that the manager, which restarts a silent worker, rules first."""
 _NOTABLE_SECONDS = 4.0
 """A worker's silence is recorded after this long. Its unanswered ping is one second younger."""
@@ -198,7 +198,7 @@ class Leases:
             return self._actions.append(Attach(granted))
         together = self._runtime_sharers() if self._one_runtime else [granted]
         for lease in together:
-            starts = plan_start(lease, together, tpu, self.timeout + LENIENCE)
+            starts = plan_start(lease, together, tpu, self.timeout + TIMEOUT_MARGIN)
             self._actions.append(Attach(lease, starts))
 
     def _runtime_sharers(self) -> list[mem.Lease]:
@@ -247,7 +247,7 @@ class Leases:
         away = {(s.slice, s.host_in_slice) for s in self._proxy.restarts.pending if s.away}
         silences = [each for holding in self._holdings.values() for each in holding.silence]
         patience = mem.CUT_OFF_TIMEOUTS * self.timeout
-        if self._isolation.excuses(silences, elapsed, self.timeout + LENIENCE, patience):
+        if self._isolation.excuses(silences, elapsed, self.timeout + TIMEOUT_MARGIN, patience):
             return self._declare()
         for holding in list(self._holdings.values()):
             if holding.lease.id not in self._holdings:  # Lost with an earlier slice of its runtime.
@@ -259,7 +259,7 @@ class Leases:
                 seconds = holding.silence[host].tick(elapsed)
                 if 0 <= seconds - _NOTABLE_SECONDS < elapsed:
                     self._actions.append(Silent(holding.lease, host, _NOTABLE_SECONDS - 1, False))
-                if seconds > self.timeout + LENIENCE:
+                if seconds > self.timeout + TIMEOUT_MARGIN:
                     worker = holding.lease.workers[host]
                     self._lose(holding, f"{worker} did not answer the proxy for {self.timeout:g} s")
                     break

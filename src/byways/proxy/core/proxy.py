@@ -218,7 +218,7 @@ class Proxy:
         host = session.name.rpartition(":")[0]
         if self._told.pop(host, None) is None:
             self._told[host] = _RETRY_SECONDS
-            session.channel.reply(reply_to, Failure.of(Code.UNAVAILABLE, reason))
+            session.reply_queue.reply(reply_to, Failure.of(Code.UNAVAILABLE, reason))
             return session.send_replies()
         if session in self.queued:
             raise refusal("a session begins with one InitRequest", Code.FAILED_PRECONDITION)
@@ -243,7 +243,7 @@ class Proxy:
         response = init_response(
             self.fleet.topology, session.id, self.hardware, has_plugin, self.fleet.wanted
         )
-        session.channel.greet(reply_to, response)
+        session.reply_queue.greet(reply_to, response)
 
     def tick(self, elapsed: float) -> None:
         self._told = {host: left - elapsed for host, left in self._told.items() if left > elapsed}
@@ -279,7 +279,7 @@ class Proxy:
         if self.restarts.pending:
             self.restarts.advance()
         for session in sessions:
-            if session.channel.awaited:
+            if session.reply_queue.awaited:
                 session.send_replies()
 
     def acknowledge(self) -> bool:
@@ -293,7 +293,7 @@ class Proxy:
         for session in self.sessions.values():
             session.send_replies(timely=True)
         more |= self._taking_turns and any(each.waiting for each in self.shares.accounts)
-        return more or any(session.channel.unawaited for session in self.sessions.values())
+        return more or any(session.reply_queue.unawaited for session in self.sessions.values())
 
     def hear(self, host_slot: HostSlot, report: reports.Report) -> None:
         if host_slot.lost:

@@ -22,7 +22,7 @@ from byways.protocol.plugin import Call
 from byways.protocol.reports import Resign, Restarting, Runaway
 from byways.protocol.runtimes import RuntimeStarted, StartRuntime
 from byways.protocol.sessions import RESTART_SECONDS
-from byways.proxy.core import leases as placement
+from byways.proxy.core import leases
 from byways.proxy.core.cluster.fleet import FanoutGroup, HostSlot
 from byways.proxy.core.proxy import Proxy
 from byways.proxy.io.wires import MAX_SHARING, ForwarderWire, WorkerWire
@@ -74,7 +74,7 @@ class _Attachment:
 class Placement:
     def __init__(self, proxy: Proxy, manager: Address, secret: bytes) -> None:
         self._proxy, self._address, self._secret = proxy, manager, secret
-        self._leases = placement.Leases(proxy, secrets.token_hex(4))
+        self._leases = leases.Leases(proxy, secrets.token_hex(4))
         self._attachments: dict[str, _Attachment] = {}
         self._sharing: list[WorkerWire] = []
         self._tasks = asyncio.TaskGroup()
@@ -154,25 +154,25 @@ class Placement:
     def _act(self) -> None:
         for action in self._leases.take_actions():
             match action:
-                case placement.Tell(message) if self.manager is not None:
+                case leases.Tell(message) if self.manager is not None:
                     self.manager.send(message)
-                case placement.Attach(lease, starts):
+                case leases.Attach(lease, starts):
                     self._attach(lease, starts)
-                case placement.Detach(lease) if lease.id in self._attachments:
+                case leases.Detach(lease) if lease.id in self._attachments:
                     self._attachments.pop(lease.id).close()
-                case placement.Placed(lease):
+                case leases.Placed(lease):
                     self.history.placed(lease.virtual, lease.physical)
-                case placement.Lost(lease, reason, silence):
+                case leases.Lost(lease, reason, silence):
                     self.history.lost(lease.virtual, reason, silence)
-                case placement.Silent(lease, host, seconds, over):
+                case leases.Silent(lease, host, seconds, over):
                     self.history.silent(lease.virtual, host, seconds, over)
-                case placement.Yielded(lease):
+                case leases.Yielded(lease):
                     self.history.yielded(lease.virtual)
-                case placement.Obstructed(lease, obstacle):
+                case leases.Obstructed(lease, obstacle):
                     self.history.obstacles[lease.virtual] = obstacle
 
     def _attach(self, lease: mem.Lease, starts: Sequence[StartRuntime]) -> None:
-        timeout = self._leases.timeout + placement.LENIENCE
+        timeout = self._leases.timeout + leases.TIMEOUT_MARGIN
         attachment = self._attachments[lease.id] = _Attachment(lease, self._secret, timeout)
         for wire, start in itertools.zip_longest(attachment.wires, starts):
             attachment.link_tasks[wire] = self._tasks.create_task(
@@ -270,7 +270,7 @@ class Placement:
         for hosts in fleet.fanout_group_hosts(lease.virtual):
             members = lease.workers[hosts.start : hosts.stop]
             forwarder = ForwarderWire(
-                members, self._secret, self._leases.timeout + placement.LENIENCE
+                members, self._secret, self._leases.timeout + leases.TIMEOUT_MARGIN
             )
             addresses = [member.address for member in members]
             forwarder.control.send(fanout.Forwarder(lease.id, addresses, bulk=False))
@@ -338,7 +338,7 @@ class Placement:
     ) -> None:
         if not report.ready:
             return self._proxy.restarts.refused(host_slot, report)
-        old, timeout = attachment.wires[host], self._leases.timeout + placement.LENIENCE
+        old, timeout = attachment.wires[host], self._leases.timeout + leases.TIMEOUT_MARGIN
         attachment.link_tasks[old].cancel()
         old.close()
         wire = attachment.wires[host] = WorkerWire(old.worker, self._secret, timeout)

@@ -136,8 +136,8 @@ class PluginConnection(asyncio.Protocol):
         def answer(stats: memory.Stats | Failure) -> None:
             assert self._link is not None
             if isinstance(stats, Failure):
-                self._link.send(plugin.Memory(request.question, {}, stats))
+                self._link.send(plugin.Memory(request.query, {}, stats))
             else:
-                self._link.send(plugin.Memory(request.question, stats))
+                self._link.send(plugin.Memory(request.query, stats))
 
         memory.measure(self._plugins.proxy, session.number, request.device, answer)

@@ -277,7 +277,7 @@ class Sidecar:
         if error := self._wait_for(call, [call.function.code, *earlier, *call.arguments]):
             return error
         refusal = terms.refusal if terms else None
-        if error := refusal or self._repeats.ruined.get(instruction.function):
+        if error := refusal or self._repeats.stateful.get(instruction.function):
             return error
         call.attempt.answer = self._send(call)
         return None

@@ -25,7 +25,7 @@ class Repeats:
     """By op number, until the proxy says that no replay can need the call."""
     lost_objects: dict[int, str] = field(default_factory=dict)
     """The objects that this host has lost, each with the reason."""
-    ruined: dict[int, Failure] = field(default_factory=dict)
+    stateful: dict[int, Failure] = field(default_factory=dict)
     """The functions that have turned out to have state, which this host has lost."""
 
     def attempt_at(self, instruction: CallFunction) -> Attempt:
@@ -45,7 +45,7 @@ class Repeats:
         if terms.uid:
             self.lost_objects.setdefault(terms.uid, reason)
             return Failure.data_loss(f"a colocated object cannot be rebuilt: {reason}")
-        failure = self.ruined[terms.vouches_for] = Failure.data_loss(
+        failure = self.stateful[terms.vouches_for] = Failure.data_loss(
             f"{subject} cannot go on: {reason}. So it has state of its own, or is random. Keep "
             "its state in a colocated object, and take its seed as an argument"
         )

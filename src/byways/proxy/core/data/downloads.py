@@ -20,9 +20,9 @@ from byways.protocol import instructions as ins
 from byways.protocol.messages import Buffer
 from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.workers import Workers
-from byways.proxy.core.ops.channel import Channel
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import Fetch
+from byways.proxy.core.ops.reply_queue import ReplyQueue
 
 _CHUNK_BYTES = 1 << 20
 _BUDGET = 8 << 20
@@ -59,9 +59,9 @@ class Staged:
 
 
 class Downloads:
-    def __init__(self, workers: Workers, log: Log, channel: Channel) -> None:
+    def __init__(self, workers: Workers, log: Log, reply_queue: ReplyQueue) -> None:
         self._log = log
-        self._workers, self._session, self._channel = workers, workers.session, channel
+        self._workers, self._session, self._reply_queue = workers, workers.session, reply_queue
         self._told: set[int] = set()
         self.max_told = MAX_TOLD
         self.on_told: Callable[[int], None] | None = None
@@ -91,7 +91,7 @@ class Downloads:
         if reply_to and room and self.on_told is None and handle not in self._promised:
             self._promised[handle] = None
             self._told.add(handle)
-            self._channel.reply(reply_to)
+            self._reply_queue.reply(reply_to)
 
     def offer(
         self, handle: int, reply_to: ReplyTo | None, buffer: bytes | Staged | Failure
@@ -99,7 +99,7 @@ class Downloads:
         if reply_to is None or handle in self._promised:
             self._keep_promise(handle, buffer)
         elif isinstance(buffer, Failure):
-            self._channel.reply(reply_to, buffer)
+            self._reply_queue.reply(reply_to, buffer)
         else:
             self._drop(handle)
             self._buffers[handle] = buffer
@@ -121,7 +121,7 @@ class Downloads:
         while self.untold and len(self._told) < self.max_told:
             handle, reply_to = self.untold.popleft()
             self._told.add(handle)
-            self._channel.reply(reply_to)
+            self._reply_queue.reply(reply_to)
             if self.on_told is not None and handle in self._buffers:
                 self.on_told(handle)
 

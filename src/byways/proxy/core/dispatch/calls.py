@@ -14,9 +14,9 @@ from byways.proxy.core.cluster.workers import Workers
 from byways.proxy.core.data.uploads import Uploads
 from byways.proxy.core.dispatch.objects import Objects
 from byways.proxy.core.dispatch.throttle import Throttle
-from byways.proxy.core.ops.channel import Channel
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import ColocatedCall, DropFunction, Function
+from byways.proxy.core.ops.reply_queue import ReplyQueue
 
 
 @dataclass(slots=True)
@@ -29,10 +29,15 @@ class _Issued:
 
 class Calls:
     def __init__(
-        self, workers: Workers, log: Log, throttle: Throttle, channel: Channel, uploads: Uploads
+        self,
+        workers: Workers,
+        log: Log,
+        throttle: Throttle,
+        reply_queue: ReplyQueue,
+        uploads: Uploads,
     ) -> None:
         self._workers, self._log, self._throttle = workers, log, throttle
-        self._channel, self._uploads = channel, uploads
+        self._reply_queue, self._uploads = reply_queue, uploads
         self.defined: dict[int, list[HostSlot]] = {}
         """For each function, the host slots on which it is defined."""
         self.objects = Objects(workers)
@@ -78,7 +83,7 @@ class Calls:
             return
         self.on_end(issued.op, error)
         self._log.finish(issued.op)
-        self._channel.settle(issued.op.waiter, outcome)
+        self._reply_queue.settle(issued.op.waiter, outcome)
 
     def _define(self, function: Function, host_slots: list[HostSlot]) -> None:
         """Define a function on the hosts that lack it. The other hosts keep their objects."""

@@ -8,9 +8,9 @@ from byways.proxy.core.cluster.queries import Listener
 from byways.proxy.core.cluster.workers import Workers
 from byways.proxy.core.data.downloads import Downloads, Staged
 from byways.proxy.core.dispatch.prefetch import Prefetcher
-from byways.proxy.core.ops.channel import Channel
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import Await, Fetch, Hash
+from byways.proxy.core.ops.reply_queue import ReplyQueue
 
 _OUTDATED = Failure.data_loss("a slice was lost while its arrays were being hashed")
 
@@ -30,12 +30,12 @@ class Reads:
         self,
         workers: Workers,
         log: Log,
-        channel: Channel,
+        reply_queue: ReplyQueue,
         downloads: Downloads,
         prefetcher: Prefetcher,
     ) -> None:
         self._log, self._prefetcher = log, prefetcher
-        self._workers, self._channel, self._downloads = workers, channel, downloads
+        self._workers, self._reply_queue, self._downloads = workers, reply_queue, downloads
 
     def wait(self, op: Await) -> None:
         workers = self._workers
@@ -59,7 +59,7 @@ class Reads:
             return
         self._log.finish(op)
         failure = answer.met_by(op.program) if isinstance(answer, Failure) else None
-        self._channel.settle(op.waiter, failure)
+        self._reply_queue.settle(op.waiter, failure)
 
     def hash(self, op: Hash) -> None:
         """The op's answer is a failure, or by handle the hashes of the array's shards."""

@@ -11,9 +11,9 @@ from byways.proxy.core.dispatch import throttle
 from byways.proxy.core.dispatch.gangs import Gang, Gangs
 from byways.proxy.core.dispatch.prefetch import Prefetcher
 from byways.proxy.core.dispatch.shares import Account, TimedRuns
-from byways.proxy.core.ops.channel import Channel
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import BoundProgram, Run, Unload
+from byways.proxy.core.ops.reply_queue import ReplyQueue
 from byways.proxy.core.services.callbacks import Callbacks
 
 
@@ -23,12 +23,12 @@ class Runs:
         workers: Workers,
         log: Log,
         load: throttle.Throttle,
-        channel: Channel,
+        reply_queue: ReplyQueue,
         uploads: Uploads,
         gangs: Gangs,
         callbacks: Callbacks,
     ) -> None:
-        self._workers, self._throttle, self._channel = workers, load, channel
+        self._workers, self._throttle, self._reply_queue = workers, load, reply_queue
         self._uploads, self._gangs, self._callbacks = uploads, gangs, callbacks
         self._log, self.prefetcher = log, Prefetcher(workers)
         self._loaded: dict[int, Gang] = {}
@@ -127,7 +127,7 @@ class Runs:
             return
         self._log.finish(op)
         self._release_callbacks(op.program, op.number)
-        self._channel.settle(op.waiter, outcome)
+        self._reply_queue.settle(op.waiter, outcome)
 
     def _release_callbacks(self, program: BoundProgram, user: int) -> None:
         """Have the plugin forget a program's callbacks once it is unloaded and has no run left."""

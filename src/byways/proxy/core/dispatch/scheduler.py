@@ -16,8 +16,8 @@ from byways.proxy.core.dispatch.storage import Storage
 from byways.proxy.core.dispatch.throttle import Throttle
 from byways.proxy.core.dispatch.transfers import Transfers
 from byways.proxy.core.ops import ops
-from byways.proxy.core.ops.channel import Channel
 from byways.proxy.core.ops.log import Log
+from byways.proxy.core.ops.reply_queue import ReplyQueue
 from byways.proxy.core.services.callbacks import Callbacks
 
 
@@ -27,18 +27,18 @@ class Scheduler:
         workers: Workers,
         log: Log,
         throttle: Throttle,
-        channel: Channel,
+        reply_queue: ReplyQueue,
         uploads: Uploads,
         downloads: Downloads,
         callbacks: Callbacks,
         direct_moves: bool,
     ) -> None:
-        self._log, self._channel, self._uploads = log, channel, uploads
+        self._log, self._reply_queue, self._uploads = log, reply_queue, uploads
         self.gangs = Gangs(workers, throttle)
-        self.runs = Runs(workers, log, throttle, channel, uploads, self.gangs, callbacks)
-        self.calls = Calls(workers, log, throttle, channel, uploads)
-        self.storage = Storage(workers, log, channel)
-        self._reads = reads = Reads(workers, log, channel, downloads, self.runs.prefetcher)
+        self.runs = Runs(workers, log, throttle, reply_queue, uploads, self.gangs, callbacks)
+        self.calls = Calls(workers, log, throttle, reply_queue, uploads)
+        self.storage = Storage(workers, log, reply_queue)
+        self._reads = reads = Reads(workers, log, reply_queue, downloads, self.runs.prefetcher)
         transfers = Transfers(workers, throttle, uploads)
         self._upload, self._send_to_devices = transfers.upload, transfers.send_to_devices
         self._direct = (
@@ -103,4 +103,4 @@ class Scheduler:
                 for buffer in op.buffers:
                     self._uploads.name(buffer.handle, [])
             case _:
-                self._channel.settle(op.waiter, error)
+                self._reply_queue.settle(op.waiter, error)

@@ -8,9 +8,9 @@ from byways.base.errors import Code, Failure
 from byways.protocol import reports, storage
 from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.workers import Workers
-from byways.proxy.core.ops.channel import Channel
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import DropTrace, Op, Restore, Save, ToggleTrace
+from byways.proxy.core.ops.reply_queue import ReplyQueue
 
 
 @dataclass(slots=True, eq=False)
@@ -25,8 +25,8 @@ class _Round:
 
 
 class Storage:
-    def __init__(self, workers: Workers, log: Log, channel: Channel) -> None:
-        self._workers, self._log, self._channel = workers, log, channel
+    def __init__(self, workers: Workers, log: Log, reply_queue: ReplyQueue) -> None:
+        self._workers, self._log, self._reply_queue = workers, log, reply_queue
         self.tracing: dict[int, list[HostSlot]] = {}
         self.checksums: dict[int, dict[int, dict[int, int]]] | None = None
         """Under repair, by op number, host and handle: the checksums of what restores have read."""
@@ -43,7 +43,7 @@ class Storage:
 
     def cancel_save(self, op: Save, error: Failure) -> None:
         self._committing.discard(op.number)
-        self._channel.settle(op.waiter, error)
+        self._reply_queue.settle(op.waiter, error)
 
     def _commit(self, written: _Round) -> None:
         op, alive = (
@@ -96,7 +96,7 @@ class Storage:
         ]
         if not hosts:
             nobody = fleet.slices[0].loss or Failure.of(Code.UNAVAILABLE, "no host to trace")
-            return self._channel.settle(op.waiter, nobody)
+            return self._reply_queue.settle(op.waiter, nobody)
         host_slots = self.tracing[trace.number] = list(
             map(self._workers.host_slot, hosts[: trace.max_hosts])
         )
@@ -159,4 +159,4 @@ class Storage:
             self.restored.add(op.number)
         self._committing.discard(op.number)
         self._log.finish(op)
-        self._channel.settle(op.waiter, failure)
+        self._reply_queue.settle(op.waiter, failure)

@@ -20,7 +20,7 @@ class Throttle:
 
     def __init__(self, workers: Workers, callbacks: Callbacks, wake: Callable[[], None]) -> None:
         self._workers, self._callbacks, self._wake = workers, callbacks, wake
-        self.load = 0
+        self.units = 0
         self.new_array_weight = 0
         """The weight of new arrays. The next launch carries it, as it may keep them alive."""
 
@@ -51,11 +51,11 @@ class Throttle:
         """
         # One array, however large, must not stop a client that waits for it on another thread.
         weight = min(weight, LIMIT // 2)
-        self.load += weight
+        self.units += weight
         return self._workers.ask(
             host_slots, subject, then, functools.partial(self._lighten, weight), gathered
         )
 
     def _lighten(self, weight: int) -> None:
-        self.load -= weight
+        self.units -= weight
         self._wake()

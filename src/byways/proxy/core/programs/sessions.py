@@ -76,7 +76,7 @@ class Publishing(Builtin):
         session, request, arrays = self._session, self._request, self._arrays
         for handle, sharding in zip(arrays, request.shardings, strict=True):
             requests.Devices(self._table.get(handle).device_list.devices).sharding(sharding)
-        then = functools.partial(session.channel.settle, waiter)
+        then = functools.partial(session.reply_queue.settle, waiter)
         self._published.publish(
             request.name, session, arrays, request.description, request.shardings, then
         )
@@ -99,7 +99,7 @@ class LookingUp(Builtin):
     def run(
         self, arguments: list[int], results: list[int], kept: list[int], waiter: Waiter
     ) -> None:
-        then = functools.partial(self._session.channel.settle, waiter)
+        then = functools.partial(self._session.reply_queue.settle, waiter)
         self._published.give(self._tree, self._session, results, then)
 
     def unload(self) -> None:

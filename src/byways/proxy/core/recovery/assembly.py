@@ -11,8 +11,8 @@ from byways.proxy.core.data.uploads import Uploads
 from byways.proxy.core.dispatch.scheduler import Scheduler
 from byways.proxy.core.dispatch.throttle import Throttle
 from byways.proxy.core.dispatch.transfers import Transfers
-from byways.proxy.core.ops.channel import Channel
 from byways.proxy.core.ops.log import Log
+from byways.proxy.core.ops.reply_queue import ReplyQueue
 from byways.proxy.core.recovery.files import ScratchFiles, SnapshotFiles
 from byways.proxy.core.recovery.outages import Outages
 from byways.proxy.core.recovery.protector import Protector
@@ -30,7 +30,7 @@ class Parts(Protocol):
     log: Log
     scheduler: Scheduler
     throttle: Throttle
-    channel: Channel
+    reply_queue: ReplyQueue
     uploads: Uploads
     downloads: Downloads
     callbacks: Callbacks
@@ -46,7 +46,7 @@ def make_repairer(
     wake: Callable[[], None],
 ) -> Repairer:
     log, scheduler, uploads = session.log, session.scheduler, session.uploads
-    handles = session.channel.handles
+    handles = session.reply_queue.handles
     # Safe copies get their own throttle, so that they put no backpressure on the client.
     transfers = Transfers(workers, Throttle(workers, session.callbacks, wake), uploads)
     files = files or ScratchFiles(outages.policy.scratch, outages.policy.erase, outages.discard)

@@ -114,7 +114,7 @@ class Repairer:
 
     def _run(self, op: Run, watched: bool) -> bool:
         runs, load, program = self._scheduler.runs, self._throttle, op.program
-        if watched and load.exceeds(load.load, throttle.LIMIT):
+        if watched and load.exceeds(load.units, throttle.LIMIT):
             return False
         seconds, device_list = runs.seconds.get(program.number), program.device_list
         total = seconds and seconds * (op.fused_loop.length if op.fused_loop else 1)

@@ -56,7 +56,7 @@ class Context:
     wake: Callable[[], None]
 
 
-class _Wishes(NamedTuple):
+class _Demand(NamedTuple):
     """What the ops after a batch want of that batch, and of earlier ones."""
 
     wanted: set[int]
@@ -72,7 +72,7 @@ class _Choice(NamedTuple):
     loads: Loads
     left_inputs: set[int] | None
     """What the batch's ops that stay deferred read from other ops, or None if none stays."""
-    earlier: _Wishes
+    earlier: _Demand
 
 
 class _Given:
@@ -115,10 +115,10 @@ class Materialization:
             if (yield from self._load(loads)):
                 break
         self.is_loading = False
-        for batch, wishes, is_chosen, _ in reversed(plan):
+        for batch, demand, is_chosen, _ in reversed(plan):
             if is_chosen:
                 deferred = yield from self._read(batch)
-                yield from self._issue_batch(self._choose(deferred, wishes), wishes)
+                yield from self._issue_batch(self._choose(deferred, demand), demand)
         yield from self._free(list(self._names))
         inputs = self._deferred.inputs
         for batch, _, _, left_inputs in plan:
@@ -139,17 +139,17 @@ class Materialization:
 
     def _search(
         self,
-    ) -> Generator[None, None, tuple[list[tuple[Batch, _Wishes, bool, set[int] | None]], Loads]]:
+    ) -> Generator[None, None, tuple[list[tuple[Batch, _Demand, bool, set[int] | None]], Loads]]:
         loads = self._stored_among(self.targets)
-        wishes, plan = _Wishes(self.targets - loads.keys(), set(), set()), []
+        demand, plan = _Demand(self.targets - loads.keys(), set(), set()), []
         for batch in reversed(self._deferred.batches):
-            if not wishes.wanted:
+            if not demand.wanted:
                 break
-            choice = self._choose((yield from self._read(batch)), wishes)
-            plan.append((batch, wishes, bool(choice.ops), choice.left_inputs))
+            choice = self._choose((yield from self._read(batch)), demand)
+            plan.append((batch, demand, bool(choice.ops), choice.left_inputs))
             loads |= choice.loads
-            wishes = choice.earlier
-        if wishes.wanted:
+            demand = choice.earlier
+        if demand.wanted:
             raise DroppedError
         return plan, loads
 
@@ -158,7 +158,7 @@ class Materialization:
         keys, arrays, live = self._keys.of, self._keys.arrays, handles & self._log.deferred
         return {h: (keys[h].value, arrays[h]) for h in live if keys[h].value in self._stored}
 
-    def _choose(self, batch: list[DeferredOp], wishes: _Wishes) -> _Choice:
+    def _choose(self, batch: list[DeferredOp], demand: _Demand) -> _Choice:
         all_ops = [each.op for each in batch]
         written = {handle for op in all_ops for handle in op.writes()}
         stored = self._stored_among({handle for op in all_ops for handle in op.reads()})
@@ -168,12 +168,12 @@ class Materialization:
                 made = zip(each.op.made(), keys, strict=True)
                 stored.update({h: (key, array) for (h, array), key in made if key in self._stored})
         at_hand, given = _Given(self._context), _Given(self._context, stored)
-        chosen, used = dependencies(all_ops, wishes.wanted, (), given, {})
+        chosen, used = dependencies(all_ops, demand.wanted, (), given, {})
         numbers = {op.number for op in chosen}
         # A stored array counts as spare too, since its file may turn out to be damaged.
         others = [op for op in all_ops if op.number not in numbers]
         left, spare = dependencies(
-            others, wishes.spare | (written & self._log.deferred), (), at_hand, {}
+            others, demand.spare | (written & self._log.deferred), (), at_hand, {}
         )
         left_inputs = {h for op in left for h in op.reads()}
         left_inputs.difference_update(h for op in left for h in op.writes())
@@ -185,10 +185,10 @@ class Materialization:
             [each for each in batch if each.op.number in numbers],
             {h: stored[h] for h in used & stored.keys() if h not in at_hand},
             left_inputs if left else None,
-            _Wishes(
+            _Demand(
                 earlier(used, given),
                 earlier(spare, at_hand),
-                earlier(wishes.read_later | left_inputs, at_hand),
+                earlier(demand.read_later | left_inputs, at_hand),
             ),
         )
 
@@ -245,7 +245,7 @@ class Materialization:
 
     # Deferred ops.
 
-    def _issue_batch(self, choice: _Choice, later: _Wishes) -> Steps:
+    def _issue_batch(self, choice: _Choice, later: _Demand) -> Steps:
         names, read_later = self._names, later.read_later | (choice.left_inputs or set())
         last_use = {
             handle: at
@@ -354,7 +354,7 @@ class Materialization:
         for device_list in op.device_lists():
             if loss := context.workers.fleet.loss_at(device_list):
                 raise FailureError(loss)
-        if context.load.exceeds(context.load.load, throttle.LIMIT) or not context.issue(op):
+        if context.load.exceeds(context.load.units, throttle.LIMIT) or not context.issue(op):
             return False
         self.unsent.clear()
         return True

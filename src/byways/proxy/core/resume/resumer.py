@@ -67,7 +67,7 @@ class Resumer:
             workers,
             session.uploads,
             session.throttle,
-            session.channel.handles,
+            session.reply_queue.handles,
             self._pass_on,
             wake,
         )
@@ -81,7 +81,7 @@ class Resumer:
             recorder,
             progress,
             self._callbacks,
-            session.channel,
+            session.reply_queue,
             session.downloads,
             lambda: self._begin(set(log.deferred), None),
         )

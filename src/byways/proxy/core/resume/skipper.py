@@ -11,9 +11,9 @@ from byways.base.errors import Code, Failure
 from byways.protocol.resume import Called, StoredArray
 from byways.proxy.core.data.downloads import Downloads
 from byways.proxy.core.ops import ops
-from byways.proxy.core.ops.channel import Channel
 from byways.proxy.core.ops.log import frees_of
 from byways.proxy.core.ops.ops import Op
+from byways.proxy.core.ops.reply_queue import ReplyQueue
 from byways.proxy.core.resume.callbacks import SkippedCallbacks
 from byways.proxy.core.resume.deferred import DeferredOp, Piece
 from byways.proxy.core.resume.keys import Key, digest
@@ -38,13 +38,17 @@ class Skipper:
         recorder: Recorder,
         progress: Progress,
         callbacks: SkippedCallbacks,
-        channel: Channel,
+        reply_queue: ReplyQueue,
         downloads: Downloads,
         materialize_all: Callable[[], None],
     ) -> None:
         self._context, self._log, self._keys = context, context.log, context.keys
         self._recorder, self._progress, self._callbacks = recorder, progress, callbacks
-        self._channel, self._downloads, self._materialize_all = channel, downloads, materialize_all
+        self._reply_queue, self._downloads, self._materialize_all = (
+            reply_queue,
+            downloads,
+            materialize_all,
+        )
         self.stored: dict[bytes, StoredArray] = {}
         """The earlier run's arrays that results of deferred ops have turned out to be."""
         self.taken: dict[int, list[list[Piece]]] = {}
@@ -108,7 +112,7 @@ class Skipper:
         rest = {d: [h for h in each if h not in deferred] for d, each in op.handles.items()}
         if rest := {device_list: handles for device_list, handles in rest.items() if handles}:
             return not awaited and self._context.issue(replace(op, handles=rest))
-        self._callbacks.after(awaited, functools.partial(self._channel.settle, op.waiter))
+        self._callbacks.after(awaited, functools.partial(self._reply_queue.settle, op.waiter))
         return True
 
     def _defer(self, op: Op, key: Key, called: Called | None = None) -> Verdict:
@@ -157,7 +161,7 @@ class Skipper:
         callbacks.forget(op.frees())
         callbacks.mark(op.writes(), awaited)
         if op.waiter is not None:
-            callbacks.after(awaited, functools.partial(self._channel.settle, op.waiter))
+            callbacks.after(awaited, functools.partial(self._reply_queue.settle, op.waiter))
         callbacks.start(len(calls))
 
     def _make_room(self, op: Op) -> bool:

@@ -13,7 +13,7 @@ from byways.protocol.messages import Buffer
 from byways.protocol.programs import Description, Source
 from byways.proxy.core.cluster.device_lists import DeviceList, DeviceLists
 from byways.proxy.core.data.uploads import Uploads
-from byways.proxy.core.ops.channel import Channel
+from byways.proxy.core.ops.reply_queue import ReplyQueue
 from byways.proxy.core.services.builds import Scratch
 from byways.proxy.core.services.precompiled import read_executable
 
@@ -59,13 +59,13 @@ class Compiling:
         compiler: Compiler,
         device_lists: DeviceLists,
         uploads: Uploads,
-        channel: Channel,
+        reply_queue: ReplyQueue,
         guard: Callable[..., None],
         clock: Callable[[], float],
     ) -> None:
         """`guard` is `Session.guard`, which calls a function unless the client has left."""
         self._client, self._compiler, self._device_lists = client, compiler, device_lists
-        self._uploads, self._channel, self._guard = uploads, channel, guard
+        self._uploads, self._reply_queue, self._guard = uploads, reply_queue, guard
         self._clock = clock
         self.on_compiled: Callable[[str, float], None] = lambda *_: None
         """Called with a compiled program's name, and the seconds that the client waited for it."""
@@ -134,6 +134,6 @@ class Compiling:
                     raise FailureError(outcome)
                 step(outcome)
             except FailureError as error:
-                self._channel.reply(reply_to, self.jaxlib.explain(error.failure))
+                self._reply_queue.reply(reply_to, self.jaxlib.explain(error.failure))
 
         return functools.partial(self._guard, take)

@@ -12,9 +12,9 @@ from typing import Protocol
 from byways.base.errors import Code, Failure, FailureError, refusal
 from byways.proxy.core.cluster.device_lists import DeviceList
 from byways.proxy.core.ops.arrays import Array
-from byways.proxy.core.ops.channel import Channel
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import Adopt, Await
+from byways.proxy.core.ops.reply_queue import ReplyQueue
 from byways.proxy.core.ops.table import Table
 
 MAX_NAMES = 10_000
@@ -29,7 +29,7 @@ class Holder(Protocol):
     closed: bool
     table: Table
     log: Log
-    channel: Channel
+    reply_queue: ReplyQueue
 
     def is_safe(self, handles: Sequence[int]) -> bool: ...
 
@@ -71,7 +71,7 @@ class Published:
         """A tree with no name yet, whose arrays the caller must make or else `release` it."""
         if self.holder is None:
             self.holder = self._open()
-        handles = [next(self.holder.channel.handles) for _ in op_shardings]
+        handles = [next(self.holder.reply_queue.handles) for _ in op_shardings]
         self._count += 1
         return Tree(self.holder, publisher, description, handles, op_shardings)
 
@@ -133,7 +133,7 @@ class Published:
 
     def advance(self) -> None:
         for each in list(self.passing):
-            done, failure = each.taker.channel.outcome(each.future)
+            done, failure = each.taker.reply_queue.outcome(each.future)
             if each.taker.closed:
                 done, failure = True, Failure.of(Code.CANCELLED, "the session has ended")
             if done and not failure:  # A loss may take the arrays before they are safe.
@@ -141,7 +141,7 @@ class Published:
                 failure = next((entry for entry in entries if isinstance(entry, Failure)), None)
             if done and (failure or each.taker.is_safe(each.handles)):
                 self.passing.remove(each)
-                each.taker.channel.forget(each.future)
+                each.taker.reply_queue.forget(each.future)
                 each.then(failure)
 
     def _find(self, name: str) -> Tree:
@@ -180,6 +180,6 @@ class Published:
                 raise
             by_device_list.setdefault(array.device_list, []).append(handle)
         taker.log.append(Adopt(None, handles, arrays, giver.number, sources))
-        taker.channel.promise(future := next(taker.channel.handles))
+        taker.reply_queue.promise(future := next(taker.reply_queue.handles))
         taker.log.append(Await(future, by_device_list))
         self.passing.append(_Handover(taker, handles, future, then))

@@ -13,17 +13,17 @@ from byways.ifrt.replies import ReplyTo
 from byways.ifrt.sharding import read_memory_kind, read_sharding
 from byways.proxy.core.data.mover import Mover
 from byways.proxy.core.ops.arrays import Array, Part
-from byways.proxy.core.ops.channel import Channel
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import Alias, Bitcast
+from byways.proxy.core.ops.reply_queue import ReplyQueue
 from byways.proxy.core.ops.table import DELETED, Table
 
 _DONATE = 3
 
 
 class ArrayRequests:
-    def __init__(self, table: Table, log: Log, mover: Mover, channel: Channel) -> None:
-        self._table, self._log, self._mover, self._channel = table, log, mover, channel
+    def __init__(self, table: Table, log: Log, mover: Mover, reply_queue: ReplyQueue) -> None:
+        self._table, self._log, self._mover, self._reply_queue = table, log, mover, reply_queue
         self.handlers = {
             "assemble_array_from_single_device_arrays": self.assemble,
             "disassemble_into_single_device_arrays": self.disassemble,
@@ -38,7 +38,7 @@ class ArrayRequests:
         # Workers never write to a shared buffer, so only donation differs from a plain copy.
         if semantics == _DONATE:
             self._table.drop(sources, DELETED)
-        self._channel.acknowledge(reply_to)
+        self._reply_queue.acknowledge(reply_to)
 
     def _take_shard(self, handle: int, source_handle: int, index: int) -> None:
         with self._table.making(handle):

@@ -16,9 +16,9 @@ from byways.proxy.core.data.mover import Mover
 from byways.proxy.core.data.plugin_transfers import PluginTransfers
 from byways.proxy.core.data.uploads import Uploads
 from byways.proxy.core.ops.arrays import Array
-from byways.proxy.core.ops.channel import DELETION_FUTURE, Channel
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import Await, Fetch, HostBuffer, Upload
+from byways.proxy.core.ops.reply_queue import DELETION_FUTURE, ReplyQueue
 from byways.proxy.core.ops.table import DELETED, Table
 
 _DELETED_REPLY = pb.DeleteArrayResponse(deletion_future_handle=DELETION_FUTURE).SerializeToString()
@@ -63,12 +63,12 @@ class HostRequests:
         table: Table,
         log: Log,
         mover: Mover,
-        channel: Channel,
+        reply_queue: ReplyQueue,
         uploads: Uploads,
         transfers: PluginTransfers,
     ) -> None:
         self._table, self._log, self._mover = table, log, mover
-        self._channel, self._uploads, self._transfers = channel, uploads, transfers
+        self._reply_queue, self._uploads, self._transfers = reply_queue, uploads, transfers
         self.handlers = {
             "make_array_from_host_buffer": self.make_array,
             "make_arrays_from_host_buffer_shards": self.make_sharded_arrays,
@@ -90,7 +90,7 @@ class HostRequests:
             self._upload(request.array_handle, array, [buffer])
         if isinstance(self._table.entries[request.array_handle], Failure):
             self._uploads.name(request.host_buffer_handle, [])
-        self._channel.acknowledge(reply_to)
+        self._reply_queue.acknowledge(reply_to)
 
     def make_sharded_arrays(self, reply_to: ReplyTo, request: pb.MakeShardedArraysRequest) -> None:
         for handle, spec in zip(request.array_handles, request.specs, strict=True):
@@ -111,7 +111,7 @@ class HostRequests:
             if isinstance(self._table.entries[handle], Failure):
                 for buffer in spec.host_buffers:
                     self._uploads.name(buffer.host_buffer_handle, [])
-        self._channel.acknowledge(reply_to)
+        self._reply_queue.acknowledge(reply_to)
 
     def _upload(self, handle: int, array: Array, buffers: list[_Described]) -> None:
         fitted = _fit(array, tuple([buffer[1:] for buffer in buffers]))
@@ -123,10 +123,10 @@ class HostRequests:
         code = request.error.code if 0 < request.error.code <= max(Code) else Code.UNKNOWN
         # The client wrote this message, so it is passed on unchanged.
         self._table.poison(request.array_handles, Failure(int(code), request.error.message))
-        self._channel.acknowledge(reply_to)
+        self._reply_queue.acknowledge(reply_to)
 
     def copy_to_host(self, reply_to: ReplyTo, request: pb.CopyToHostRequest) -> None:
-        table, handles = self._table, self._channel.handles
+        table, handles = self._table, self._reply_queue.handles
         handle, array = request.array_handle, table.get(request.array_handle)
         strides, size = read_strides(
             array.dtype.itemsize, array.shape, request.byte_strides.strides
@@ -155,15 +155,15 @@ class HostRequests:
 
     def delete_arrays(self, reply_to: ReplyTo, request: pb.DropArraysRequest) -> None:
         self._table.delete(request.array_handle, DELETED)
-        self._channel.acknowledge_batched(reply_to, _DELETED_REPLY)
+        self._reply_queue.acknowledge_batched(reply_to, _DELETED_REPLY)
 
     def destruct_arrays(self, reply_to: ReplyTo, request: pb.DropArraysRequest) -> None:
         handles = request.array_handle[:]
         if self._transfers.reserved:
             self._transfers.drop_reserved(handles)
         self._table.delete(handles, None)
-        self._channel.acknowledge_batched(reply_to)
+        self._reply_queue.acknowledge_batched(reply_to)
 
     def is_deleted(self, reply_to: ReplyTo, request: pb.ArrayHandle) -> None:
         deleted = self._table.entries.get(request.array_handle, DELETED) is DELETED
-        self._channel.reply(reply_to, pb.IsArrayDeletedResponse(deleted=deleted))
+        self._reply_queue.reply(reply_to, pb.IsArrayDeletedResponse(deleted=deleted))

@@ -11,7 +11,7 @@ from byways.ifrt.replies import ReplyTo
 from byways.protocol.programs import Source
 from byways.proxy.core.cluster.device_lists import DeviceList
 from byways.proxy.core.data.plugin_transfers import PluginTransfers
-from byways.proxy.core.ops.channel import READY_FUTURE, Channel
+from byways.proxy.core.ops.reply_queue import READY_FUTURE, ReplyQueue
 from byways.proxy.core.ops.table import DELETED, Table
 from byways.proxy.core.programs import colocated
 from byways.proxy.core.programs.executable import Executable, XlaExecutable
@@ -29,11 +29,11 @@ class ProgramRequests:
         self,
         table: Table,
         loader: Loader,
-        channel: Channel,
+        reply_queue: ReplyQueue,
         compiling: Compiling,
         transfers: PluginTransfers,
     ) -> None:
-        self._table, self._loader, self._channel = table, loader, channel
+        self._table, self._loader, self._reply_queue = table, loader, reply_queue
         self._compiling, self._transfers = compiling, transfers
         self._available = len(table.device_lists.topology.devices)
         self.dispatches = self.builtin_dispatches = 0
@@ -53,7 +53,7 @@ class ProgramRequests:
             "get_default_device_assignment": self.default_assignment,
             "get_default_layout": self.default_layout,
             # A cancellation is only a hint, and XLA's CPU runtime cannot act on one.
-            "cancel_execution": lambda reply_to, _: channel.reply(reply_to),
+            "cancel_execution": lambda reply_to, _: reply_queue.reply(reply_to),
         }
         self._executables: dict[int, Executable] = {}
         self._deleted: set[int] = set()
@@ -123,7 +123,7 @@ class ProgramRequests:
         self._add(reply_to, self._loader.xla(program, device_list), deserialized=True)
 
     def _add(self, reply_to: ReplyTo, executable: Executable, deserialized: bool = False) -> None:
-        handle, devices = next(self._channel.handles), executable.device_list.devices
+        handle, devices = next(self._reply_queue.handles), executable.device_list.devices
         self._executables[handle] = executable
         self._users[executable] += 1
         response = pb.CompileResponse(
@@ -136,14 +136,14 @@ class ProgramRequests:
             ready_future_handle=READY_FUTURE,
         )
         wrapped = pb.DeserializeResponse(compile_response=response) if deserialized else response
-        self._channel.reply(reply_to, wrapped)
+        self._reply_queue.reply(reply_to, wrapped)
 
     def execute(self, reply_to: ReplyTo, request: pb.ExecuteRequest) -> None:
         """Run an executable. Errors go to the result arrays, not to the reply.
 
         That holds even for a first run, since elastic clients catch errors only where they wait.
         """
-        table, channel = self._table, self._channel
+        table, reply_queue = self._table, self._reply_queue
         executable = self._get(own_handle := request.loaded_executable_handle)
         arguments, results = request.args_handles[:], request.result_array_handle[:]
         options, status = request.execute_options, request.result_status_handle
@@ -164,11 +164,11 @@ class ProgramRequests:
         )
         if first:
             self._has_run.add(own_handle)
-            results = [next(channel.handles) for _ in executable.outputs]
-            status = next(channel.handles) if fill_status else 0
+            results = [next(reply_queue.handles) for _ in executable.outputs]
+            status = next(reply_queue.handles) if fill_status else 0
         waiter = status if fill_status else None
         if fill_status:
-            channel.promise(status)
+            reply_queue.promise(status)
         try:
             if len(results) != len(executable.outputs):
                 raise refusal(f"{executable.name} has {len(executable.outputs)} results")
@@ -184,19 +184,19 @@ class ProgramRequests:
             if first and not all(output.HasField("dtype") for output in executable.outputs):
                 raise  # The results' types come from the arguments, so the reply cannot list them.
             table.poison(results, error.failure)
-            channel.settle(waiter, error.failure)
+            reply_queue.settle(waiter, error.failure)
         if push is not None:
             wanted = [(results[at], shards) for at, shards in push.shards]
             self._transfers.fetch(push.tag, wanted, is_push=True)
         if not first:
-            return channel.acknowledge(reply_to)
+            return reply_queue.acknowledge(reply_to)
         response = pb.ExecuteResponse(status_handle=status, outputs=executable.outputs)
         for output, handle in zip(response.outputs, results, strict=True):
             output.array_handle = handle
-        channel.reply(reply_to, response)
+        reply_queue.reply(reply_to, response)
 
     def metadata(self, reply_to: ReplyTo, request: pb.ExecutableHandle) -> None:
-        self._channel.reply(reply_to, self._get(request.loaded_executable_handle).metadata)
+        self._reply_queue.reply(reply_to, self._get(request.loaded_executable_handle).metadata)
 
     def _program(self, request: pb.ExecutableHandle) -> CompiledProgram:
         executable = self._get(request.loaded_executable_handle)
@@ -208,23 +208,23 @@ class ProgramRequests:
         response = pb.CostAnalysisResponse(attributes={})
         for name, value in self._program(request).description.cost.items():
             response.attributes.attributes[name].float_value = value
-        self._channel.reply(reply_to, response)
+        self._reply_queue.reply(reply_to, response)
 
     def text(self, reply_to: ReplyTo, request: pb.ExecutableHandle) -> None:
         text = zlib.decompress(self._program(request).description.text).decode()
-        self._channel.reply(reply_to, pb.ProgramTextResponse(human_readable_program_text=text))
+        self._reply_queue.reply(reply_to, pb.ProgramTextResponse(human_readable_program_text=text))
 
     def delete(self, reply_to: ReplyTo, request: pb.ExecutableHandle) -> None:
         handle = request.loaded_executable_handle
         if handle not in self._deleted:
             self._release(self._get(handle))
             self._deleted.add(handle)
-        self._channel.reply(reply_to, pb.CheckFutureRequest(future_handle=READY_FUTURE))
+        self._reply_queue.reply(reply_to, pb.CheckFutureRequest(future_handle=READY_FUTURE))
 
     def is_deleted(self, reply_to: ReplyTo, request: pb.ExecutableHandle) -> None:
         handle = request.loaded_executable_handle
         deleted = handle in self._deleted or handle not in self._executables
-        self._channel.reply(reply_to, pb.IsExecutableDeletedResponse(is_deleted=deleted))
+        self._reply_queue.reply(reply_to, pb.IsExecutableDeletedResponse(is_deleted=deleted))
 
     def destruct(self, reply_to: ReplyTo, request: pb.ExecutableHandle) -> None:
         handle = request.loaded_executable_handle
@@ -234,17 +234,19 @@ class ProgramRequests:
         self._deleted.discard(handle)
         self._has_run.discard(handle)
         # Reply at once: a client that exits without this reply logs an error.
-        self._channel.reply(reply_to)
+        self._reply_queue.reply(reply_to)
 
     def default_assignment(self, reply_to: ReplyTo, request: pb.DeviceAssignmentRequest) -> None:
         chosen = default_assignment(request.num_replicas, request.num_partitions, self._available)
-        self._channel.reply(reply_to, pb.DeviceAssignmentResponse(device_assignment=chosen))
+        self._reply_queue.reply(reply_to, pb.DeviceAssignmentResponse(device_assignment=chosen))
 
     def default_layout(self, reply_to: ReplyTo, request: pb.DefaultLayoutRequest) -> None:
         dtype, shape = dtypes.from_kind(request.dtype.kind), read_shape(request.dims)
 
         def reply(reply_to: ReplyTo, layout: bytes) -> None:
-            self._channel.reply(reply_to, pb.DefaultLayoutResponse(serialized_pjrt_layout=layout))
+            self._reply_queue.reply(
+                reply_to, pb.DefaultLayoutResponse(serialized_pjrt_layout=layout)
+            )
 
         def compiled(reply_to: ReplyTo, program: CompiledProgram, _: DeviceList) -> None:
             metadata = pb.MetadataResponse.FromString(program.description.metadata)

@@ -33,9 +33,9 @@ from byways.proxy.core.data.uploads import Uploads
 from byways.proxy.core.dispatch import throttle
 from byways.proxy.core.dispatch.scheduler import Scheduler
 from byways.proxy.core.dispatch.shares import Account, Shares
-from byways.proxy.core.ops.channel import Channel
 from byways.proxy.core.ops.log import REORDERABLE, Log
 from byways.proxy.core.ops.ops import Op, Unload
+from byways.proxy.core.ops.reply_queue import ReplyQueue
 from byways.proxy.core.ops.table import Table
 from byways.proxy.core.programs.loading import Loader
 from byways.proxy.core.recovery.assembly import make_repairer
@@ -109,11 +109,11 @@ class Session:
         self.log = log = Log(owner.outages is not None, owner.wake)
         self.table = table = Table(owner.device_lists, workers.fleet, owner.memory_accounting, log)
         self.account = Account(owner.shares, lambda: log.backlogged)
-        self.channel = channel = Channel(owner.wake)
+        self.reply_queue = reply_queue = ReplyQueue(owner.wake)
         self.uploads = uploads = Uploads(workers, owner.spill_buffer, owner.wake)
-        self.downloads = Downloads(workers, log, channel)
+        self.downloads = Downloads(workers, log, reply_queue)
         self.transfers = transfers = PluginTransfers(
-            table, log, uploads, self.downloads, channel.handles, owner.wake
+            table, log, uploads, self.downloads, reply_queue.handles, owner.wake
         )
         self.callbacks = Callbacks(owner.wake)
         self.throttle = throttle.Throttle(workers, self.callbacks, owner.wake)
@@ -121,7 +121,7 @@ class Session:
             workers,
             log,
             self.throttle,
-            channel,
+            reply_queue,
             uploads,
             self.downloads,
             self.callbacks,
@@ -145,7 +145,7 @@ class Session:
             owner.compiler,
             owner.device_lists,
             uploads,
-            channel,
+            reply_queue,
             self.guard,
             owner.clock,
         )
@@ -158,16 +158,16 @@ class Session:
             mover,
             transfers,
             workers.numbers,
-            channel.handles,
+            reply_queue.handles,
             owner.now,
         )
-        self.programs = ProgramRequests(table, loader, channel, self.compiling, transfers)
+        self.programs = ProgramRequests(table, loader, reply_queue, self.compiling, transfers)
         self._once_admitted: dict[str, Any] = {
-            "check_future": channel.check_future,
-            "loaded_executable_fetch_execute_result": channel.check_execution,
+            "check_future": reply_queue.check_future,
+            "loaded_executable_fetch_execute_result": reply_queue.check_execution,
             **self.programs.handlers,
-            **ArrayRequests(table, log, mover, channel).handlers,
-            **HostRequests(table, log, mover, channel, uploads, transfers).handlers,
+            **ArrayRequests(table, log, mover, reply_queue).handlers,
+            **HostRequests(table, log, mover, reply_queue, uploads, transfers).handlers,
         }
 
     def admit(self) -> None:
@@ -178,10 +178,10 @@ class Session:
     def held_back(self) -> bool:
         """True while backpressure pauses this client, because it has too much unfinished work."""
         load, untold, held = self.throttle, self.downloads.untold, self.log.held
-        if load.load <= throttle.LIMIT and not (untold or held):
+        if load.units <= throttle.LIMIT and not (untold or held):
             return False
         return (
-            load.exceeds(load.load, throttle.LIMIT)
+            load.exceeds(load.units, throttle.LIMIT)
             or load.exceeds(len(untold), throttle.LIMIT)
             or load.exceeds(len(held), MAX_HELD_OPS)
         )
@@ -267,7 +267,7 @@ class Session:
         self.scheduler.runs.account = self.account if enforced else None
 
     def send_replies(self, timely: bool = False) -> None:
-        if replies := self.channel.take(timely):
+        if replies := self.reply_queue.take(timely):
             self.client.send(*replies)
 
     def guard(self, step: Callable[..., object], *arguments: Any) -> None:
@@ -297,7 +297,7 @@ class Session:
                     raise self._unknown(request, name)
                 handler(reply_to, getattr(request, name))
             except FailureError as error:
-                self.channel.reply(reply_to, error.failure)
+                self.reply_queue.reply(reply_to, error.failure)
             except EarlyRequestError:
                 self.client.holding = True
                 return self._unread.appendleft(data)

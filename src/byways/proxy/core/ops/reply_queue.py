@@ -25,7 +25,7 @@ class _Future:
     check: ReplyTo | None = None
 
 
-class Channel:
+class ReplyQueue:
     def __init__(self, wake: Callable[[], None]) -> None:
         self.awaited: list[bytes] = []
         """Replies that the client waits for."""
