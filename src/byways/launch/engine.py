@@ -110,7 +110,7 @@ class Engine(ABC):
 
     @abstractmethod
     def resize(self, name: str, slices: int | None, hostfile: str | None = None) -> int:
-        """Asks for added slices, or ends removed ones. Returns the new number of slices."""
+        """Grow or shrink a workload to `slices`, or to a new hostfile. Returns its slice count."""
 
     @abstractmethod
     def released(self, name: str) -> bool:

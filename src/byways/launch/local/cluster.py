@@ -151,7 +151,7 @@ class Cluster:
 
     @property
     def pids(self) -> dict[str, int]:
-        """Of `proxy`, `rm` and each `worker-SLICE-HOST` that is running."""
+        """The process ids of the running roles: `proxy`, `rm` and each `worker-SLICE-HOST`."""
         roles = self._state()[0].children.copy().values()
         return {r.name: pid for r in roles if r.name != TEMPLATE and (pid := r.process.pid)}
 

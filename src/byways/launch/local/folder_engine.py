@@ -138,7 +138,7 @@ class FolderEngine(Engine):
         return resuming.carries_on(name)
 
     def _start_if_ended(self, name: str, folder: Folder) -> str | None:
-        """Returns what to tell the user, or None if a live head may have to leave a suspension."""
+        """Start an ended workload again. Returns a message for the user, or None if it lives."""
         deadline = time.monotonic() + stop_seconds(folder.record().workload)
         while self._head_is_stopping(folder):
             if time.monotonic() > deadline:

@@ -52,7 +52,7 @@ class Runs:
                 return False
             if runs := account.charge(program.device_list, estimate, watched):
                 watched, end = True, functools.partial(self._settle, account, runs)
-        count = 1 if op.fused_loop is None else op.fused_loop.length
+        count = op.calls
         gang.launches += count
         gang.last_used = next(workers.numbers)
         gang.unmarked += count + load.new_array_weight

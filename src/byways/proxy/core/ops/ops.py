@@ -79,6 +79,8 @@ class BoundProgram(msgspec.Struct, frozen=True, gc=False):
 
 
 class Run(Op, frozen=True):
+    """Run a compiled program once, or several times if it is a fused loop."""
+
     program: BoundProgram
     arguments: list[int]
     results: list[int]
@@ -135,6 +137,8 @@ class Function(msgspec.Struct, frozen=True, gc=False):
 
 
 class ColocatedCall(Op, frozen=True):
+    """Call a colocated Python function in the sidecar of each of its hosts."""
+
     function: Function
     stream: int
     arguments: list[int]
@@ -194,6 +198,8 @@ class HostBuffer(msgspec.Struct, frozen=True, gc=False):
 
 
 class Upload(Make, frozen=True):
+    """Make an array from bytes that the client sends."""
+
     buffers: list[HostBuffer]
 
 
@@ -242,6 +248,8 @@ class Bitcast(Make, frozen=True):
 
 
 class Pack(Make, frozen=True):
+    """Join the bytes of many small arrays into one, so that the client fetches them at once."""
+
     device_list: DeviceList
     sources: list[int]
     shards: list[int]
@@ -258,6 +266,8 @@ class Pack(Make, frozen=True):
 
 
 class Unpack(Op, frozen=True):
+    """Make many small arrays from one uploaded array of their bytes."""
+
     pack: int
     device_list: DeviceList
     results: list[int]
@@ -313,6 +323,8 @@ class Free(Op, frozen=True):
 
 
 class Await(Op, frozen=True):
+    """Tell the waiter when these arrays are ready, or have failed."""
+
     handles: dict[DeviceList, list[int]]
     program: str | None = None
     """The name of the program that made the arrays, for the error message after a loss."""

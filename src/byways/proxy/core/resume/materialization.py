@@ -225,7 +225,10 @@ class Materialization:
         return False
 
     def _inspect(self) -> Generator[None, None, dict[int, Failure]]:
-        """Wait for the loaded arrays. A lost slice is left to repair, which loads them again."""
+        """Wait for the arrays that come from a snapshot, and return the failures by handle.
+
+        If a slice is lost meanwhile, repair loads them again, and the wait starts over.
+        """
         protector, answers = self._context.protector, list[dict[int, Failure]]()
 
         def inspected(failures: dict[int, Failure]) -> None:

@@ -98,7 +98,10 @@ class Compiling:
         self._compiler.compile(self._client, source, ended)
 
     def take_waits(self) -> dict[int, float]:
-        """Seconds spent waiting for the compiler since the last call, by mask of the slices."""
+        """How long the client has waited for the compiler since this was last called.
+
+        Each key is a bit mask of the slices that the awaited programs are for.
+        """
         self._count()
         waits, self._waits = self._waits, {}
         return waits
