@@ -39,7 +39,7 @@ def wrap(patch, owner, name, wrapper):
 def an_answer_leaves_its_weight_on_the_load(patch):
     def lighten(real, self, weight):
         real(self, weight)
-        self.load = max(self.load, 1)
+        self.units = max(self.units, 1)
 
     wrap(patch, Throttle, "_lighten", lighten)
     return "a load has not drained"
