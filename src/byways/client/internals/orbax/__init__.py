@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from byways.client.imports import when_imported
-from byways.client.internals.orbax import arrays, safetensors, shardings, steps
+from byways.client.internals.orbax import arrays, dispatcher, safetensors, shardings, steps
 
 logger = logging.getLogger(__name__)
 
@@ -14,6 +14,7 @@ def patch_orbax() -> None:
     for name, patch in {
         "orbax.checkpoint": arrays.patch_handlers,
         "orbax.checkpoint._src.metadata.sharding": shardings.patch_shardings,
+        "orbax.checkpoint._src.multihost.dispatchers": dispatcher.patch_dispatcher,
         "orbax.checkpoint.checkpoint_manager": steps.patch_manager,
         "orbax.checkpoint.experimental.v1._src.training.checkpointer": steps.patch_checkpointer,
         "orbax.checkpoint.experimental.v1._src.layout.safetensors_layout": safetensors.patch_layout,
