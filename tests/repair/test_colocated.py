@@ -206,3 +206,51 @@ def test_an_iterator_that_a_method_has_replaced_goes_on_or_fails(cluster):
     strike(cluster, 1)
     assert same.next(like()).tolist() == [2, 2]
     assert "does not make the iterator that it had" in error_of(other.next(like()))
+
+
+@pytest.mark.slow
+def test_an_iterator_that_the_first_calls_have_made_goes_on(cluster):
+    grain = pytest.importorskip("grain")
+
+    @colocated_python_class
+    class Loader:
+        """As in MaxText's, a method makes the iterator, and `get_state` is for the client."""
+
+        step = 1
+
+        def widen(self, like):
+            self.step += 1
+            return like
+
+        def build(self, starts):
+            start = starts.addressable_data(0).item()
+            self.dataset = grain.MapDataset.range(start, 99, self.step).to_iter_dataset()
+            self.iterator = iter(self.dataset)
+            return starts
+
+        def get_state(self, like):
+            return like
+
+        def set_state(self, like):
+            return like
+
+        def next(self, like):
+            value = np.int32([next(self.iterator)])
+            return jax.make_array_from_callback(like.shape, like.sharding, lambda _: value)
+
+    starts = jax.device_put(np.int32([0, 50]), like().sharding)
+    loader, late = Loader(), Loader()
+    for _ in range(4):
+        late.widen(like())
+    late.build(starts)
+    loader.widen(like()).block_until_ready()
+    wait_until_safe(cluster)
+    strike(cluster, 1)  # In the middle of the setup.
+    loader.build(starts)
+    for step in range(0, 12, 2):
+        assert loader.next(like()).tolist() == [step, 50 + step]
+        if step in (2, 6):
+            wait_until_safe(cluster)
+            strike(cluster, 1)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="does not make the iterator that it had"):
+        late.next(like())  # A method's first call waits for its result.

@@ -5,7 +5,9 @@ This runs in the sidecar, whose interpreter need not have Byways or its other de
 
 import contextlib
 import copyreg
+import functools
 import hashlib
+import inspect
 import pickle
 import sys
 import threading
@@ -19,6 +21,7 @@ from jax._src.array import ArrayImpl
 from jax.experimental.colocated_python import obj_backend, serialization
 
 MAX_STATE_BYTES = 64 << 20
+MAX_SETUP_CALLS, MAX_SETUP_BYTES = 4, 256 << 10
 _NOT_CONSTRUCTED = b"-"
 _ADVICE = "Give its class the methods get_state() and set_state(state)"
 
@@ -41,16 +44,46 @@ _call = _Call()
 
 
 class Origins:
-    """Which of an object's iterators and datasets its constructor made, and would make again."""
+    """Which of an object's iterators and datasets its constructor made, and would make again.
+
+    A constructor gets no arrays, so a loader may leave that to a method, as MaxText's does. Its
+    first calls, up to the one that adds an attribute with a state, are then its setup.
+    """
 
     def __init__(self, target: Any) -> None:
         self._made = weakref.WeakValueDictionary[str, Any]()
-        for name, value in getattr(target, "__dict__", {}).items():
-            if _is_dataset(value) or _keeps_state(value):
-                with contextlib.suppress(TypeError):  # It cannot be referred to weakly.
-                    self._made[name] = value
+        self._note(target, lambda value: _is_dataset(value) or _keeps_state(value))
         self._sampled = weakref.WeakValueDictionary[str, Any]()
         self._samples: dict[str, tuple[Any, bytes]] = {}
+        self._constructed = set(_stateful(target))
+        self.setup: tuple[bytes, ...] = ()
+        self.recording = not _keeps_state(target)
+        """Whether `setup` still lacks its last call."""
+
+    def _note(self, target: Any, wanted: Callable[[Any], bool]) -> None:
+        for name, value in getattr(target, "__dict__", {}).items():
+            if wanted(value):
+                with contextlib.suppress(TypeError):  # It cannot be referred to weakly.
+                    self._made[name] = value
+
+    def call(self, target: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.recording:
+            return getattr(target, method)(*args, **kwargs)
+        calls = (*self.setup, _pickle_call(method, args, kwargs))
+        self.setup, self.recording = (), False  # A call that raises cannot be repeated.
+        result = getattr(target, method)(*args, **kwargs)
+        if all(calls) and _stateful(target).keys() - self._constructed:
+            self.setup = calls
+            self._note(target, _is_dataset)
+        elif all(calls) and len(calls) < MAX_SETUP_CALLS:
+            self.setup, self.recording = calls, True
+        return result
+
+    def repeat_setup(self, target: Any) -> None:
+        for call in self.setup:
+            method, args, kwargs = serialization._deserialize(call)
+            getattr(target, method)(*args, **kwargs)
+        self._note(target, _is_dataset)
 
     def is_original(self, name: str, value: Any) -> bool:
         return self._made.get(name) is value
@@ -64,6 +97,33 @@ class Origins:
             if digest:
                 self._sampled[name] = iterator
         return self._samples[name]
+
+
+def _pickle_call(method: str, args: Any, kwargs: Any) -> bytes:
+    """Empty if the arguments are too large, or cannot be pickled."""
+    with contextlib.suppress(Exception), _saving():
+        if sum(leaf.nbytes for leaf in jax.tree.leaves((args, kwargs))) <= MAX_SETUP_BYTES:
+            return serialization._serialize((method, args, kwargs))
+    return b""
+
+
+class _Recorded:
+    """Takes an object's place for JAX, which only looks methods up in it."""
+
+    def __init__(self, target: Any, origins: Origins) -> None:
+        self.call = functools.partial(origins.call, target)
+
+    def __getattribute__(self, method: str) -> Any:
+        return functools.partial(object.__getattribute__(self, "call"), method)
+
+
+@contextlib.contextmanager
+def _saving() -> Iterator[None]:
+    _call.saving = True
+    try:
+        yield
+    finally:
+        _call.saving = False
 
 
 def _digest_of_next(iterator: Any) -> bytes:
@@ -93,7 +153,8 @@ class Objects:
             self._uid_of[_call.function] = uid
             _refuse_if_lost(uid)
             target = get_or_create(uid, lambda: self._construct(uid, construct))()
-            return lambda: target
+            origins = self._origins.get(uid)
+            return lambda: _Recorded(target, origins) if origins and origins.recording else target
 
         store.get_or_create = watched
         copyreg.pickle(ArrayImpl, _reduce_array)
@@ -105,7 +166,7 @@ class Objects:
         weakref.finalize(target, self._origins.pop, uid, None).atexit = False
         if uid in self._states:
             self._half_built.add(uid)
-            _set_state(target, self._states.pop(uid))
+            _set_state(target, self._origins[uid], self._states.pop(uid))
             self._half_built.remove(uid)
         if uid in self._rebuilt:
             self._rebuilt[uid] = target
@@ -129,15 +190,14 @@ class Objects:
             raise UnsavableError("an object could not be given its state after a loss")
         if (target := self._live.get(uid)) is None:
             return self._states.get(uid, _NOT_CONSTRUCTED)
-        name, _call.saving = type(target).__name__, True
+        name = type(target).__name__
         try:
-            state = _get_state(target, self._origins[uid])
+            with _saving():
+                state = _get_state(target, self._origins[uid])
         except Exception as error:
             raise UnsavableError(
                 f"the state of a {name} cannot be taken: {error}. {_ADVICE}"
             ) from None
-        finally:
-            _call.saving = False
         if len(state) > MAX_STATE_BYTES:
             raise UnsavableError(
                 f"a {name} has over {MAX_STATE_BYTES >> 20} MiB of state. {_ADVICE}"
@@ -159,7 +219,7 @@ class Objects:
         if target is None:
             self._states[uid] = state
         else:
-            _set_state(target, state)
+            _set_state(target, self._origins[uid], state)
 
     def release(self, uids: Iterable[int]) -> None:
         for uid in uids:
@@ -176,9 +236,20 @@ def _refuse_if_lost(uid: int) -> None:
 
 
 def _keeps_state(value: Any) -> bool:
-    return (
-        not isinstance(value, type) and hasattr(value, "get_state") and hasattr(value, "set_state")
-    )
+    if isinstance(value, type) or not (hasattr(value, "get_state") and hasattr(value, "set_state")):
+        return False
+    try:
+        inspect.signature(value.get_state).bind()
+    except TypeError:  # It is meant for the client, which has to pass an array.
+        return False
+    except ValueError:  # A compiled function need not have a signature.
+        pass
+    return True
+
+
+def _stateful(target: Any) -> dict[str, Any]:
+    attributes = dict(getattr(target, "__dict__", {}))
+    return {name: it for name, it in attributes.items() if _keeps_state(it)}
 
 
 def _get_state(target: Any, origins: Origins) -> bytes:
@@ -199,7 +270,8 @@ def _get_state(target: Any, origins: Origins) -> bytes:
         for name, it in attributes.items()
         if name in states and isinstance(it, Iterator) and not origins.is_original(name, it)
     }
-    return serialization._serialize((False, (states, rest, described, samples)))
+    setup = origins.setup, origins.recording
+    return serialization._serialize((False, (states, rest, described, samples, setup)))
 
 
 def _is_dataset(value: Any) -> bool:
@@ -207,12 +279,15 @@ def _is_dataset(value: Any) -> bool:
     return "grain" in packages and not isinstance(value, Iterator)
 
 
-def _set_state(target: Any, saved: bytes) -> None:
+def _set_state(target: Any, origins: Origins, saved: bytes) -> None:
     own, state = serialization._deserialize(saved)
     if own:
         target.set_state(state)
         return
-    (states, rest, described, samples), attributes = state, vars(target)
+    (states, rest, described, samples, setup), attributes = state, vars(target)
+    origins.setup, origins.recording = setup
+    if states.keys() - attributes.keys():
+        origins.repeat_setup(target)
     for name in attributes.keys() - {*states, *rest, *described}:
         del attributes[name]
     attributes.update(rest)
