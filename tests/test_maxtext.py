@@ -112,9 +112,11 @@ def test_with_persistence_checkpoints_stay_off_the_head(isolated, tmp_path, loca
         losses += [loss for _, loss in steps_in(output)]
         chunks = tmp_path.glob(f"cluster/r/checkpoints/{steps - 1}/items/*/[0-9]*")
         stored = sum(chunk.stat().st_size for chunk in chunks)
-        moved = re.findall(r'byways_transfer_bytes_total{kind="(\w*host\w*)"} ([\d.e+]+)', output)
+        moved = re.findall(
+            r'byways_transfer_bytes_total{kind="(\w*host\w*)".*?} ([\d.e+]+)', output
+        )
         print(f"{stored} bytes were stored, and the head moved {moved}")
-        assert len(moved) == 2 and max(float(size) for _, size in moved) < stored / 2
+        assert len(moved) == 4 and sum(float(size) for _, size in moved) < stored / 2
         if steps == 3:
             shutil.copytree(tmp_path / "cluster", tmp_path / "local")
     assert_allclose(losses, local_losses, atol=2e-3)

@@ -7,33 +7,18 @@ from test_maxtext import PYTHON, isolated, steps_in, train_command  # noqa: F401
 
 pytestmark = test_maxtext.pytestmark
 
-# docs/colocated-python.md says why MaxText 0.2.5 needs this.
-TRAIN = """
-import runpy
-from maxtext.common import checkpoint_context
-
-
-def build_context(build=checkpoint_context.build_context, **options):
-    context = build(**options, colocated_python_checkpointing=True)
-    context.memory.copy_device_arrays_for_async_transfer = True
-    return context
-
-
-checkpoint_context.build_context = build_context
-runpy.run_module("maxtext.trainers.pre_train.train", run_name="__main__", alter_sys=True)
-"""
 SETTINGS = ["enable_checkpointing=true", "checkpoint_period=2", "steps=4"]
 
 
 @pytest.mark.heavy
 def test_hosts_write_the_checkpoint_and_a_resumed_run_repeats_the_loss(isolated, tmp_path):  # noqa: F811
-    _, _, _, *arguments = train_command(tmp_path, *SETTINGS, "colocated_python_checkpointing=true")
+    command = train_command(tmp_path, *SETTINGS, "colocated_python_checkpointing=true")
     cluster = ["run", "--hosts=2", "--devices=2", "--sidecar-python", PYTHON]
     checkpoints = tmp_path / "r/checkpoints"
 
     def train():
         return steps_in(
-            isolated(*cluster, "--", PYTHON, "-c", TRAIN, *arguments).finish(timeout=280)
+            isolated(*cluster, "--", "env", "BYWAYS_PLUGIN=1", *command).finish(timeout=280)
         )
 
     whole = train()
