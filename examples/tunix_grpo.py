@@ -52,6 +52,15 @@ class Digits:
         return 12
 
 
+@nnx.jit
+def sharded_model():
+    """Unsharded weights would reach a local sampler through the host, which Tunix forbids."""
+    model = llama.Llama3(MODEL, rngs=nnx.Rngs(0))
+    state = nnx.state(model)
+    nnx.update(model, jax.lax.with_sharding_constraint(state, nnx.get_partition_spec(state)))
+    return model
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--steps", type=int, default=6)
@@ -63,7 +72,7 @@ def main():
         Mesh(half, ("fsdp", "tp")) for half in np.reshape(jax.devices(), (2, -1, 1))
     )
     with jax.set_mesh(trainer):
-        actor = nnx.jit(lambda: llama.Llama3(MODEL, rngs=nnx.Rngs(0)))()
+        actor = sharded_model()
     engine = tunix.RLCluster(
         actor=actor,
         tokenizer=Digits(),
