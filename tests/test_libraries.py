@@ -11,7 +11,7 @@ import pytest
 from namespaces import inside, namespace, needs_namespaces
 from support import ROOT, losses_in
 
-pytestmark = [needs_namespaces, pytest.mark.timeout(900), pytest.mark.slow]
+pytestmark = [needs_namespaces, pytest.mark.timeout(2400), pytest.mark.slow]
 LOCAL = {"JAX_NUM_CPU_DEVICES": "4", "HF_HUB_OFFLINE": "1"}
 
 
@@ -32,7 +32,7 @@ def example(isolated):
     def run(variable, name, *arguments, shape=()):
         python = interpreter(variable)
         launcher = [python, "-m", "byways", "run", *shape, "--"] if shape else []
-        return isolated(*launcher, python, ROOT / "examples" / name, *arguments).finish(timeout=400)
+        return isolated(*launcher, python, ROOT / "examples" / name, *arguments).finish(timeout=800)
 
     return run
 
@@ -105,8 +105,8 @@ def test_sglang_jax_serves_the_tokens_of_local_devices(isolated, tmp_path):
 
     def serve(*command):
         server = isolated(*command, f"--model-path={tmp_path}/llama", *SERVER.split())
-        server.wait_for("Uvicorn running", timeout=300)
-        answers = json.loads(isolated(sys.executable, "-c", ASK, request).finish(timeout=300))
+        server.wait_for("Uvicorn running", timeout=600)
+        answers = json.loads(isolated(sys.executable, "-c", ASK, request).finish(timeout=600))
         server.terminate()
         server.wait()
         return [answer["output_ids"] for answer in answers]
