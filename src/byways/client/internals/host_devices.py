@@ -115,4 +115,5 @@ def patch_host_devices() -> None:
     check = _checking_for_either(pxla.check_array_xla_sharding_layout_match)
     pjit._pjit_lower, pxla.check_array_xla_sharding_layout_match = lower, check
     assemble = _assembling_from_either(jax.make_array_from_single_device_arrays)
+    assemble.__module__ = "jax"  # Where pickle finds it, so that a sidecar gets the stock one.
     jax.make_array_from_single_device_arrays = assemble

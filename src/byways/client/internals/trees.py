@@ -153,4 +153,5 @@ def patch_transfers() -> None:
     def device_get(x: Any) -> Any:
         return trees.device_get(x)
 
+    device_get.__module__ = "jax"  # Where pickle finds it, so that a sidecar gets the stock one.
     jax.device_get = device_get

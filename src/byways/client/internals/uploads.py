@@ -139,6 +139,7 @@ def patch_uploads() -> None:
     make_jit, cache_keys, shard_arg = extension.pjit, pxla.JitGlobalCppCacheKeys, pxla.cc_shard_arg
     _ = pxla.MeshExecutableFastpathData.in_device_local_layouts
 
+    @functools.wraps(stock_fastpath)  # A jitted function's pickle must refer to this by name.
     def fastpath_data(executable: Any, tree: Any, arguments: Any, *args: Any) -> Any:
         fastpath = stock_fastpath(executable, tree, arguments, *args)
         return calls.take_over(fastpath, arguments)
