@@ -47,6 +47,7 @@ def main():
     options = parser.parse_args()
 
     pathwaysutils.initialize()
+    jax.config.update("jax_default_prng_impl", "rbg")  # AXLearn restores no other kind of key.
     os.makedirs(options.folder, exist_ok=True)
     decoder = causal_lm.gpt_decoder_config(
         StackedTransformerLayer.default_config(),
