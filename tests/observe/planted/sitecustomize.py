@@ -16,7 +16,7 @@ def launch(self, *arguments):
     if fault:
         _switch.with_suffix(".fired").write_text(fault)
     if fault == "slow":
-        time.sleep(0.1)
+        time.sleep(0.3)
     while _switch.read_text() == "stuck":
         time.sleep(0.1)
     results, *rest = _launch(self, *arguments)
