@@ -4,6 +4,7 @@ import random
 from collections import defaultdict
 
 from byways.base.errors import Code, Failure
+from byways.base.stores import Folder
 from byways.base.topology import SliceShape
 from byways.protocol import reports
 from byways.protocol.snapshots import join, name_of
@@ -36,6 +37,8 @@ class Store:
 
     def sync(self):
         pass
+
+    write_all, delete_all = Folder.write_all, Folder.delete_all
 
 
 def install(monkeypatch):
