@@ -117,6 +117,7 @@ def test_results_count_against_device_memory(devices):
         function(x).block_until_ready()
 
 
+@pytest.mark.slow
 def test_a_slice_is_lost_during_a_call_and_replaced(fragile, devices, tmp_path):
     @colocated_python
     def stall(x):

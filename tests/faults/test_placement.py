@@ -33,6 +33,7 @@ def roles(processes):
     return Roles(processes)
 
 
+@pytest.mark.slow
 def test_work_for_a_slice_that_was_never_placed_waits(roles):
     proxy = roles.proxy("--slices=2")
     with pointed_at(proxy.env), concurrent.futures.ThreadPoolExecutor() as pool:
@@ -82,6 +83,7 @@ def test_a_fenced_worker_that_wakes_rejoins_empty(roles):
         assert total(jax.devices())
 
 
+@pytest.mark.slow
 def test_a_restarted_manager_learns_the_cluster_and_clients_lose_nothing(roles):
     manager = roles.manager("--slices=2")
     workers = [roles.worker(index) for index in range(2)]

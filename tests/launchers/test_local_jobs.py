@@ -20,6 +20,7 @@ def site(tmp_path, pytestconfig):
     site.cancel_all()
 
 
+@pytest.mark.slow
 def test_text_exit_code_and_restarts(site, tmp_path):
     scenarios.fail_with_awkward_text(site, restarts=1)
     site.job("submit", "--name=text", "--", "sleep", "600")

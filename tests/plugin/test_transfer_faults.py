@@ -181,6 +181,7 @@ def test_a_decoding_loop_outlives_a_lost_slice_under_repair(start_cluster, seen)
     assert np.array_equal(large, value)
 
 
+@pytest.mark.slow
 def test_without_repair_a_lost_slice_fails_the_fetch_and_no_later_call(start_cluster, seen):
     cluster = start_cluster(2, 1, elastic_slices=1)
     step = jax.jit(lambda x: x + 1, out_shardings=sharded(slice_devices(1)))

@@ -53,6 +53,7 @@ def test_a_restore_whose_checkpoint_is(cluster, tmp_path, fate):
         assert ("has changed since" in message) == (fate == "replaced")
 
 
+@pytest.mark.slow
 def test_each_device_gets_its_own_callback_result_again(repairing, processes):
     wait_until_safe(repairing)
     script = """

@@ -222,6 +222,7 @@ def test_a_replay_does_not_start_an_interrupted_program_again(start_cluster, mom
 
 
 @needs_restart
+@pytest.mark.slow
 def test_a_worker_that_cannot_write_its_arrays_keeps_them(start_cluster, tmp_path):
     cluster = start_cluster()
     w, pid = jnp.arange(1 << 20), worker_pid(cluster, 0)

@@ -42,6 +42,7 @@ def states(cluster):
     return [client["state"] for client in cluster.status()["clients"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, *map(heavy, range(1, int(os.getenv("BYWAYS_CUTS", 6))))])
 def test_nothing_is_lost_or_repeated_wherever_the_cuts_fall(
     guarded, middlebox, through_relay, seed
@@ -62,6 +63,7 @@ def test_nothing_is_lost_or_repeated_wherever_the_cuts_fall(
     assert not states(guarded)
 
 
+@pytest.mark.slow
 def test_a_silent_link_detaches_the_session_and_status_shows_it(
     guarded, middlebox, through_relay, processes
 ):
@@ -107,6 +109,7 @@ def test_an_operator_ends_a_detached_session(guarded, middlebox, through_relay, 
     assert "then" not in client.finish(1).split("Traceback")[0]
 
 
+@pytest.mark.slow
 def test_a_session_is_kept_only_so_long(start_cluster, middlebox, through_relay):
     cluster = start_cluster(detach_timeout=2, activate=False)
     box = middlebox(cluster.address)
@@ -185,6 +188,7 @@ def test_connect_starts_a_relay_that_ends_with_its_process(guarded, middlebox, p
 
 
 @users.needs_root
+@pytest.mark.slow
 def test_a_relay_serves_its_owner_and_tells_another_user_why_not(guarded, processes):
     """Its owner is not root here, since root is always served."""
     script = f"become({users.OWNER}); main(['connect', '--target={guarded.address}'])"
