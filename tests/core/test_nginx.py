@@ -28,7 +28,9 @@ pytestmark = pytest.mark.skipif(NGINX is None, reason="needs Debian's nginx-ligh
 class Nginx:
     def __init__(self, processes, folder, upstream):
         self.port, self._folder = free_port(), folder
-        documented = re.search("```nginx\n(.*?)```", (ROOT / "docs/sharing.md").read_text(), re.S)[1]
+        documented = re.search("```nginx\n(.*?)```", (ROOT / "docs/sharing.md").read_text(), re.S)[
+            1
+        ]
         site = documented.replace("127.0.0.1:29000", str(upstream))
         site = site.replace("listen 8443", f"listen 127.0.0.1:{self.port}")
         kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"

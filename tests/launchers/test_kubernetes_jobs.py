@@ -13,6 +13,8 @@ import pytest
 import users
 from byways.launch.kubernetes import disruptions
 from byways.launch.kubernetes.manifests import COMMAND_CONTAINER, PROXY_CONTAINER
+from byways.launch.kubernetes.reaper import condition
+from byways.launch.kubernetes.status import is_ready
 from launchers import resuming, scenarios
 from launchers.sites import TOOLS, Bed, eventually, need, python_folders, short_folder
 from support import BYWAYS, ROOT, client_command, running, wait_until
@@ -54,6 +56,7 @@ class Kubernetes(Bed):
             node.env = self.env | {"KUBE_TESTBED_JOIN": str(self.bed)}
 
             def cut_power():
+                eventually(lambda: is_ready(self.find("pods", name, component)[0]), "its probe")
                 assert self.find("pods", name, component)[0]["spec"]["nodeName"] == "node1"
                 node.control("down")
                 self.kubectl("label", "node", "node0", "place=here")
@@ -250,6 +253,7 @@ def test_a_plain_loop_outlives_a_node_that_vanishes(site, processes):
         assert (
             pods.keys() == {"node0", "node1"} and "deletionTimestamp" in pods["node1"]["metadata"]
         )
+        assert condition(pods["node1"], "DisruptionTarget")["reason"] == "DeletionByTaintManager"
         report = site.report("lost")
         assert (report["status"], report["reason"], report["restarts"]) == ("Running", "", 0)
         scenarios.cancel(site, "lost")

@@ -13,7 +13,7 @@ from byways.launch.kubernetes.reaper import REASON_ANNOTATION, condition
 
 REMOVED_ANNOTATION = "byways/removed"
 _MAX_DETAIL = 200
-_OVERDUE = timedelta(minutes=5)
+_OVERDUE, _OVERDUE_ON_TAINTED_NODE = timedelta(minutes=5), timedelta(seconds=20)
 
 
 def label(resource: Object, name: str) -> str:
@@ -74,7 +74,10 @@ def is_stranded(pod: Object) -> bool:
     """Whether the pod is deleted, but no kubelet is there to end it."""
     if (due := pod["metadata"].get("deletionTimestamp")) is None or _has_ended(pod):
         return False
-    return is_unanswered(pod) or datetime.now(UTC) - datetime.fromisoformat(due) > _OVERDUE
+    # A pod that was not ready when its node vanished shows only that a taint has evicted it.
+    tainted = (condition(pod, "DisruptionTarget") or {}).get("reason") == "DeletionByTaintManager"
+    patience = _OVERDUE_ON_TAINTED_NODE if tainted else _OVERDUE
+    return is_unanswered(pod) or datetime.now(UTC) - datetime.fromisoformat(due) > patience
 
 
 def is_live(pod: Object) -> bool:
