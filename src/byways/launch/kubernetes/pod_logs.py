@@ -19,7 +19,7 @@ from byways.launch.kubernetes.kubectl import Kubectl
 MAX_FOLLOWED = 64
 _COMPONENTS = {
     m.MANAGER_CONTAINER: "rm",
-    "pathways-proxy": "proxy",
+    m.PROXY_CONTAINER: "proxy",
     m.COMMAND_CONTAINER: "command",
     m.REAPER: "head",
 }
