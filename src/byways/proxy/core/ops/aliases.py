@@ -12,6 +12,8 @@ from byways.proxy.core.ops.ops import Alias, Fetch, Free, Op
 
 
 class Aliases:
+    """One client's delayed `Alias` ops. A fetch of such an alias reads its source instead."""
+
     def __init__(self, pass_on: Callable[[Op], None]) -> None:
         self._pass_on = pass_on
         self.waiting: dict[int, Alias] = {}

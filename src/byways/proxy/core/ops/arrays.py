@@ -14,7 +14,10 @@ from byways.proxy.core.cluster.memory_accounting import Charge
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Array:
-    """An array's description. All runs of a program share the same ones, so `is` compares them."""
+    """An array's type, shape, sharding and devices.
+
+    Descriptions compare by identity, which is fast: all runs of a program share the same ones.
+    """
 
     dtype: dtypes.DType
     shape: Shape
@@ -38,7 +41,10 @@ class Array:
 
 
 class Part(NamedTuple):
-    """Part of one shard of an existing array."""
+    """The region `box` of one shard of an existing array, to be copied to `into` of a new shard.
+
+    None stands for the whole shard.
+    """
 
     handle: int
     array: Array

@@ -16,9 +16,15 @@ from byways.proxy.core.ops.ops import Free, Op, Run
 MIN_STREAK = 32
 MAX_LENGTH = 64
 SHARE = 8
-"""At most one in this many of a loop's runs so far wait to be fused, so devices hardly idle."""
+"""The runs that wait to be fused are at most 1/`SHARE` of the loop's runs so far.
+
+Workers thus have earlier runs to work on meanwhile, and devices hardly idle.
+"""
 MAX_RESULT_BYTES = 1 << 20
-"""Runs with larger results are not fused: they are slow, and a loop keeps its first arguments."""
+"""Runs whose results are larger than this are not fused.
+
+They are too slow to gain from it, and a fused loop keeps its first arguments in memory.
+"""
 
 
 def _can_fuse(signature: Signature) -> bool:
@@ -27,6 +33,8 @@ def _can_fuse(signature: Signature) -> bool:
 
 
 class FusedLoops:
+    """Detects a tight loop among one client's runs, and delays its runs in order to fuse them."""
+
     def __init__(self, pass_on: Callable[[Op], None]) -> None:
         self._pass_on = pass_on
         self.enabled, self.forbidden = True, False
@@ -67,7 +75,10 @@ class FusedLoops:
             self._pass_on(op)
 
     def catch_up(self) -> None:
-        """Release the waiting runs, on a timer. If only one run has come, the loop is not tight."""
+        """Pass on the runs that wait to be fused. This is called on a timer.
+
+        If only one run has come since the last call, the loop is not tight, and fusing stops.
+        """
         self.end() if len(self.waiting) == 1 else self.release()
 
     def end(self) -> None:
@@ -80,7 +91,10 @@ class FusedLoops:
             self._pass_on(op)
 
     def take(self) -> list[Op]:
-        """Remove and return the waiting ops. A run whose results are all freed joins the next."""
+        """Remove and return the delayed runs and frees.
+
+        A run whose results have all been freed is fused with the next run.
+        """
         runs, frees, self.waiting, self._freed = self.waiting, self._freed, [], []
         self._involved.clear()
         gone = {handle for op in frees for handle in op.handles}

@@ -44,6 +44,8 @@ def frees_of(arrays: dict[int, Array]) -> list[Free]:
 
 
 class Log:
+    """One client's ops in program order, with the state of each, such as held or pending."""
+
     issue: Callable[[Op], bool]
     """Gives an op to the workers, or returns False if it has to wait. The session sets this."""
     live: Callable[[], Iterable[tuple[int, Array]]]
@@ -52,9 +54,12 @@ class Log:
     def __init__(self, keeps_history: bool, wake: Callable[[], None]) -> None:
         self._keeps_history, self._wake = keeps_history, wake
         self.records_issued = keeps_history
-        """Whether an op joins the history as `issue` takes it. Otherwise `issue` calls `record`."""
+        """Whether the log itself adds an op to the history once `issue` has accepted the op.
+
+        If False under repair, `issue` must call `record` for the ops that a replay may need.
+        """
         self.on_answer: Callable[[Op, object], None] | None = None
-        """Called with a pending op and the workers' answer, unless that breaks the op."""
+        """Called with a pending op and the workers' answer, unless a replay must redo the op."""
         self._numbers = itertools.count(1)
         self.held: OrderedDict[int, Op] = OrderedDict()
         """The held ops by number, in the order in which they are to be issued."""
@@ -63,26 +68,37 @@ class Log:
         self.history: list[Op] = []
         """The issued ops that a replay may need, in the order of their first issue."""
         self.at_risk: set[int] = set()
-        """The pending ops that a recent loss may yet break."""
+        """The numbers of the pending ops that may still fail because of a recent loss."""
         self.broken: set[int] = set()
         self.absent: set[int] = set()
-        """The needed arrays that a loss took off the workers, or may have."""
+        """The arrays that are still needed, but that a loss took off the workers, or may have."""
         self.deferred: set[int] = set()
         """The client's arrays that no worker has, because their ops were deferred."""
         self.temporaries: dict[int, Array] = {}
-        """The arrays that only deferred ops will read, while those are being issued after all."""
+        """Under `--resume`: the intermediate arrays of deferred ops that are now being issued.
+
+        Only other deferred ops read them, and not the client.
+        """
         self.made: dict[int, Array] = {}
         """Under `--resume`: the results of issued and deferred ops, until their frees are issued.
-        A deferred op may read one that the client has deleted."""
+
+        The table is not enough, since a deferred op may read an array that the client has deleted.
+        """
         self.delays_frees = False
         self.deleted: dict[int, Array] = {}
-        """If `delays_frees`: what the client has deleted since it last made an array."""
+        """The arrays that the client has deleted, but that are not freed until it next makes one.
+
+        This is empty unless `delays_frees` is set.
+        """
         self._succeeded: set[int] = set()
         """The ops of the history that workers have reported as successful."""
         self._unwritten: set[int] = set()
         """The arrays that the held ops will make."""
         self._last_passed = 0
-        """The last held op when `resume_independent` last found nothing more to try."""
+        """The number of the newest held op when `resume_independent` last ran out of ops to try.
+
+        That method does nothing while this op is still the newest.
+        """
         self._aliases, self._fused_loops = Aliases(self._enter), FusedLoops(self._enter)
 
     # From the client to the workers.
@@ -109,9 +125,9 @@ class Log:
         self._enter(op)
 
     def delete(self, arrays: dict[int, Array]) -> None:
-        """Free arrays only when their memory is wanted, so that a last snapshot still has them.
+        """Note that the client has deleted arrays, but free them only when it next makes one.
 
-        A program deletes all its arrays as it ends, before its client leaves.
+        A program deletes all its arrays as it ends, and its last snapshot must still have them.
         """
         aliases = {h: arrays.pop(h) for h in arrays.keys() & self._aliases.waiting.keys()}
         self.deleted |= arrays
@@ -131,7 +147,10 @@ class Log:
             self.history.append(op)
 
     def _may_overtake(self, op: Op) -> bool:
-        """A wait, a fetch or a `Make` may pass the held ops, unless it reads their results."""
+        """Whether `op` may be issued ahead of the held ops.
+
+        A wait, a fetch or an op that makes one array may, unless it reads a held op's result.
+        """
         harmless = isinstance(op, Await | Fetch | Make)
         return harmless and self._unwritten.isdisjoint(op.reads())
 
@@ -151,9 +170,9 @@ class Log:
             self._last_passed = 0
 
     def resume_independent(self) -> None:
-        """Issue the held ops that depend on no earlier held op, and have no effect but results.
+        """Issue held ops out of order, if they depend on no earlier held op and have no effects.
 
-        The first held op may wait for a host callback that has itself made those ops.
+        The first held op may be waiting for a host callback, which in turn waits for these ops.
         """
         if not self.held or (last := next(reversed(self.held))) == self._last_passed:
             return
@@ -182,7 +201,11 @@ class Log:
             self.broken.discard(op.number)
 
     def breaks(self, op: Op, outcome: object) -> bool:
-        """Note how workers answered a pending op. If this is True, a replay will issue it again."""
+        """Record the workers' answer to a pending op, and return whether a loss made it fail.
+
+        If so, the op is now broken: a replay will issue it again, and the caller must not finish
+        it.
+        """
         if not self._keeps_history:
             return False
         at_risk = op.number in self.at_risk
@@ -209,16 +232,23 @@ class Log:
 
     @property
     def backlogged(self) -> bool:
-        """Whether a run is held close behind the first held op."""
+        """Whether there is a run among the next few held ops after the first."""
         return any(type(op) is Run for op in itertools.islice(self.held.values(), 1, 16))
 
     def allow_fused_loops(self, allowed: bool) -> None:
-        """While clients take turns, runs are not fused: a fused loop may outlast a turn."""
+        """Turn the fusing of runs on or off.
+
+        It is off while clients take turns on the devices, since a fused loop may outlast a turn.
+        """
         self._fused_loops.end()
         self._fused_loops.enabled = allowed
 
     def forbid_fused_loops(self, forbidden: bool) -> None:
-        """While a resumed run skips calls, runs are not fused: each may be the last to skip."""
+        """Forbid the fusing of runs, or lift that ban.
+
+        Under `--resume`, runs must stay separate while they are being skipped, since skipping may
+        end at any one of them.
+        """
         self._fused_loops.forbidden = forbidden
 
     def catch_up(self) -> None:
@@ -272,7 +302,7 @@ class Log:
         return itertools.chain(self.live(), self.made.items(), self.temporaries.items())
 
     def describe(self, handles: set[int]) -> dict[int, Array]:
-        """The descriptions of those of `handles` that the client has, or that the history made."""
+        """Returns the description of each of `handles` that exists, or that the history made."""
         found = {handle: array for handle, array in self._held_arrays() if handle in handles}
         rest = handles - found.keys()
         for op in reversed(self.history):
@@ -284,12 +314,17 @@ class Log:
         return found
 
     def record(self, op: Op) -> None:
-        """Add an op to the history that was not appended, or not issued at once."""
+        """Add an op to the history, for a caller that has issued the op by itself."""
         self.number(op)
         self.history.append(op)
 
     def known_to_have_run(self, arrays: Iterable[int] = (), since: int = 0) -> set[int]:
-        """The ops that succeeded, and those that led to them or to the ready `arrays`."""
+        """Returns the numbers of the history's ops that are known to have run, and remembers them.
+
+        An op has run if workers reported its success, if it made one of the ready `arrays`, or if
+        it made an input of an op that has run. The search goes back to index `since` of the
+        history.
+        """
         ready, succeeded = set(arrays), self._succeeded
         for op in reversed(self.history[since:]):
             if op.number in succeeded or not ready.isdisjoint(op.writes()):
@@ -298,7 +333,12 @@ class Log:
         return succeeded
 
     def trim(self, covered: Container[int], keep: Iterable[int], links: Links) -> set[int]:
-        """Drop the ops that lead only to `covered` arrays. Returns the arrays a replay uses."""
+        """Drop the ops that no replay needs from the history.
+
+        Returns the arrays that a replay may use.
+
+        A replay need not make the `covered` arrays again. The ops numbered in `keep` always stay.
+        """
         ops = (*self.pending, *self.broken, *keep)
         kept, used = dependencies(self.history, self.needed_arrays(), ops, covered, links)
         numbers = {op.number for op in kept}

@@ -20,7 +20,7 @@ from byways.proxy.core.ops.arrays import Array, Part
 Waiter = ReplyTo | int | None
 """Who is told how an op ended: a request, the handle of a client's future, or nobody."""
 DISCARDED = 0
-"""The handle of a result that a replay does not want."""
+"""The handle that a replayed op gives to a result that is not to be kept."""
 
 
 def _only(results: list[int], wanted: Container[int]) -> list[int]:
@@ -33,6 +33,8 @@ class _Numbered(msgspec.Struct, frozen=True, gc=False, kw_only=True):
 
 
 class Op(_Numbered, frozen=True):
+    """The base class of ops. Its methods say which devices and arrays an op uses."""
+
     waiter: Waiter
     replayable: ClassVar[bool] = True
     """Whether the log's history keeps this kind of op, so that a replay can issue it again."""
@@ -55,11 +57,14 @@ class Op(_Numbered, frozen=True):
         return ()
 
     def only(self, wanted: Container[int]) -> Self:
-        """The same op for a replay, which must leave its other results as they are."""
+        """A copy of the op for a replay, which discards the results that are not `wanted`."""
         return self
 
     def renamed(self, names: Mapping[int, int]) -> Self:
-        """The same op on other handles. Only the kinds that a resumed run defers have this."""
+        """A copy of the op with its handles mapped through `names`.
+
+        Only the kinds of op that `--resume` can defer implement this.
+        """
         raise NotImplementedError
 
 
@@ -75,7 +80,7 @@ class BoundProgram(msgspec.Struct, frozen=True, gc=False):
     device_list: DeviceList
     results: list[Array]
     key: bytes = b""
-    """Under `--resume`: a hash of all that the program's results depend on, but its arguments."""
+    """Under `--resume`: a hash of everything that decides the results, except for the arguments."""
 
 
 class Run(Op, frozen=True):
@@ -122,6 +127,8 @@ class Run(Op, frozen=True):
 
 
 class Unload(Op, frozen=True):
+    """Have the workers drop a compiled program."""
+
     program: BoundProgram
 
 
@@ -161,6 +168,8 @@ class ColocatedCall(Op, frozen=True):
 
 
 class DropFunction(Op, frozen=True):
+    """Have the sidecars drop a colocated Python function."""
+
     replayable = False
     function: int
 
@@ -237,6 +246,8 @@ class Alias(Move, frozen=True):
 
 
 class Bitcast(Make, frozen=True):
+    """Make an array that has the bytes of another array, read as another type or shape."""
+
     source_handle: int
     source: Array
 
@@ -271,7 +282,7 @@ class Unpack(Op, frozen=True):
     pack: int
     device_list: DeviceList
     results: list[int]
-    """The handle of each leaf, or `DISCARDED` for a leaf that is not to be made."""
+    """The handle of each array in the pack, or `DISCARDED` for one that is not to be made."""
     leaves: list[Array]
 
     def device_lists(self) -> Sequence[DeviceList]:
@@ -294,7 +305,10 @@ class Unpack(Op, frozen=True):
 
 
 class Adopt(Op, frozen=True):
-    """Make aliases of another session's arrays. A replay fails it: the sources may be gone."""
+    """Make aliases of another session's arrays.
+
+    This op fails if a replay needs it, since the other session's arrays may be gone by then.
+    """
 
     handles: list[int]
     arrays: list[Array]
@@ -337,7 +351,7 @@ class Await(Op, frozen=True):
 
 
 class Fetch(Op, frozen=True):
-    """Offer the client a shard from the first device of the list, as host buffer `buffer`."""
+    """Fetch a shard from the first host of `device_list`, as the client's host buffer `buffer`."""
 
     waiter: ReplyTo | None
     """The client's request, or None if the buffer goes on a transfer connection."""
@@ -346,12 +360,15 @@ class Fetch(Op, frozen=True):
     strides: Shape | None
     buffer: int
     staged: int
-    """The handle under which the worker keeps a large shard until it is read. 0 for a small one."""
+    """The handle under which the worker keeps a large shard until the client has read it.
+
+    It is 0 for a small shard, whose bytes come with the worker's answer.
+    """
     program: str | None
     position: int = 0
     """The shard's position among the array's shards on its host."""
     is_push: bool = False
-    """Whether the plugin only guesses that the program will want the shard."""
+    """Whether the shard is sent before the program asks for it, because the plugin expects that."""
 
     def device_lists(self) -> Sequence[DeviceList]:
         return (self.device_list,)
@@ -364,6 +381,8 @@ class Fetch(Op, frozen=True):
 
 
 class Save(Op, frozen=True):
+    """Write arrays to a checkpoint."""
+
     sources: list[DeviceList]
     shares: dict[int, list[storage.Writing]]
     """What each host writes, by host."""
@@ -377,6 +396,8 @@ class Save(Op, frozen=True):
 
 
 class Restore(Op, frozen=True):
+    """Make arrays by reading them from a checkpoint."""
+
     targets: dict[int, Array]
     """The arrays to make, by handle."""
     shares: dict[int, list[storage.Reading]]
@@ -402,6 +423,8 @@ class Restore(Op, frozen=True):
 
 
 class Trace(msgspec.Struct, frozen=True, gc=False):
+    """The settings of one profiler trace."""
+
     number: int
     folder: str
     max_hosts: int | None
@@ -417,6 +440,8 @@ class ToggleTrace(Op, frozen=True):
 
 
 class DropTrace(Op, frozen=True):
+    """Stop a trace if it is still running, without waiting for the workers."""
+
     replayable = False
     trace: int
 
@@ -425,10 +450,13 @@ class DropTrace(Op, frozen=True):
 
 
 class Hash(Await, frozen=True):
-    """Have the workers hash arrays that are not a function of their op's inputs."""
+    """Have the workers hash arrays whose contents do not follow from their op's inputs.
+
+    `--resume` needs this for restored arrays, for example, in order to give them keys.
+    """
 
     shards: dict[int, list[tuple[int, list[int]]]] = {}
-    """By host: each array's handle, and the positions of its distinct shards."""
+    """For each host, the arrays to hash there: a handle, and the positions of distinct shards."""
 
 
 class Load(Make, frozen=True):

@@ -10,24 +10,26 @@ from byways.proxy.core.ops.arrays import Array
 from byways.proxy.core.ops.ops import DISCARDED, ColocatedCall, Free, Load, Op, Run, Unload
 
 Links = Mapping[int, Iterable[int]]
-"""By op number: the earlier ops that the op depends on through a sidecar's state."""
+"""Maps an op's number to the earlier ops that it depends on through a sidecar's state."""
 
 
 @dataclass(frozen=True, slots=True)
 class Sources:
-    """What a replay can begin from, and what it must not do."""
+    """What a replay is planned from: the arrays in snapshots, and the rules for repeating ops."""
 
     loadable: Mapping[int, Array]
-    """The arrays that a snapshot has whole."""
+    """The arrays that can be loaded from a snapshot, by handle."""
     failure_of: Callable[[int], Failure]
-    """The error of an array that neither a snapshot nor the history has."""
+    """Returns the error for an array that neither a snapshot nor the history can provide."""
     obstacle: Callable[[Op], Failure | None]
-    """Why an op must not be issued again, if so."""
+    """Returns the reason why an op must not be issued again, or None if it may be."""
     links: Links
 
 
 @dataclass(slots=True)
 class Plan:
+    """The ops that a replay issues, in order, and the arrays and ops that it cannot recover."""
+
     steps: list[Op] = field(default_factory=list)
     temporaries: set[int] = field(default_factory=set)
     """The arrays that the steps make only for later steps."""
@@ -100,9 +102,9 @@ def plan_replay(
 def _with_loads(
     ops: Sequence[Op], arrays: Collection[int], present: set[int], loadable: Mapping[int, Array]
 ) -> list[Op]:
-    """Load each array just before its first use, and free it after its last.
+    """Returns `ops` with a load before each missing input's first use, and a free after its last.
 
-    So a replay takes no more of a device's memory than the first attempt did.
+    A replay thus takes no more of a device's memory than the first attempt did.
     """
     last_use = {handle: at for at, op in enumerate(ops) for handle in op.reads()}
     made: dict[int, Array] = {}

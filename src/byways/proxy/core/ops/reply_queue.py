@@ -12,7 +12,8 @@ from byways.ifrt.replies import Replies, ReplyTo
 from byways.proxy.core.ops.ops import Waiter
 
 FIRST_SERVER_HANDLE = 1 << 48
-# Two futures that are always complete. The first is checked by the client's batcher.
+# The handles of two futures that are always complete. The client checks the first after a batch of
+# deletions.
 DELETION_FUTURE = FIRST_SERVER_HANDLE
 READY_FUTURE = FIRST_SERVER_HANDLE + 1
 BURST = 8
@@ -26,6 +27,8 @@ class _Future:
 
 
 class ReplyQueue:
+    """One client's unsent replies, and the futures through which it learns how ops ended."""
+
     def __init__(self, wake: Callable[[], None]) -> None:
         self.awaited: list[bytes] = []
         """Replies that the client waits for."""
@@ -37,7 +40,7 @@ class ReplyQueue:
         self._futures: dict[int, _Future] = {}
 
     def acknowledge(self, reply_to: ReplyTo) -> None:
-        """Answer a request whose results the client named, and whose answer it ignores."""
+        """Queue a reply of success that may leave later, since the client does not wait for it."""
         self.unawaited.append(reply_to)
 
     def acknowledge_batched(self, reply_to: ReplyTo, body: bytes = b"") -> None:

@@ -107,7 +107,10 @@ class Table:
         self.charges[handle] = charges
 
     def making(self, handle: int) -> "_Making":
-        """Returns a context manager that turns an error into the value of the new array."""
+        """Returns a context manager that catches a `FailureError`, and stores it as `handle`.
+
+        The client then gets the error when it uses the array.
+        """
         return _Making(self, handle)
 
     def poison(self, handles: Iterable[int], failure: Failure) -> None:
@@ -143,7 +146,7 @@ class Table:
         return ((handle, entry) for handle, entry in self.entries.items() if type(entry) is Array)
 
     def lose(self, index: int, error: Failure, unmade: Container[int]) -> None:
-        """Fail the arrays on slice `index`, and the `unmade` ones, whose ops were withdrawn."""
+        """Fail the arrays on the lost slice `index`, and the `unmade` results of withdrawn ops."""
         doomed: dict[str | None, list[int]] = {}
         for handle, array in self.arrays():
             if array.device_list.mask >> index & 1 or handle in unmade:
