@@ -60,7 +60,10 @@ class _Spreader:
 
 
 class FanoutOutbox(Outbox):
-    """Consecutive instructions for the same `HostSlots` make one batch, shared by their groups."""
+    """An outbox that sends instructions through the forwarders of fan-out groups.
+
+    Consecutive instructions for the same `HostSlots` make one batch, which those groups share.
+    """
 
     def __init__(self, fleet: Fleet, wake: Callable[[], None]) -> None:
         super().__init__(fleet, wake)
@@ -70,7 +73,7 @@ class FanoutOutbox(Outbox):
         self._receivers: GroupMasks | None = None
         """The receivers of the last batch, or None once no more instructions may join it."""
         self._pause = 0
-        """For how many more calls of `catch_up` launches are collected instead of written."""
+        """How many more calls of `catch_up` must pass before the collected launches are sent."""
         self._collected = False
 
     def post(self, host_slots: Iterable[HostSlot], message: Message) -> None:
@@ -83,7 +86,11 @@ class FanoutOutbox(Outbox):
         self._queue(host_slots, message)
 
     def post_soon(self, host_slots: Iterable[HostSlot], message: Message) -> None:
-        """Post a launch. Writing to many groups is slow, so the next launches share one write."""
+        """Post a launch that nothing waits for yet.
+
+        Writing to many groups is slow, so the launches that follow it closely are collected, and
+        share one write.
+        """
         if self._pause:
             self._queue(host_slots, message)
             self._collected = True
@@ -100,7 +107,10 @@ class FanoutOutbox(Outbox):
     def respondents(
         self, host_slots: Iterable[HostSlot], session: int, query: int
     ) -> set[HostSlot]:
-        """In each fan-out group, the first host that is asked stands for all that are asked."""
+        """Returns one host slot for each fan-out group, whose answer stands for the whole group's.
+
+        If several members of a group are asked, their forwarder is told to gather the answers.
+        """
         first = set()
         for fanout_group, mask in _masks_of(host_slots).items():
             first.add(fanout_group.host_slots[(mask & -mask).bit_length() - 1])

@@ -54,14 +54,14 @@ class HostSlot:
     away: bool = False
     """True while the worker may be restarting."""
     spare: int | None = None
-    """Under repair: the host memory that the worker last said it could still take."""
+    """Under repair: the bytes of free host memory that the worker last reported."""
     queue: list[bytes] = field(default_factory=list)
     fanout_group: "FanoutGroup | None" = None
     """The host's fan-out group, if any. Instructions then queue there, and not in `queue`."""
     bit: int = 0
     """This host's bit in the masks of its fan-out group."""
     peers: set["HostSlot"] = field(default_factory=set)
-    """The host slots that this one has been told to send to."""
+    """The host slots whose addresses this worker is given, because it sends data to them."""
 
 
 class Batch:
@@ -107,6 +107,8 @@ class HostSlots(list[HostSlot]):
 
 
 class State(enum.StrEnum):
+    """Whether a virtual slice is waiting for workers, has them, or has lost them."""
+
     WAITING = "waiting"
     """The slice has no workers yet, so its instructions are queued until it is placed."""
     READY = "ready"
@@ -121,7 +123,7 @@ class Outage:
     reason: str
     seconds: float = 0.0
     timed: bool = True
-    """Whether the timeout applies. It does not to a slice given back during a suspension."""
+    """Whether `--repair-timeout` applies. It does not if the slice left during a suspension."""
 
 
 @dataclass(slots=True)
@@ -136,16 +138,24 @@ class Slice:
     """After a preemption notice: the workers that wait for permission to exit."""
     announced: bool = False
     senders: list[tuple[HostSlot, HostSlot]] = field(default_factory=list)
-    """The (sender, receiver) pairs that wait for this slice's addresses, until it is placed."""
+    """Pairs of a sender and a receiver on this slice, which is not placed yet.
+
+    Once it is placed, each sender is told its receiver's address.
+    """
 
 
 class Fleet:
+    """All of a proxy's virtual slices, and the host slot that is now behind each virtual host."""
+
     def __init__(self, topology: Topology, numbers: Iterator[int], fanout: int = 0) -> None:
         """`fanout` is the most hosts in a fan-out group. With 0 there are no groups."""
         self.topology, self._numbers, self._fanout = topology, numbers, fanout
         self.slices = [Slice() for _ in topology.shapes]
         self.wanted = len(self.slices)
-        """The number of slices in use. A resize removed any later ones: they stay lost."""
+        """The number of slices that the job should have.
+
+        Slices with higher indices were removed by a resize, and count as lost.
+        """
         self._counts = Counter({State.WAITING: len(self.slices)})
         self._behind: dict[DeviceList, HostSlots] = {}
         self.lost_mask = 0

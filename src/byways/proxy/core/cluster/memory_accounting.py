@@ -13,13 +13,16 @@ from byways.base.topology import Topology
 
 @dataclass(slots=True, eq=False)
 class Charge:
-    """One buffer on one device. Arrays that alias it share the charge."""
+    """The memory that one buffer takes on one device. Arrays that alias the buffer share this."""
 
     device: int
     size: int
     holders: int = 0
     maker: Counter[int] | None = None
-    """The bytes by device of the client that made the buffer, if clients have a limit."""
+    """The bytes in use, by device, of the client that made the buffer.
+
+    None unless `--client-memory` is set.
+    """
 
 
 class MemoryAccounting:

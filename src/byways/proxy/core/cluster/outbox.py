@@ -13,14 +13,20 @@ _NO_QUEUE: list[bytes] = []
 
 
 class Outbox:
-    """Writes to each worker directly. A large cluster has a `FanoutOutbox` instead."""
+    """Queues instructions, and writes them to each worker directly.
+
+    A large cluster has a `FanoutOutbox` instead.
+    """
 
     def __init__(self, fleet: Fleet, wake: Callable[[], None]) -> None:
         """`wake` asks for a call of `flush`, soon."""
         self._fleet, self._wake = fleet, wake
         self._dirty: list[HostSlot] = []
         self._behind: dict[HostSlot, list[bytes]] = {}
-        """The host slots with delayed messages, each with its queue at the last `catch_up`."""
+        """The host slots that have delayed messages, each with its queue at the last `catch_up`.
+
+        If that list is still the host slot's queue, nothing has been written to the worker since.
+        """
 
     def post(self, host_slots: Iterable[HostSlot], message: Message) -> None:
         encoded = encode(message)
@@ -42,7 +48,10 @@ class Outbox:
     """Posts a launch that nothing waits for yet. A `FanoutOutbox` may delay it a little."""
 
     def post_directly(self, host_slots: Iterable[HostSlot], message: Message) -> None:
-        """Post to placed host slots through no forwarder. The message may overtake others."""
+        """Send a message straight to workers, bypassing forwarders, so it may overtake others.
+
+        The host slots must be placed.
+        """
         self.post(host_slots, message)
 
     def respondents(
@@ -55,7 +64,7 @@ class Outbox:
         """Tell the forwarders, if there are any, to forget a session's open queries."""
 
     def carriers(self, host_slots: Sequence[HostSlot]) -> list[Carrier] | None:
-        """The carriers that take a chunk to all these host slots, or None until all are placed."""
+        """The links that take a chunk to all these host slots, or None until all are placed."""
         wires: list[Carrier] = [
             host_slot.wire for host_slot in host_slots if host_slot.wire is not None
         ]
@@ -80,9 +89,10 @@ class Outbox:
         self._wake()
 
     def catch_up(self) -> bool:
-        """Send the delayed messages. Returns whether this has to be called again in any case.
+        """Send what `post_later` has queued. Returns whether this has to be called again.
 
-        Each write wakes a worker. So they go only if nothing was written since the last call.
+        Each write wakes a worker, so a message is sent by itself only if nothing was written to its
+        worker for a whole interval between two calls.
         """
         behind, self._behind = self._behind, {}
         for host_slot, earlier_queue in behind.items():

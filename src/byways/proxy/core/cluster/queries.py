@@ -17,17 +17,21 @@ Listener = Callable[[Any, Any], None]
 
 @dataclass(slots=True)
 class Query:
+    """An instruction that was sent to some workers, and whose answers the proxy still awaits."""
+
     host_slots: set[HostSlot]
     """The host slots that have yet to answer."""
     client: int
     subject: Any
     listener: Listener | None
-    """None once the listener has been called, or if nobody wants the answer."""
+    """The function that gets the outcome. None once it was called, or if nobody wants that."""
     last: Callable[[], None] | None
     """Called once every host slot has answered or is lost, even after a failure."""
 
 
 class Queries:
+    """The open queries of all clients, by number."""
+
     def __init__(
         self, numbers: Iterator[int], outbox: Outbox, on_error: Callable[[int, Exception], None]
     ) -> None:
@@ -56,7 +60,10 @@ class Queries:
         return number
 
     def answer(self, host_slot: HostSlot | None, message: reports.Answer) -> None:
-        """Take an answer. `host_slot` is None for a failure in a fan-out group that is not done."""
+        """Record a worker's answer, and call the query's listener if that decides the outcome.
+
+        `host_slot` is None if a forwarder reports a failure before all of its group have answered.
+        """
         if query := self.open.get(message.query):
             query.host_slots.discard(host_slot)
             error = message.error if type(message) is reports.Done else None

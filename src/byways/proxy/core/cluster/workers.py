@@ -14,6 +14,8 @@ from byways.proxy.core.cluster.queries import Listener, Queries, Query
 
 
 class Workers:
+    """One client's access to the workers. It adds the client's session number to each query."""
+
     def __init__(
         self, numbers: Iterator[int], fleet: Fleet, outbox: Outbox, queries: Queries
     ) -> None:
