@@ -46,20 +46,26 @@ class Owner(Protocol):
 
 
 class Availability:
+    """Puts slices into use, and decides whether clients wait or fail when a slice is missing."""
+
     def __init__(self, owner: Owner) -> None:
         self._owner, self._policy = owner, owner.policy
         self._fleet, self._outbox, self._sessions = owner.fleet, owner.outbox, owner.sessions
         self._outages, self._recovery_coordinator = owner.outages, owner.recovery_coordinator
         self.min_slices = owner.policy.min_slices
-        """`Policy.min_slices`, adjusted by each resize."""
+        """Once this many slices are placed, ops that need the others fail instead of waiting.
+
+        It starts as `Policy.min_slices`, and each resize adjusts it.
+        """
         self.failure: str | None = None
         """Why a batch run cannot go on, or None while it can."""
 
     def reset_for_next_client(self) -> None:
-        """Reset for the next client. Call this only while no client is admitted.
+        """Drop what the last client left queued, and restart the waits for lost slices.
 
-        If more slices are missing than the elastic limit allows, the next client's ops wait for the
-        lost slices instead of failing, except in a batch run.
+        Call this only while no client is admitted. If more slices are missing than
+        `--elastic-slices` allows, the next client's ops wait for them instead of failing, except in
+        a batch run.
         """
         fleet = self._fleet
         if not self._sessions:
@@ -160,7 +166,10 @@ class Availability:
         self._fail_queries(error)
 
     def give_up(self, index: int, reason: str) -> None:
-        """Let clients hear of a slice's loss."""
+        """Treat a slice as lost for good, which fails its arrays and the ops that need it.
+
+        A batch run fails too, if more slices are now missing than `--elastic-slices` allows.
+        """
         started = self._recovery_coordinator is not None or not self._fleet.count(State.WAITING)
         self.fail_slice(
             index, self._loss(index, f"it was lost because {reason}. Its arrays are gone")

@@ -8,6 +8,8 @@ from byways.proxy.core.recovery.outages import RepairPolicy
 
 @dataclass(frozen=True)
 class Policy:
+    """A proxy's settings for slices, clients, memory limits and repair."""
+
     min_slices: int
     """Once this many slices are placed, ops that need the others fail instead of waiting."""
     elastic_slices: int = 0

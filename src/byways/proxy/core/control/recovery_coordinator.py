@@ -18,6 +18,8 @@ PATIENCE_SECONDS = 15.0
 
 
 class RecoveryCoordinator:
+    """Has every session repair a lost slice, or save its arrays before slices go away."""
+
     def __init__(
         self, outages: Outages, fleet: Fleet, outbox: Outbox, sessions: dict[int, Session]
     ) -> None:
@@ -38,7 +40,10 @@ class RecoveryCoordinator:
         self._paused_for = self._paused_for + elapsed if self._outages.paused else 0.0
 
     def lose(self, index: int, reason: str, preempted: bool) -> None:
-        """Start repairs for a slice. Call this after `Fleet.lose`, and before queries fail."""
+        """Have every session begin to repair a lost slice.
+
+        Call this after `Fleet.lose`, and before the lost workers' queries are failed.
+        """
         outages = self._outages
         by_fault, timed = (
             not (preempted or outages.suspended),
@@ -48,7 +53,8 @@ class RecoveryCoordinator:
         self._fleet.slices[index].outage = Outage(reason, timed=timed)
         outages.update()
         self._for_each(lambda session: session.repair(index, by_fault))
-        # Copies that would need the scratch location can wait: a replacement is likely sooner.
+        # Do not write missing copies to the scratch location yet: a replacement slice will probably
+        # come before they are done.
         if outages.paused or not outages.needs_scratch:
             self._add_missing_copies()
 
@@ -89,7 +95,11 @@ class RecoveryCoordinator:
         self._outages.update()
 
     def advance(self) -> None:
-        """While ops are paused: once all arrays are saved, dismiss workers or finish suspending."""
+        """Have every session save its arrays, for a preemption or a suspension.
+
+        Call this repeatedly while ops are paused. Once all arrays are saved, it lets the preempted
+        workers exit, and completes the suspension.
+        """
         outages, troubles = self._outages, list[str]()
         busy, patient = [], self._paused_for < PATIENCE_SECONDS
 

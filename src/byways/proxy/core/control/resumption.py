@@ -14,6 +14,8 @@ from byways.proxy.core.session.session import Session
 
 
 class Resumption:
+    """The part of `--resume` that all clients share: the stored run, and the last snapshots."""
+
     def __init__(
         self,
         setup: Setup,
@@ -24,7 +26,8 @@ class Resumption:
     ) -> None:
         self._sessions = sessions
         self.record = Record(setup, self._names_in_use, wake)
-        # Outside a batch run, the next client is more likely an edit of the last than a sequel.
+        # Only a batch run keeps track of finished programs. Elsewhere, the next client is more
+        # likely to be an edited version of the last program than its next stage.
         self.totals = Totals(finished=deque(maxlen=MAX_PROGRAMS * is_batch))
         self.publications = Publications(self.record, published, self._snapshotter_of)
         self.leaving: dict[Session, float] = {}
@@ -36,7 +39,11 @@ class Resumption:
         return not self.leaving and self.publications.idle and self.record.idle
 
     def past(self) -> Past | Failure | None:
-        """A client that takes another's place waits for that one's last snapshot."""
+        """Returns what earlier runs have stored, for a new client, or None if it has to wait.
+
+        It waits while the record is being read, or a departed client's last snapshot is being
+        stored.
+        """
         return None if self.leaving else self.record.past()
 
     def saved(self) -> list[Session]:

@@ -18,7 +18,10 @@ from byways.proxy.core.session.session import Session
 logger = logging.getLogger(__name__)
 
 _HOLD_ALL_SECONDS = 2.0
-"""For this long, clients with no gang on the worker are held while the others finish theirs."""
+"""For this long after a restart is requested, no client may form a gang on the worker.
+
+After that, only the clients that still have gangs there are kept from forming more.
+"""
 _TRY_SECONDS = 120.0
 _REST_SECONDS = 120.0
 
@@ -45,14 +48,18 @@ class _Restart:
     """The seconds until the restart is tried again."""
     age: float = 0.0
     slow: set[int] = field(default_factory=set)
-    """The sessions that were slow to finish their gangs. They may form no new gang on the worker
-    from then on, or they might never all be idle at once."""
+    """The sessions that still had gangs on the worker after `_HOLD_ALL_SECONDS`.
+
+    They may form no new gang there, or else they might never all be idle at the same time.
+    """
     buffered: _BufferingWire | None = None
     asked: bool = False
     """Whether the worker has been asked to restart since the last tick."""
 
 
 class WorkerRestarts:
+    """The pending restarts of workers. Each waits until no client has a gang on its worker."""
+
     def __init__(
         self, fleet: Fleet, outbox: Outbox, sessions: dict[int, Session], wake: Callable[[], None]
     ) -> None:
@@ -84,7 +91,7 @@ class WorkerRestarts:
                 self._drain_and_ask(host_slot, restart)
 
     def refused(self, host_slot: HostSlot, report: reports.Restarting) -> None:
-        """The worker did not restart. Send it what was buffered, and try again later."""
+        """Handle a worker's refusal to restart: send it what was buffered, and try again later."""
         buffered = self.pending[host_slot].buffered
         assert buffered is not None
         self._stop_buffering(host_slot, buffered.wire)
