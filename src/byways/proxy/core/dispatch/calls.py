@@ -28,6 +28,8 @@ class _Issued:
 
 
 class Calls:
+    """Sends one client's colocated Python functions and calls to workers, and collects answers."""
+
     def __init__(
         self,
         workers: Workers,
@@ -42,7 +44,10 @@ class Calls:
         """For each function, the host slots on which it is defined."""
         self.objects = Objects(workers)
         self.terms: Callable[[ColocatedCall], colocated.Repeatable | None] = lambda _: None
-        """Says how a call can be repeated. Repair sets this and `on_end`."""
+        """Returns what workers need in order to repeat a call safely, or None without repair.
+
+        Repair sets this and `on_end`.
+        """
         self.on_end: Callable[[ColocatedCall, Failure | None], None] = lambda *_: None
 
     def call(self, op: ColocatedCall) -> None:

@@ -30,16 +30,24 @@ from byways.proxy.core.ops.ops import BoundProgram, Free, Move, Unload
 logger = logging.getLogger(__name__)
 
 MIN_BYTES = 4 << 20
-"""A copy in which no device gets this much is staged, since a new shape costs a compilation."""
+"""A copy in which no device receives this many bytes goes through host memory instead.
+
+A direct copy would not pay, since each new shape costs a compilation.
+"""
 MAX_BYTES = 1 << 30
-"""The most that a device may get in one copy. A permute takes twice that much on every device."""
+"""The most bytes that a device may receive in one direct copy.
+
+A collective permute needs twice that much memory on every device.
+"""
 MAX_UNFINISHED_BYTES = 256 << 20
-"""While earlier copies have this much to go, the next is held, which bounds their memory."""
+"""A direct copy is held while earlier ones have this many bytes unfinished, to bound memory."""
 _MAX_PERMUTES = 16
 _MAX_PROGRAMS = 256
 
 
 class DirectMoves:
+    """Issues one client's `Move` ops on GPUs, as collective permutes or through host memory."""
+
     def __init__(
         self, workers: Workers, throttle: Throttle, gangs: Gangs, runs: Runs, transfers: Transfers
     ) -> None:
@@ -74,7 +82,8 @@ class DirectMoves:
 
     def _plan(self, op: Move) -> list[Permute] | None:
         target, is_resident = op.array, self._transfers.is_resident
-        # A held copy would also hold what a host callback, or another slice, may be waiting for.
+        # A direct copy may be held, and so hold up the ops behind it. That is not safe while the
+        # throttle is lenient: a host callback, or another slice, may be waiting for those ops.
         if target.shard_bytes(0) < MIN_BYTES or target.dtype.bits < 8 or self._throttle.lenient:
             return None
         sources = {part.array for parts in op.shards for part in parts}
@@ -93,7 +102,10 @@ class DirectMoves:
         return self._gangs.gang_for(device_list)
 
     def _try(self, gang: Gang, pairs: Pairs) -> bool:
-        """Whether NCCL has joined these pairs of the gang. A permute of one number finds out."""
+        """Whether NCCL is known to connect these pairs of the gang's devices.
+
+        The first call launches a trial permute of one number, and returns False.
+        """
         if pairs not in gang.joined:
             gang.joined[pairs] = False
             result = self._run(
@@ -129,7 +141,10 @@ class DirectMoves:
         subject: object,
         then: Listener,
     ) -> int:
-        """Launch a permute, and return its result's handle. Idle senders pass zeros."""
+        """Launch a collective permute, and return its result's handle.
+
+        A device with nothing to send contributes zeros.
+        """
         places, shape = gang.device_list, permute.shape
         argument, result = (-next(self._workers.numbers) for _ in range(2))  # Not the client's.
         shapes = (shape,) * len(places.devices)

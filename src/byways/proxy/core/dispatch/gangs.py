@@ -27,12 +27,17 @@ from byways.proxy.core.ops.arrays import Array
 MAX_GANGS_PER_HOST = 12
 """The most gangs of several devices that one client keeps on a host. Each costs a dozen threads."""
 MAX_RETIRING_PER_HOST = 4
-"""A gang retires only after its last run. Past this many, a run that needs a new gang is held."""
+"""The most gangs on a host that may still be finishing their last runs in order to retire.
+
+Past this many, a run that needs a new gang is held.
+"""
 _LENIENCE = 2
 IDLE_SECONDS = 30.0
 
 
 class Gang:
+    """The proxy's side of one gang: it counts votes, serves the rendezvous and handles errors."""
+
     def __init__(self, workers: Workers, device_list: DeviceList) -> None:
         self._session, self._workers, self.device_list = workers.session, workers, device_list
         self.number = next(workers.numbers)
@@ -122,7 +127,7 @@ class Gang:
 
 
 class Gangs:
-    """One client's gangs. Those of several devices cost threads, so their number is bounded."""
+    """One client's gangs. A gang of several devices costs threads, so their number is limited."""
 
     def __init__(self, workers: Workers, throttle: Throttle) -> None:
         self._workers, self._throttle = workers, throttle
@@ -132,7 +137,11 @@ class Gangs:
         self._forbidden: set[HostSlot] = set()
 
     def gang_for(self, device_list: DeviceList) -> Gang | None:
-        """Returns the open gang or a new one, or None while a host has too many or allows none."""
+        """Returns the gang for these devices, and forms one if none is open.
+
+        Returns None while one of the hosts has too many gangs, or allows none because it is to
+        restart.
+        """
         if (gang := self._open.get(device_list.devices)) is None:
             if self._forbidden and not self._forbidden.isdisjoint(
                 self._workers.host_slots_of(device_list)
@@ -149,7 +158,10 @@ class Gangs:
         return any(host_slot in gang.host_slots for gang in self.by_number.values())
 
     def forbid(self, host_slot: HostSlot, forbidden: bool) -> bool:
-        """Retire and forbid gangs on a host, or allow them again. Returns whether that is new."""
+        """Retire and forbid gangs on a host, or allow them again.
+
+        Returns False if it was so already.
+        """
         if forbidden == (host_slot in self._forbidden):
             return False
         self._forbidden ^= {host_slot}
@@ -171,7 +183,8 @@ class Gangs:
         for gang in gangs:
             gang.idle = gang.idle + elapsed if gang.launches == gang.launches_seen else 0.0
             gang.launches_seen = gang.launches
-        # A run is held for room. The retiring gangs may never end, so retire one more.
+        # A run is held because its hosts have too many gangs. The gangs that are retiring may never
+        # end, so retire one more.
         if device_list := self._awaited:
             self._awaited = None
             for gang in [
@@ -212,7 +225,10 @@ class Gangs:
                 del self.by_number[gang.number]
 
     def lose(self, slices: int) -> None:
-        """Forget the gangs on a mask of slices. Workers end them on a loss or an interrupt."""
+        """Forget the gangs that use any slice in the bit mask `slices`.
+
+        Workers end those gangs by themselves, after a loss or an interrupt.
+        """
         for gang in list(self.by_number.values()):
             if gang.device_list.mask & slices:
                 del self.by_number[gang.number]
@@ -222,7 +238,10 @@ class Gangs:
 
 
 def ran_short(report: reports.GangReport) -> bool:
-    """Whether a host ran out of descriptors or threads. Only the error's advice shows that."""
+    """Whether a report says that its host ran out of file descriptors or threads.
+
+    No error code tells that apart, so this looks for the message's advice about `ulimit`.
+    """
     error = report.error if isinstance(report, reports.Vote | reports.Halted) else None
     return bool(error and error.code == Code.RESOURCE_EXHAUSTED and "ulimit" in error.message)
 

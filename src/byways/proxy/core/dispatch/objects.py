@@ -18,6 +18,8 @@ LOST_WITH_ITS_SLICE = "its slice was lost"
 
 @dataclass(slots=True, eq=False)
 class ColocatedObject:
+    """An instance of a colocated Python class, which lives in the sidecars of some hosts."""
+
     uid: int
     devices: dict[int, int] = field(default_factory=dict)
     """For each host that has the object, one of its CPU devices."""
@@ -26,10 +28,15 @@ class ColocatedObject:
 
 
 class Objects:
+    """One client's colocated objects, and the functions that are known to be their methods."""
+
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self.repaired = False
-        """Whether repair rebuilds objects. If so, it also calls `keep_only`."""
+        """Whether repair rebuilds lost objects.
+
+        If so, repair calls `keep_only`, and `drop` does not.
+        """
         self.live: set[int] = set()
         """The functions that the client has called, and not yet dropped."""
         self._functions: dict[int, Function] = {}
@@ -47,7 +54,10 @@ class Objects:
             self.keep_only(list(self._functions)[-64:])
 
     def keep_only(self, functions: Container[int]) -> list[int]:
-        """Forget the other dropped functions. Returns the objects that then have none."""
+        """Forget the functions that the client has dropped, except for `functions`.
+
+        Returns the uids of the objects that are forgotten too, since none of their methods is left.
+        """
         for number in [n for n in self._functions if n not in self.live and n not in functions]:
             del self._functions[number]
             self.by_function.pop(number, None)

@@ -31,17 +31,26 @@ def _keep(early: _Early, answer: reports.Fetched | Failure) -> None:
 
 
 class Prefetcher:
+    """Learns which small results a client fetches after each program, and asks for them early."""
+
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self.last: Run | None = None
         """The run that was issued last."""
         self.wanted: dict[int, set[_Shard]] = {}
-        """By program: the shards that were fetched after its last run, before any other run."""
+        """For each program, the result shards that the client fetched right after its last run."""
         self._early: dict[tuple[int, int, int], _Early] = {}
-        """The last run's shards that no op has taken yet, by array handle, host and position."""
+        """The early requests for the last run's shards that no `Fetch` op has used yet.
+
+        The key is the array's handle, the host, and the shard's position there.
+        """
 
     def ask_after(self, run: Run) -> None:
-        """Call this after posting a launch, and before `last` is set, unless `wanted` is empty."""
+        """Ask for the shards of `run` that the client is expected to fetch.
+
+        Call this after posting the launch, and before setting `last`. It can be skipped while
+        `wanted` is empty.
+        """
         workers = self._workers
         if self._early:
             assert self.last is not None

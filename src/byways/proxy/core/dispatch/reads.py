@@ -26,6 +26,8 @@ def _joined(answers: dict[int, reports.Hashed | Failure]) -> dict[int, bytes] | 
 
 
 class Reads:
+    """Sends one client's `Await`, `Hash` and `Fetch` ops to workers, and handles the answers."""
+
     def __init__(
         self,
         workers: Workers,
@@ -62,14 +64,18 @@ class Reads:
         self._reply_queue.settle(op.waiter, failure)
 
     def hash(self, op: Hash) -> None:
-        """The op's answer is a failure, or by handle the hashes of the array's shards."""
+        """Have the workers hash the op's arrays.
+
+        The log gets a failure as the op's answer, or else the joined hashes of each array's shards,
+        by handle.
+        """
         workers, answers = self._workers, dict[int, reports.Hashed | Failure]()
         self._log.begin(op)
 
         def answered(host: int, answer: reports.Hashed | Failure) -> None:
             answers[host] = answer
             if len(answers) == len(op.shards):
-                # What a lost host had hashed may be made anew, with other bytes.
+                # A hash from a lost host is void: repair may make the array with other bytes.
                 is_outdated = any(host_slot.lost for host_slot in asked)
                 if not self._log.breaks(op, _OUTDATED if is_outdated else _joined(answers)):
                     self._log.finish(op)

@@ -18,6 +18,8 @@ from byways.proxy.core.services.callbacks import Callbacks
 
 
 class Runs:
+    """Sends one client's `Run` and `Unload` ops to gangs, and loads each program where needed."""
+
     def __init__(
         self,
         workers: Workers,
@@ -33,7 +35,11 @@ class Runs:
         self._log, self.prefetcher = log, Prefetcher(workers)
         self._loaded: dict[int, Gang] = {}
         self._calling: dict[int, set[int]] = {}
-        """By program with callbacks: its pending runs' numbers, and 0 until it is unloaded."""
+        """For each program with host callbacks, the op numbers of its pending runs.
+
+        The set also has 0 until the program is unloaded. Once it is empty, the plugin can forget
+        the callbacks.
+        """
         self.seconds: dict[int, float] = {}
         """How long each program's last reported run took."""
         self.account: Account | None = None
@@ -45,7 +51,8 @@ class Runs:
         if (gang is None or not gang.open) and (gang := self._load(program)) is None:
             return False
         end: Listener = self.end
-        # A held client may be stuck holding the GIL, which its callback needs.
+        # No run waits for its turn while the throttle is lenient: a paused client may be stuck
+        # holding the GIL, which its host callback needs.
         if (account := self.account) is not None and not load.lenient:
             estimate = account.estimate(program.number, self.seconds.get(program.number))
             if not account.may_run(program.device_list, estimate):
@@ -84,7 +91,10 @@ class Runs:
     def run_unlogged(
         self, program: BoundProgram, argument: int, result: int, subject: object, then: Listener
     ) -> None:
-        """Launch a run that is only a part of an op. The program's gang must be open already."""
+        """Launch a run that has no op of its own in the log, such as one step of a direct copy.
+
+        The program's gang must be open already.
+        """
         workers, gang = self._workers, self._loaded.get(program.number)
         if gang is None or not gang.open:
             gang = self._load(program)

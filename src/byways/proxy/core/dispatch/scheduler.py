@@ -22,6 +22,8 @@ from byways.proxy.core.services.callbacks import Callbacks
 
 
 class Scheduler:
+    """Turns each of one client's ops into instructions for workers, or says that it must wait."""
+
     def __init__(
         self,
         workers: Workers,

@@ -19,13 +19,16 @@ from byways.base.weights import parse_weight
 from byways.proxy.core.cluster.device_lists import DeviceList
 
 _TURN_SECONDS = 0.02
-"""The device time by which a client may get ahead of another, and that it may have queued."""
+"""How much device time a client may get ahead of another, and how much it may have queued."""
 _WATCH_SECONDS = 0.005
 """Workers report the end of a run about once in this much device time."""
 _HANDOVER_SECONDS = 0.005
 """About how long it takes to hear of one run's end, and to get the next to the workers."""
 _CPU_HANDOVER_SECONDS = 0.001
-"""Less on CPU, where runs that overlap slow each other down and so cannot be timed."""
+"""Replaces `_HANDOVER_SECONDS` on CPU.
+
+It is shorter, since runs that overlap there slow each other down, and so cannot be timed.
+"""
 _THINK_SECONDS = 0.005
 """A client still counts as wanting the devices for this long after its last run has ended."""
 _CREDIT_SECONDS = 0.25
@@ -53,6 +56,8 @@ class TimedRuns:
 
 
 class Account:
+    """One client's use of device time, which decides whether its next run must wait its turn."""
+
     def __init__(self, shares: "Shares", backlogged: Callable[[], bool]) -> None:
         """`backlogged` tells whether further runs are held behind the client's next one."""
         self._shares, self._backlogged = shares, backlogged
@@ -62,11 +67,14 @@ class Account:
         self._progress = self._reported_at = 0.0
         """When the oldest unreported runs began, at the latest, and when the last report came."""
         self._wanted = 0
-        """The mask of the devices of the client's held run, or else of its last run."""
+        """A bit for each device of the client's held run, or else of its last run."""
         self.waiting = False
         self._unwatched: dict[int, float] = {}
         self._allowance = self._earned_at = 0.0
-        """The client's unspent share of recent time, and when that was last added to."""
+        """The seconds that the client may spend on short runs without waiting for its turn.
+
+        The allowance grows as time passes, and `_earned_at` is when it last grew.
+        """
         self._recent: dict[int, deque[float]] = {}
 
     def estimate(self, program: int, last: float | None) -> float | None:
@@ -86,7 +94,7 @@ class Account:
         )
 
     def _standing_at(self, now: float) -> float:
-        """The client's standing, counting the time by which its runs are overdue."""
+        """The client's device time divided by its weight, with the time that runs are overdue."""
         return self._standing + self._overdue(now) / self.weight
 
     def _queued_on(self, devices: int) -> list[TimedRuns]:
@@ -98,7 +106,10 @@ class Account:
         return not stuck and bool((eager and self._wanted & devices) or self._queued_on(devices))
 
     def _occupies(self, devices: int, now: float) -> bool:
-        """Whether the client still has its turn. A turn ends early, so that devices do not idle."""
+        """Whether the client's queued runs will keep these devices busy for a while yet.
+
+        This turns False just before they end, so that the next client's run arrives in time.
+        """
         running = now - self._progress
         left = sum(runs.seconds or math.inf for runs in self._queued_on(devices)) - running
         handover = _CPU_HANDOVER_SECONDS if self._shares.side_by_side else _HANDOVER_SECONDS
@@ -136,7 +147,11 @@ class Account:
     def charge(
         self, device_list: DeviceList, estimate: float | None, watched: bool
     ) -> TimedRuns | None:
-        """Charge for a run that is being issued. Returns None unless its end must be reported."""
+        """Charge the client for a run that is being issued.
+
+        Returns the runs to `settle` once workers report this run's end, or None if no report is
+        needed.
+        """
         devices, seconds = device_list.device_mask, estimate or 0.0
         self._standing += seconds / self.weight
         self._allowance -= seconds
@@ -173,6 +188,8 @@ class Account:
 
 
 class Shares:
+    """The accounts of all clients, among which device time is divided."""
+
     def __init__(self, clock: Callable[[], float], side_by_side: bool) -> None:
         """`side_by_side` is whether a device runs the programs of several clients at once."""
         self.clock, self.side_by_side = clock, side_by_side

@@ -25,15 +25,20 @@ class _Round:
 
 
 class Storage:
+    """Sends one client's checkpoint and trace ops to workers, and collects their answers."""
+
     def __init__(self, workers: Workers, log: Log, reply_queue: ReplyQueue) -> None:
         self._workers, self._log, self._reply_queue = workers, log, reply_queue
         self.tracing: dict[int, list[HostSlot]] = {}
         self.checksums: dict[int, dict[int, dict[int, int]]] | None = None
         """Under repair, by op number, host and handle: the checksums of what restores have read."""
         self.restored: set[int] = set()
-        """The ops in `checksums` that have succeeded. A replay of one must read the same bytes."""
+        """The numbers of the restores that have succeeded. A replay must read the same bytes."""
         self._committing: set[int] = set()
-        """By op number: the saves that began to write metadata, which a replay may overwrite."""
+        """The op numbers of the saves that have begun to write their metadata.
+
+        A replay of such a save may overwrite the checkpoint, since that is its own.
+        """
 
     def save(self, op: Save) -> None:
         """Issue a save: the hosts write their chunks, and then one host writes the metadata."""
@@ -129,7 +134,10 @@ class Storage:
         fields: dict[HostSlot, Any],
         then: Callable[[_Round], None],
     ) -> None:
-        """Begin a round. `fields` has each host slot's instruction fields after the query."""
+        """Send an instruction of type `kind` to each host slot, and call `then` once all answer.
+
+        `fields` has each host slot's values for the instruction's fields that follow the query.
+        """
         workers, round_ = self._workers, _Round(op, list(fields), then)
         if kind is not storage.Commit:  # A commit is the second round of its save.
             self._log.begin(op)

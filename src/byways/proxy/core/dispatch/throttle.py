@@ -22,7 +22,10 @@ class Throttle:
         self._workers, self._callbacks, self._wake = workers, callbacks, wake
         self.units = 0
         self.new_array_weight = 0
-        """The weight of new arrays. The next launch carries it, as it may keep them alive."""
+        """The units of load of the arrays that were made since the last launch.
+
+        They are added to the next launch's load, since that launch may keep the arrays alive.
+        """
 
     @property
     def lenient(self) -> bool:

@@ -30,6 +30,8 @@ Pieces = list[list[ins.Held | ins.Arriving]]
 
 
 class Transfers:
+    """Sends workers the instructions that upload, copy, pack and free one client's arrays."""
+
     def __init__(self, workers: Workers, load: throttle.Throttle, uploads: Uploads) -> None:
         self._workers, self._throttle, self._uploads = workers, load, uploads
         self._unmarked = 0
@@ -89,7 +91,10 @@ class Transfers:
         self._fill(op, [op.data], {})
 
     def _fill(self, op: Make, data: list[bytes], which: dict[int, int]) -> None:
-        """Make an array from inline bytes. With several in `data`, `which` picks each shard's."""
+        """Make an array from bytes that travel inside the instruction.
+
+        If `data` has several items, `which` maps each shard's index to the index of its item.
+        """
         workers, array = self._workers, op.array
         by_contents: dict[tuple[int, ...], list[HostSlot]] = {}
         for host, indices in array.device_list.hosts.items():
@@ -130,7 +135,11 @@ class Transfers:
             self.assemble(handle, array, host, pieces)
 
     def move(self, op: Move, received: Mapping[Piece, tuple[int, int]] = {}) -> None:
-        """`received` has the handle and position of each piece that a permute has brought over."""
+        """Make the op's array from parts of other arrays, and have other hosts send their parts.
+
+        If collective permutes have already brought those parts, `received` has the handle and
+        position of each, and nothing is sent.
+        """
         workers, target, sent = self._workers, op.array, 0
         for host, indices in target.device_list.hosts.items():
             transfers: dict[tuple[int, int, Box | None], int] = {}
