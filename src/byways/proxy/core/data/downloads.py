@@ -59,6 +59,8 @@ class Staged:
 
 
 class Downloads:
+    """The host buffers that one client is fetching, from the worker's answer until deletion."""
+
     def __init__(self, workers: Workers, log: Log, reply_queue: ReplyQueue) -> None:
         self._log = log
         self._workers, self._session, self._reply_queue = workers, workers.session, reply_queue
@@ -82,11 +84,14 @@ class Downloads:
         return sum(len(buffer) for buffer in self._buffers.values() if isinstance(buffer, bytes))
 
     def push(self, handle: int, stream: Lookup) -> None:
-        """Send a buffer on `stream` once it is offered. The client is not told of the buffer."""
+        """Send a buffer on `stream` as soon as it is fetched, with no lookup by the client."""
         self._promised[handle] = stream
 
     def expect(self, handle: int, reply_to: ReplyTo | None) -> None:
-        """Tell the client early, if there is room, of a buffer that a worker is being asked for."""
+        """Tell the client to look up a buffer before its worker has answered, to save a round trip.
+
+        This does nothing if the client has been told of too many buffers already.
+        """
         room = len(self._promised) < _MAX_PROMISED and len(self._told) < self.max_told
         if reply_to and room and self.on_told is None and handle not in self._promised:
             self._promised[handle] = None
@@ -173,7 +178,7 @@ class Downloads:
                 self._end(buffer, buffer.loss)
 
     def has_staged(self, op: Fetch) -> bool:
-        """Whether an earlier attempt at this op has got as far as staging its buffer."""
+        """Whether an earlier attempt at this fetch already left its buffer waiting on a worker."""
         staged = self._buffers.get(op.buffer)
         return type(staged) is Staged and staged.op.number == op.number
 
@@ -183,13 +188,16 @@ class Downloads:
         )
 
     def forget_lost_reads(self) -> None:
-        """Forget the reads that lost workers owed. Each buffer resumes once it is staged again."""
+        """Forget the chunks that lost workers were asked for, and never sent.
+
+        Each buffer goes on from its last received byte, once another worker has it.
+        """
         for staged in self._buffers.values():
             if isinstance(staged, Staged) and staged.host_slot.lost:
                 staged.asked = staged.got
 
     def is_stranded(self, handle: int) -> bool:
-        """Whether a buffer's worker was lost, and the buffer waits to be staged again."""
+        """Whether a buffer's worker was lost, and the buffer waits to be fetched on another."""
         staged = self._buffers.get(handle)
         return isinstance(staged, Staged) and staged.host_slot.lost and staged.loss is None
 

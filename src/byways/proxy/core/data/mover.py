@@ -12,6 +12,8 @@ from byways.proxy.core.ops.table import Table
 
 
 class Mover:
+    """Makes a client's arrays from parts of its other arrays, by appending `Move` ops."""
+
     def __init__(self, table: Table, log: Log) -> None:
         self._table, self._log = table, log
 
@@ -70,5 +72,5 @@ class Mover:
 
 
 def _holds_data(array: Array) -> bool:
-    """False for tokens and empty arrays, since JAX passes each off as the other."""
+    """Whether an array has any data. JAX passes tokens as empty arrays, and the other way round."""
     return array.dtype.name != "token" and 0 not in array.shape

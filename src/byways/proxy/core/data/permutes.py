@@ -29,9 +29,9 @@ class Permute:
 
     shape: Shape
     sent: dict[int, Part] = field(default_factory=dict)
-    """By sending device."""
+    """For each sending device, the part of an array that it sends."""
     received: dict[int, tuple[int, Piece]] = field(default_factory=dict)
-    """By receiving device: the sender, and the piece."""
+    """For each receiving device, the device that sends to it, and the piece that it gets."""
 
     def pairs(self, devices: Sequence[int]) -> Pairs:
         ranks = {device: rank for rank, device in enumerate(devices)}
@@ -39,7 +39,10 @@ class Permute:
 
 
 def plan_permutes(op: Move, most: int) -> list[Permute] | None:
-    """Bring each host the pieces that it lacks, once. None if that takes more than `most`."""
+    """Plan the collective permutes that bring each host, once, the pieces of `op` that it lacks.
+
+    Returns None if that takes more than `most` permutes.
+    """
     permutes: list[Permute] = []
     planned: set[Piece] = set()
     places = op.array.device_list
@@ -66,7 +69,10 @@ def plan_permutes(op: Move, most: int) -> list[Permute] | None:
 def permute_program(
     dtype: DType, shape: Shape, devices: int, pairs: Pairs
 ) -> tuple[Signature, bytes]:
-    """A program's signature and encoded `Binary`. GPU workers compile it, so the head need not."""
+    """Returns the signature and the encoded `Binary` of a program that runs one permute.
+
+    The binary holds only source: GPU workers compile it, so the head need not.
+    """
     tensor, listed = tensor_type(dtype, shape), [list(pair) for pair in pairs]
     module = (
         f"module @transfer {{ func.func @main(%x: {tensor}) -> {tensor} {{ "

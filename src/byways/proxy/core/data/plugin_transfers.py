@@ -27,13 +27,17 @@ class EarlyRequestError(Exception):
 
 
 class TransferConnection(Protocol):
+    """One of the client plugin's own connections to the proxy, for uploads or for fetches."""
+
     def lookup(self, size: int, done: Callable[[], None]) -> Lookup:
-        """A stream for the next shard. It calls `done` once the shard is sent or has failed."""
+        """Returns a stream for the next fetched shard, which calls `done` once it has ended."""
 
     def close(self) -> None: ...
 
 
 class PluginTransfers:
+    """One client's transfer connections, and the uploads that have come on them."""
+
     def __init__(
         self,
         table: Table,
@@ -46,7 +50,11 @@ class PluginTransfers:
         self._table, self._log, self._spare_handles = table, log, spare_handles
         self.uploads, self._downloads, self._wake = uploads, downloads, wake
         self.reserved: dict[int, tuple[int, Callable[[int, int], None]]] = {}
-        """By handle: a reserved array's upload number, and what makes the array from the two."""
+        """The arrays that are reserved for small uploads, but not made yet, by handle.
+
+        Each has its upload's number, and a function that makes the array from the handle and that
+        number.
+        """
         self.awaited = 0
         """The number of the small upload that the session's next request waits for, or 0."""
         self._small: dict[int, SmallUpload] = {}
@@ -60,7 +68,7 @@ class PluginTransfers:
         return tag
 
     def leave(self, tag: int, carried_uploads: bool) -> None:
-        """Note a closed connection. If uploads may have been lost with it, all later ones fail."""
+        """Forget a closed connection. If it carried uploads, all unfinished and later ones fail."""
         if self._connections.pop(tag, None) and carried_uploads:
             self._cut_off, self.awaited = True, 0
             self._arriving.clear()
@@ -71,7 +79,10 @@ class PluginTransfers:
     def fetch(
         self, tag: int, wanted: Iterable[tuple[int, Iterable[int]]], is_push: bool = False
     ) -> None:
-        """Send some shards of each array on connection `tag`, or close it if one has failed."""
+        """Send the `wanted` shards of each array on connection `tag`.
+
+        If one of the arrays has failed, the connection is closed instead.
+        """
         if (connection := self._connections.get(tag)) is None:
             return
         table, downloads, spare = self._table, self._downloads, self._spare_handles
@@ -134,7 +145,11 @@ class PluginTransfers:
             raise refusal(_CUT_OFF, Code.UNAVAILABLE)
 
     def make_reserved(self, arguments: list[int]) -> Push | None:
-        """Make the reserved arrays among a run's arguments. May raise `EarlyRequestError`."""
+        """Make the reserved arrays among a run's arguments, from their small uploads.
+
+        Returns the push that those uploads ask for, if any. Raises `EarlyRequestError` if an upload
+        is still to come.
+        """
         push = None
         for handle in filter(self.reserved.__contains__, arguments):
             number, make = self.reserved[handle]

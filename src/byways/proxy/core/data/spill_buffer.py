@@ -37,9 +37,11 @@ class _File:
 
 @dataclass(slots=True, eq=False)
 class Segment:
+    """Consecutive bytes of one upload, which are in memory, on disk, or both."""
+
     size: int
     data: Buffer | None
-    """None while the bytes are only on disk, and once they are discarded."""
+    """The segment's bytes, or None while they are only on disk and once they are discarded."""
     file: _File | None = None
     offset: int = 0
     error: OSError | None = None
@@ -64,6 +66,8 @@ class ClientBuffer:
 
 
 class SpillBuffer:
+    """The uploaded bytes of all clients that the proxy still holds, in memory or on disk."""
+
     def __init__(self, disk: Disk, budget: int = MEMORY_BUDGET) -> None:
         self._disk, self._budget = disk, budget
         self.in_memory = self.on_disk = 0
@@ -109,7 +113,7 @@ class SpillBuffer:
         return False
 
     def unload(self, client_buffer: ClientBuffer, segments: Iterable[Segment]) -> None:
-        """Undo `load` for these segments. Those that are in memory stay there."""
+        """Mark these segments as no longer needed soon. Any that are in memory stay there."""
         for segment in segments:
             if segment.wanted:
                 segment.wanted = False

@@ -37,6 +37,8 @@ class Store(Protocol):
 
 @dataclass(slots=True, eq=False)
 class Upload:
+    """One host buffer on its way through the proxy: the bytes so far, and where they are to go."""
+
     handle: int | None
     size: int | None = None
     """The size that the store RPC declared, or None until that RPC begins."""
@@ -49,7 +51,7 @@ class Upload:
     """The receivers, or None until a request has named the buffer."""
     transfer: int = 0
     expected: int | None = None
-    """The size that the request implies."""
+    """The size in bytes that the array's shape and type require, if that is known."""
     collector: Callable[[list[Buffer] | Failure], None] | None = None
     """Called with the whole buffer, if the buffer is for the proxy itself."""
     awaited: bool = False
@@ -61,6 +63,8 @@ class Upload:
 
 
 class Uploads:
+    """The host buffers that one client is uploading, and the proxy's own bytes for its workers."""
+
     def __init__(
         self, workers: Workers, spill_buffer: SpillBuffer, wake: Callable[[], None]
     ) -> None:
@@ -131,7 +135,10 @@ class Uploads:
                 self.fail(upload, message, Code.UNAVAILABLE)
 
     def name(self, handle: int, host_slots: list[HostSlot], expected: int | None = None) -> int:
-        """Send a buffer to these host slots, or drop it if there are none. Returns its transfer."""
+        """Send a buffer to these host slots, or drop it if there are none.
+
+        Returns the transfer number under which the workers get it.
+        """
         upload, transfer = self._upload(handle), next(self._workers.numbers)
         if upload.host_slots is not None:
             failure = Failure.of(Code.INVALID_ARGUMENT, f"host buffer {handle} is used twice")
@@ -179,7 +186,10 @@ class Uploads:
             self._finish(upload)
 
     def is_coming(self, handle: int, size: int) -> bool:
-        """Whether to hold an op for a small buffer. If so, the buffer's arrival wakes the proxy."""
+        """Whether a small buffer is still on its way, so that its op should be held for it.
+
+        If so, the buffer's arrival wakes the proxy.
+        """
         upload = self._upload(handle)
         upload.awaited = (
             self.may_wait and upload.received < size and self._is_unclaimed(upload, size)
@@ -215,9 +225,10 @@ class Uploads:
             then(None if upload.failure or upload.hasher is None else upload.hasher.digest())
 
     def take_chunk(self, handle: int) -> tuple[bytes, bool] | Failure | None:
-        """Take the next bytes of a whole buffer, and learn whether they are its last.
+        """Take the next chunk of a buffer that has fully arrived.
 
-        Returns None while they are being read from disk.
+        Returns the bytes and whether they are the last, or the buffer's failure, or None while they
+        are read from disk.
         """
         upload, parts, size = self._upload(handle), [], 0
         if upload.failure is None and not self._load(upload, _CHUNK_BYTES):
@@ -288,7 +299,7 @@ class Uploads:
                 self.fail(upload, text, Code.RESOURCE_EXHAUSTED)
 
     def _load(self, upload: Upload, size: float = math.inf) -> bool:
-        """Whether the upload's next `size` bytes are in memory. If not, it waits for the disk."""
+        """Whether the upload's next `size` bytes are in memory. If not, read them from disk."""
         segments = []
         for segment in upload.segments:
             segments.append(segment)
@@ -384,7 +395,7 @@ class Uploads:
         self._unblock(upload)
         if upload.kept is not None:
             self._wake()  # A replay may wait to send the buffer again.
-            # Segments that stayed wanted would keep other uploads from being read back.
+            # Segments still marked as `wanted` would keep other uploads from being read from disk.
             return self._spill_buffer.unload(self._client_buffer, upload.segments)
         if upload.handle is not None and self._uploads.get(upload.handle) is upload:
             del self._uploads[upload.handle]
