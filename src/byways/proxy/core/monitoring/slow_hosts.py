@@ -14,28 +14,33 @@ from byways.protocol.readings import Condition
 from byways.proxy.core.cluster.fleet import HostSlot
 
 _PERIODS, _MIN_PERIODS = 10, 5
-"""How many of a host's last periods are judged, and how many it takes."""
+"""How many of a host's latest reports are judged, and how many are needed for a verdict."""
 _RECENT_TICKS, _STALE_TICKS = 2, 6
-"""For how long a host's last report stands for it, and after what silence its periods are void."""
+"""Two limits on the ticks for which a host has sent no report.
+
+At the first, it stops counting towards the median host. At the second, its reports are forgotten.
+"""
 _GOOD_TICKS = 3
 _MIN_SLOWDOWN = 2.5
 """A host is slow only if it is at least this many times worse than the median host."""
 _MIN_STOPPED = 0.1
-"""A host is slow if it is stopped for this much more of its time than the median host."""
+"""A host is slow if the share of time that it is stopped exceeds the median host's by this much."""
 _MIN_SHARE = 0.4
-"""Otherwise a host is slow only if it waits for processors, or is busy, for this share of time."""
+"""The least share of its time that a host must wait for CPUs, or use them, to be slow for that."""
 _LEAST_USE = 0.01
 _UNCONTENDED = 1.1
-"""A host whose waits for processors slow it by less than this has them to itself."""
+"""A host counts as having its CPUs to itself if waits slow it by less than this factor."""
 
 
 class Slowness(NamedTuple):
+    """A verdict on a slow host: how many times slower than the median host it is, and why."""
+
     times: float
     cause: str
 
 
 class _Shares(NamedTuple):
-    """A `Condition`, with its times as shares of its length."""
+    """A host's `Condition` report, with its times as fractions of the period that it covers."""
 
     used: float
     stopped: float
@@ -57,9 +62,9 @@ class _Period(NamedTuple):
     seconds: float
     own: _Shares
     usual: _Shares
-    """That of the median host at the time."""
+    """The same measurements for the median host, at the same time."""
     busy: Slowness | None
-    """What this period alone says about the host's processors."""
+    """The verdict on the host's processors from this period alone, or None if they kept up."""
 
 
 @dataclass(slots=True)
@@ -70,7 +75,10 @@ class _Host:
     periods: deque[_Period] = field(default_factory=lambda: deque(maxlen=_PERIODS))
 
     def latest(self) -> _Shares:
-        """A stop of all hosts may fall into different periods on each, so it counts for longer."""
+        """The host's last report, with its stopped share raised to the mean of its last few.
+
+        A stop of all hosts may fall into a different period on each, and must not single one out.
+        """
         last = _Shares.of(self.heard[-1])
         stopped = sum(each.stopped for each in self.heard) / sum(c.seconds for c in self.heard)
         return last._replace(stopped=max(last.stopped, stopped))
@@ -112,7 +120,8 @@ def _stands_out(periods: Sequence[_Period]) -> bool:
 def _judge_stops(periods: Sequence[_Period], is_slow: bool) -> Slowness | None:
     if not _stands_out(periods[-_MIN_PERIODS:]):
         return None
-    # A single stop, however long, lies within one period. It keeps a host slow, but makes none so.
+    # A single stop, however long, lies within one period. It can keep a slow host marked as slow,
+    # but is not enough to mark a host in the first place.
     by_stops = sorted(periods, key=lambda each: each.seconds * each.own.stopped)
     if not (is_slow or _stands_out(by_stops[:-1])):
         return None
@@ -131,6 +140,8 @@ def _judge(periods: Sequence[_Period], is_slow: bool) -> Slowness | None:
 
 
 class SlowHosts:
+    """Compares the hosts' reports on each tick, and keeps the set of hosts that are slow."""
+
     def __init__(self) -> None:
         self.on_change: Callable[[HostSlot, Slowness | None], None] = lambda *_: None
         self._hosts: dict[HostSlot, _Host] = {}
@@ -158,7 +169,7 @@ class SlowHosts:
                     own = _Shares.of(condition)
                     busy = _judge_processors(own, usual)
                     host.periods.append(_Period(condition.seconds, own, usual, busy))
-            elif host.new and host.periods:  # It works alone now, and so holds nobody up.
+            elif host.new and host.periods:  # The host works alone now, so it delays no other.
                 host.periods.popleft()
             host.new.clear()
             host.silent_ticks += 1

@@ -13,17 +13,22 @@ _MAX_DEPARTED = 64
 
 
 class TimeAccounting:
+    """The proxy's figures on where time goes: latencies, run times by client, and slow hosts."""
+
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self.histograms: list[dict[Timed, Histogram]] = []
         """Latency histograms by slice, summed over all the workers that the slice has had."""
         self.usage, self.slow_hosts = Usage(topology), SlowHosts()
         self.labels: dict[int, ClientLabel] = {}
-        """The recent clients by session, since reports may come after a session has ended."""
+        """The labels of current and recent clients, by session.
+
+        Reports may come after a session ends.
+        """
         self._owners: dict[int, ClientLabel] = {}
         """For each client number, the last client that got it."""
         self.by_client: dict[ClientLabel, float] = {}
-        """The seconds that the programs of each of those clients have run."""
+        """The seconds that programs have run, for the latest client with each client number."""
         self.extend()
 
     def extend(self) -> None:

@@ -17,6 +17,8 @@ _BY_PRECEDENCE = Spent.REPAIR, Spent.ABSENT, Spent.RUNNING, Spent.UPLOADS, Spent
 
 
 class ClientLabel(NamedTuple):
+    """Identifies a client in the status and the metrics."""
+
     number: int
     """The small number that the status shows, which a later client may get again."""
     address: str
@@ -24,6 +26,8 @@ class ClientLabel(NamedTuple):
 
 
 class ProgramLabel(NamedTuple):
+    """Identifies one client's program in the status and the metrics."""
+
     name: str
     client: ClientLabel
 
@@ -52,6 +56,8 @@ class _Window(Generic[K]):
 
 
 class Usage:
+    """The last minute's calls and seconds by program, and each slice's seconds by activity."""
+
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._calls, self._seconds, self._compiling = (_Window[ProgramLabel]() for _ in range(3))
@@ -82,7 +88,7 @@ class Usage:
         self.totals[index, what] += seconds
 
     def programs(self) -> Iterator[tuple[ProgramLabel, int, float, float]]:
-        """Each recent program with its number of calls, run seconds and compile seconds."""
+        """Yields each recent program, with its number of calls, run seconds and compile seconds."""
         for program, calls in self._calls.sums.items():
             times = self._seconds.sums[program], self._compiling.sums[program]
             yield program, round(calls), max(times[0], 0.0), max(times[1], 0.0)
