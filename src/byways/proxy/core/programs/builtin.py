@@ -16,6 +16,8 @@ NO_DONATION = pb.MetadataResponse(donated_input_indices={}).SerializeToString()
 
 
 class Builtin:
+    """An `Executable` that the proxy implements itself. Subclasses provide `name` and `run`."""
+
     name: str
     fingerprint = b""
     metadata = b""

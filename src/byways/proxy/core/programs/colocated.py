@@ -15,6 +15,8 @@ _CALL_TYPE = "jax_colocated_python_v0.0.1"
 
 
 class ColocatedExecutable:
+    """A colocated Python function that a client has loaded. Each run is a `ColocatedCall` op."""
+
     def __init__(self, table: Table, log: Log, number: int, serialized: bytes) -> None:
         program = CustomCallProgram.FromString(serialized)
         if program.type != _CALL_TYPE:

@@ -40,6 +40,8 @@ class Executable(Protocol):
 
 
 class XlaExecutable:
+    """A compiled XLA program on certain devices. Each run is checked, and becomes a `Run` op."""
+
     def __init__(
         self, table: Table, log: Log, number: int, program: CompiledProgram, device_list: DeviceList
     ) -> None:
@@ -52,7 +54,7 @@ class XlaExecutable:
         self._accepted: list[Array | Failure | None] = [DELETED] * len(signature.parameters) + [
             None
         ]
-        """The last arguments that passed `_check`. A run with the same ones skips the check."""
+        """The last arguments that passed `_check`. A run with the same descriptions skips it."""
 
         metadata = pb.MetadataResponse.FromString(self.metadata)
         self._scratch = metadata.compiled_memory_stats.temp_size_in_bytes
@@ -109,7 +111,10 @@ class XlaExecutable:
         self._log.append(Unload(None, self._bound))
 
     def _check(self, arguments: list[int], given: list[Array | Failure | None]) -> None:
-        """Check the arguments. XLA checks little but sizes, and only after other hosts start."""
+        """Raise unless the arguments have the devices, types and shapes that the program takes.
+
+        XLA itself checks little but sizes, and only after other hosts may have started the run.
+        """
         parameters = self._signature.parameters
         if len(given) != len(parameters):
             raise refusal(f"{self.name} takes {len(parameters)} arguments, not {len(given)}")

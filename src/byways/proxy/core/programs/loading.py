@@ -20,6 +20,8 @@ from byways.proxy.core.services.published import Holder, Published
 
 
 class Loader:
+    """Makes one client's executables: XLA programs, colocated functions and built-in programs."""
+
     def __init__(
         self,
         session: Holder,

@@ -67,7 +67,7 @@ class _Packed(Builtin):
 
 
 class Unpacking(_Packed):
-    """Splits a pack into its leaves. A leaf that does not fit in memory fails by itself."""
+    """Splits a pack into its arrays. One that does not fit in memory fails without the others."""
 
     name = "unpack"
 

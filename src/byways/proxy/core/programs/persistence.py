@@ -30,6 +30,8 @@ def _where(request: requests.Transfer, is_path: bool = True) -> tuple[str, str]:
 
 
 class Saving(Builtin):
+    """The built-in program that writes its arguments to a checkpoint."""
+
     name = "save"
 
     def __init__(self, table: Table, log: Log, writes: list[requests.Write]) -> None:
@@ -79,6 +81,8 @@ class Saving(Builtin):
 
 
 class Restoring(Builtin):
+    """The built-in program that reads arrays from a checkpoint, and returns them as its results."""
+
     name = "restore"
 
     def __init__(self, table: Table, log: Log, reads: list[requests.Read]) -> None:

@@ -16,6 +16,8 @@ _MAX_NAME = 200
 
 
 class Profiling(Builtin):
+    """One profiler trace, as a built-in program that starts or stops the trace when it is run."""
+
     name = "profile"
 
     def __init__(

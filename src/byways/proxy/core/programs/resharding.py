@@ -15,7 +15,10 @@ from byways.proxy.core.programs.builtin import Builtin, output_of
 
 
 class Resharding(Builtin):
-    """Reshards its arguments. Only they give shapes and dtypes, so the first run sets `outputs`."""
+    """The built-in program that copies its arguments to new shardings.
+
+    Its request has no shapes or dtypes, so the first run sets `outputs` from its arguments.
+    """
 
     name = "reshard"
 

@@ -30,6 +30,8 @@ class Answered(Builtin):
 
 
 class Offering(Builtin):
+    """The built-in program that notes its arguments' handles, for a later `Publishing` to name."""
+
     name = "offer"
     metadata = NO_DONATION
 
@@ -51,6 +53,8 @@ class Offering(Builtin):
 
 
 class Publishing(Builtin):
+    """The built-in program that publishes arrays under a name, once `Offering` has noted them."""
+
     name = "publish"
     metadata = NO_DONATION
 

@@ -16,7 +16,11 @@ from byways.proxy.core.programs.builtin import NO_DONATION, Builtin, output_of
 from byways.proxy.core.programs.packing import describe_leaf
 
 _CONSTANT_BYTES = 1 << 10
-"""The most bytes that an op may hold itself. Under repair, more must be able to spill to disk."""
+"""The largest upload whose bytes are kept inside a `Constant` op.
+
+Larger ones go through the spill buffer, so that they can move to disk while repair keeps them for a
+replay.
+"""
 
 
 class Uploading(Builtin):
@@ -50,7 +54,10 @@ class Uploading(Builtin):
         self.outputs = [output_of(array, request.xla_hlo_sharding)] * (request.reserved or 1)
 
     def begin(self, tag: int) -> None:
-        """Take the next run's tag. Raises `EarlyRequestError` if that run has to wait."""
+        """Set the tag that names the next run's upload.
+
+        Raises `EarlyRequestError` if that is a small upload that has not arrived yet.
+        """
         if tag < FIRST_UPLOAD:
             raise refusal(f"the tag {tag} names no upload")
         self._tag = tag
