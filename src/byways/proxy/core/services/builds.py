@@ -35,6 +35,8 @@ class _Search:
 
 
 class Builds:
+    """The recent builds of GPU programs, and the workers that are making or awaiting one."""
+
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
         self._searches: dict[str, _Search] = {}

@@ -35,12 +35,16 @@ Then = Callable[[Return, Buffer], None]
 
 
 class PluginLink(Protocol):
+    """The channel on which the proxy sends host callbacks to the client's plugin."""
+
     def send(self, *messages: Message, payload: Buffer = b"") -> None: ...
 
     def close(self) -> None: ...
 
 
 class Callbacks:
+    """One client's host callbacks that were sent to its plugin, and have not returned yet."""
+
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
         self.link: PluginLink | None = None
@@ -55,7 +59,10 @@ class Callbacks:
         self.ask(call, payload, functools.partial(self.deliver, host_slot), host_slot)
 
     def ask(self, call: Call, payload: Buffer, then: Then, caller: HostSlot | None = None) -> None:
-        """Have the client run a callback. The answer has the number of `call`."""
+        """Have the client run a host callback, and pass its result to `then`.
+
+        The result carries the same call number as `call`.
+        """
         if self.link is None:
             return then(Return(call.call, [], self._absence), b"")
         if self._stalled >= STALL_SECONDS:

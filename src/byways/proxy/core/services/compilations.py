@@ -21,6 +21,8 @@ Waiter = TypeVar("Waiter")
 
 @dataclass(eq=False, slots=True)
 class Job(Generic[Waiter]):
+    """One program to compile, for all the clients that wait for it."""
+
     number: int
     key: bytes
     source: bytes
@@ -35,22 +37,30 @@ class Job(Generic[Waiter]):
 
 @dataclass(frozen=True, slots=True)
 class Start:
+    """An action for the caller: start a compiler process, and report when it is ready."""
+
     process: int
 
 
 @dataclass(frozen=True, slots=True)
 class Kill:
+    """An action for the caller: kill a compiler process."""
+
     process: int
 
 
 @dataclass(frozen=True, slots=True)
 class RunJob(Generic[Waiter]):
+    """An action for the caller: give a job to a compiler process."""
+
     process: int
     job: Job[Waiter]
 
 
 @dataclass(frozen=True, slots=True)
 class Fail(Generic[Waiter]):
+    """An action for the caller: tell a job's waiters that it has failed."""
+
     job: Job[Waiter]
     failure: Failure
 
@@ -126,7 +136,10 @@ class Compilations(Generic[Waiter]):
         return job
 
     def died(self, process: int, fate: str) -> None:
-        """Handle a process's death. It is replaced only for work, so that crashes cannot loop."""
+        """Handle the death of a compiler process, and fail or requeue its jobs.
+
+        A replacement starts only if a job needs one, so that crashes cannot loop.
+        """
         dead = self._remove(process)
         if len(dead.jobs) == 1:
             text = (

@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 
 class CompiledProgram(NamedTuple):
+    """What the compiler returns: a program's description, and the binary that workers load."""
+
     description: Description
     binary: bytes
     fingerprint: bytes
@@ -32,6 +34,8 @@ Then = Callable[[ReplyTo, CompiledProgram, DeviceList], None]
 
 
 class Compiler(Scratch, Protocol):
+    """What the proxy's core needs of the compiler processes."""
+
     def compile(
         self, client: int, source: Source, callback: Callable[[CompiledProgram | Failure], None]
     ) -> None:

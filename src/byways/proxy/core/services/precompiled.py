@@ -29,7 +29,10 @@ def _read(pieces: list[Buffer], offered: set[int]) -> tuple[tuple[int, ...], Sou
 def read_executable(
     pieces: list[Buffer], offered: set[int]
 ) -> tuple[tuple[int, ...], Source] | Failure:
-    """An uploaded executable's devices and source. This is slow, since it copies the bytes."""
+    """Returns an uploaded executable's devices and source, or the reason why it is unusable.
+
+    This copies the bytes and is slow, so it should not run on the proxy's thread.
+    """
     try:
         return _read(pieces, offered)
     except Exception as error:

@@ -36,6 +36,8 @@ class Holder(Protocol):
 
 @dataclass(slots=True, eq=False)
 class Tree:
+    """One published pytree: its arrays' handles in the `holder` session, and its description."""
+
     holder: Holder
     publisher: str
     description: bytes
@@ -55,6 +57,8 @@ class _Handover:
 
 
 class Published:
+    """The published trees by name. It passes their arrays to and from clients' sessions."""
+
     def __init__(self, open_: Callable[[], Holder], close: Callable[[Holder], None]) -> None:
         self._open, self._close = open_, close
         self.holder: Holder | None = None
@@ -65,10 +69,13 @@ class Published:
         self.keep: Callable[[str, Tree | None, Callable[[], None]], None] = lambda _, __, then: (
             then()
         )
-        """Stores what a name now stands for, and then calls back. `--resume` sets this."""
+        """Stores a name's new tree, or None if it was unpublished, and then calls back.
+
+        By default it stores nothing. `--resume` replaces it.
+        """
 
     def new_tree(self, publisher: str, description: bytes, op_shardings: list[bytes]) -> Tree:
-        """A tree with no name yet, whose arrays the caller must make or else `release` it."""
+        """Returns a tree with no name yet. The caller must make its arrays, or `release` it."""
         if self.holder is None:
             self.holder = self._open()
         handles = [next(self.holder.reply_queue.handles) for _ in op_shardings]
@@ -84,7 +91,11 @@ class Published:
         op_shardings: list[bytes],
         then: Callable[[Failure | None], None],
     ) -> None:
-        """Publish arrays as `name`. The previous tree stays until the new one is ready and safe."""
+        """Publish arrays as `name`.
+
+        The name keeps its previous tree until the new arrays are ready and, under repair, have
+        their safe copies.
+        """
         if name not in self.trees and len(self.trees) >= MAX_NAMES:
             text = f"{MAX_NAMES:,} names are published, which is the most: unpublish some"
             raise refusal(text, Code.RESOURCE_EXHAUSTED)
