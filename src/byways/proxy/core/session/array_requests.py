@@ -22,6 +22,8 @@ _DONATE = 3
 
 
 class ArrayRequests:
+    """Handles one client's requests to assemble, take apart, copy, reshard or bitcast arrays."""
+
     def __init__(self, table: Table, log: Log, mover: Mover, reply_queue: ReplyQueue) -> None:
         self._table, self._log, self._mover, self._reply_queue = table, log, mover, reply_queue
         self.handlers = {

@@ -11,13 +11,15 @@ from byways.proxy.core.ops.table import Table
 
 
 class Failures:
+    """Fails a client's arrays, and withdraws and fails the held ops that depend on them."""
+
     def __init__(self, table: Table, log: Log, scheduler: Scheduler) -> None:
         self._table, self._log, self._scheduler = table, log, scheduler
         self.before: Callable[[Callable[[int, Array], bool], Failure], None] = lambda *_: None
-        """Called first, with a test for the arrays that fail."""
+        """Called before arrays fail, with a predicate that picks them out, and with the error."""
 
     def fail_slice(self, index: int, error: Failure) -> dict[int, Array]:
-        """Returns the arrays that fail with the slice."""
+        """Fail the arrays and held ops that need slice `index`. Returns the arrays that failed."""
 
         def needs_it(op: Op) -> bool:
             return any(device_list.mask >> index & 1 for device_list in op.device_lists())

@@ -58,6 +58,8 @@ def _fit(
 
 
 class HostRequests:
+    """Handles one client's requests to upload, fetch, wait for or delete arrays."""
+
     def __init__(
         self,
         table: Table,

@@ -25,6 +25,8 @@ _TRANSFERS = (Uploading, Fetching)
 
 
 class ProgramRequests:
+    """One client's executables by handle, and the handlers of its requests about them."""
+
     def __init__(
         self,
         table: Table,
@@ -37,7 +39,10 @@ class ProgramRequests:
         self._compiling, self._transfers = compiling, transfers
         self._available = len(table.device_lists.topology.devices)
         self.dispatches = self.builtin_dispatches = 0
-        """Calls of the client's own programs, and of built-in ones that are no transfers."""
+        """How often the client has run its own programs, and how often built-in programs.
+
+        The plugin's uploads and fetches count as neither.
+        """
         self.cancelled: Failure | None = None
         """Set during an interrupt. Every run of an XLA program then fails with this error."""
         self.handlers = {

@@ -89,11 +89,13 @@ class Owner(Protocol):
 
 
 class Session:
+    """All that the proxy keeps for one client: its arrays, its log, and the parts that serve it."""
+
     def __init__(self, owner: Owner, workers: Workers, client: Client, name: str) -> None:
         self._owner, self._workers, self.client, self.name = owner, workers, client, name
         self.number = workers.session
         self.id = secrets.randbits(64)
-        """The only credential on host buffer RPCs, so it must not be guessable."""
+        """The session's id. It is the only credential on host buffer RPCs, so it is random."""
         self.requests = 0
         self.admitted = self.closed = False
         self.detached: float | None = None
@@ -253,7 +255,7 @@ class Session:
             held = (op for op in held if not isinstance(op, (*REORDERABLE, Unload)))
         waits = self.held_back or bool(self._unread) or any(held)
         self.callbacks.tick(elapsed, waits and self.detached is None)
-        # Set again if the next attempt to issue a run must wait its turn.
+        # `Account.may_run` sets this again if the client's next run must still wait its turn.
         self.account.waiting = False
         self.scheduler.gangs.tick(elapsed, self.table.arrays())
         if self.repairer is not None:
@@ -368,7 +370,7 @@ class Session:
             self._unread = unread
 
     def is_safe(self, handles: Sequence[int]) -> bool:
-        """False while any of these arrays still waits for its safe copy under repair."""
+        """Whether repair has finished copying all these arrays. Without repair, always True."""
         if (repairer := self.repairer) is None:
             return True
         settled = repairer.protector.snapshotter.has_settled
