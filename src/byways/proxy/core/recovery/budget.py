@@ -7,11 +7,14 @@ from collections.abc import Mapping
 from byways.proxy.core.cluster.fleet import Fleet
 
 _CROWDED = 4
-"""Copies must leave a host once they take this many times the memory that it has left."""
+"""Safe copies are taken off a host once they use this many times its remaining free memory."""
 
 
 class Budget:
-    """Copies may take half of the memory that everything else leaves, or else `limit` bytes."""
+    """Counts the memory that safe copies take on each host, and refuses those that do not fit.
+
+    Copies may take half of the memory that nothing else uses, and at most `limit` bytes.
+    """
 
     def __init__(self, fleet: Fleet, limit: int | None) -> None:
         self._fleet, self._limit = fleet, math.inf if limit is None else limit
@@ -20,7 +23,7 @@ class Budget:
         """For each host, how many of the proxy's workers share its machine's memory."""
 
     def update(self) -> None:
-        """Call this after a slice is placed or lost."""
+        """Count again how many workers share each machine, after a slice is placed or lost."""
         machines = self._fleet.machines()
         counts = Counter(machines.values())
         self._neighbours = {host: counts[machine] for host, machine in machines.items()}
@@ -30,7 +33,10 @@ class Budget:
         return math.inf if spare is None else spare / self._neighbours.get(host, 1)
 
     def take(self, sizes: Mapping[int, int]) -> int | None:
-        """Count a new copy's bytes on each host. If one has no room, returns that host instead."""
+        """Reserve a new copy's bytes on each host, and return None.
+
+        If a host has no room, nothing is reserved, and that host is returned.
+        """
         used = self.used
         for host, size in sizes.items():
             if size and used[host] + size > min(self._limit, (self._spare(host) + used[host]) / 2):

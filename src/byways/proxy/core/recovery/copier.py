@@ -25,7 +25,10 @@ _MAX_REMEMBERED = 1024
 
 @functools.lru_cache(_MAX_REMEMBERED)
 def _pin_of(array: Array) -> tuple[tuple[int, ...], Placing]:
-    """The shards that a pin keeps, and their placing. A host keeps one of its replicas."""
+    """Returns the shards that an array's own hosts keep for a snapshot, and where those are.
+
+    A host with several replicas of a shard keeps only one.
+    """
     places, pieces = array.device_list, pieces_of(array)
     shards = tuple(
         {key: at for at, key in enumerate(zip(places.host_of, pieces, strict=True))}.values()
@@ -34,7 +37,7 @@ def _pin_of(array: Array) -> tuple[tuple[int, ...], Placing]:
 
 
 def distinct_shards(array: Array) -> tuple[int, ...]:
-    """The indices of an array's shards, less those that have a replica on the same host."""
+    """The indices of an array's shards, with only one from each host's replicas of a shard."""
     return _pin_of(array)[0]
 
 
@@ -43,7 +46,10 @@ def _is_packable(array: Array) -> bool:
 
 
 class Copier:
-    """Collects the copies to make, until `send`."""
+    """Makes and frees safe copies in the workers' memory.
+
+    Pins and copies of small arrays are collected, and go out together at `send`.
+    """
 
     def __init__(
         self,
@@ -78,7 +84,10 @@ class Copier:
         return Array(array.dtype, array.shape, sharding, places, shapes, None), pieces, sizes
 
     def reserve(self, array: Array, placings: Iterable[Placing]) -> list[Copy] | int:
-        """Take room for copies from the budget. Returns them, or else a host that has no room."""
+        """Reserve memory for one copy of `array` for each placing, without making the copies.
+
+        Returns the copies, or else the number of a host that has no room.
+        """
         copies: list[Copy] = []
         for placing in placings:
             copy = Copy(next(self._handles), *self._describe(array, placing))
@@ -89,7 +98,10 @@ class Copier:
         return copies
 
     def pin(self, handle: int, array: Array, donated: bool) -> list[Copy] | int:
-        """Like `reserve`, for the one copy that an array's own hosts keep. This also makes it."""
+        """Have an array's own hosts keep it under a second handle, from the next `send` on.
+
+        Returns a list of that one copy, or else the number of a host that has no room.
+        """
         shards, placing = _pin_of(array)
         if isinstance(copies := self.reserve(array, [placing]), list):
             self._pins[array.device_list, shards, donated][handle] = copies[0].handle
@@ -156,7 +168,7 @@ class Copier:
             self._budget.give_back(copy.sizes)
 
     def release_slice(self, copies: Iterable[Copy], index: int) -> None:
-        """Give back what these copies took on a lost slice, so that its replacement has room."""
+        """Return to the budget what these copies took on a lost slice, for its replacement."""
         hosts = set(self._device_lists.topology.hosts_of_slice[index])
         for copy in copies:
             if not hosts.isdisjoint(sizes := copy.sizes):

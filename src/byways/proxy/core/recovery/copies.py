@@ -15,15 +15,18 @@ from byways.proxy.core.ops.arrays import Array, Part
 _MAX_REMEMBERED = 1024
 HOST_MEMORY = "unpinned_host"
 SMALL_BYTES = 1 << 20
-"""A piece up to this size goes to three slices. With replicated weights, a program's batches and
-its loader's state then outlive the loss of any two slices at once."""
+"""A shard of up to this size is kept on three slices instead of two.
+
+With replicated weights, a program's batches and its loader's state then outlive the loss of any two
+slices at once.
+"""
 Placing = tuple[tuple[int, int], ...]
-"""Where a copy's pieces go: pairs of a device and a piece."""
+"""Where a safe copy goes: pairs of a device, and the index of the shard that it is to hold."""
 
 
 @dataclass(slots=True, eq=False)
 class Copy:
-    """Pieces of an array, in the host memory of some devices."""
+    """One safe copy of some or all of an array's shards, in the host memory beside some devices."""
 
     handle: int
     array: Array
@@ -36,7 +39,7 @@ class Copy:
 
 @functools.lru_cache(_MAX_REMEMBERED)
 def pieces_of(array: Array) -> Sequence[int]:
-    """For each shard, its piece: the index of the first shard with the same contents."""
+    """For each of an array's shards, the index of the first shard that has the same contents."""
     tiling, count = array.sharding.tiling, len(array.device_list.devices)
     if tiling is None or tiling.partial:
         return range(count)
@@ -46,6 +49,8 @@ def pieces_of(array: Array) -> Sequence[int]:
 
 @dataclass(slots=True, eq=False)
 class ArraySnapshot:
+    """The snapshot of one array: its copies in the workers' memory, or its files in storage."""
+
     handle: int
     array: Array
     urgent: bool
@@ -54,16 +59,20 @@ class ArraySnapshot:
     in_scratch: bool = False
     """Whether the snapshot is in the scratch location, instead of in `copies`."""
     files: str = ""
-    """What the snapshot's file names begin with. Each attempt differs: old writers may go on."""
+    """The prefix of the snapshot's file names.
+
+    Each attempt to write them has a new prefix, since the workers of an earlier attempt may still
+    be writing.
+    """
     for_storage: bool = False
     """Whether the snapshot must be written to files, even if another slice could hold it."""
     failure: Failure | None = None
-    """The array's own error."""
+    """The error that the array itself has instead of a value, if any. It then has no copies."""
     safe: bool = False
     """Whether the array is as safe as it can be made, so that the log can drop its ops."""
 
     def key(self, piece: int) -> str:
-        """What the names of a piece's files begin with."""
+        """The prefix of the names of the files that hold one of the array's distinct shards."""
         return f"{self.files}.{piece}"
 
     @property
@@ -76,11 +85,11 @@ class Route(NamedTuple):
 
     placing: Placing
     sources: list[tuple[int, int]]
-    """For each of its pieces: which of the snapshot's copies has it, and as which shard."""
+    """For each shard of the new copy: which of the snapshot's copies to read, and which shard."""
 
 
 class Holders:
-    """An index of where the intact copies of one array's pieces are."""
+    """An index of the devices and slices that have an intact copy of each of an array's shards."""
 
     def __init__(self, snapshot: ArraySnapshot, topology: Topology) -> None:
         self._snapshot, self._topology, self._pieces = snapshot, topology, snapshot.pieces
@@ -102,7 +111,10 @@ class Holders:
         return all(self._slices.values())
 
     def one_of_each(self) -> Iterator[tuple[int, Part]]:
-        """Yields one copy of each piece. The choice varies by array, so no host writes them all."""
+        """Yields each distinct shard's index, with one of its copies to write to storage.
+
+        The choice varies from array to array, so that no single host writes them all.
+        """
         turn = self._snapshot.handle
         return ((piece, parts[turn % len(parts)]) for piece, parts in self._parts.items())
 
@@ -112,7 +124,7 @@ class Holders:
         return near or parts[device % len(parts)]
 
     def shortfall(self, target_slices: Sequence[int]) -> list[Route]:
-        """Plan copies that put each piece on enough of these slices."""
+        """Plan the further copies that put each distinct shard on enough of these slices."""
         topology, mask = self._topology, sum(1 << index for index in target_slices)
         copies: list[dict[int, int]] = []
         for piece, slices in self._slices.items():

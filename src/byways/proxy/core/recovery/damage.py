@@ -14,14 +14,20 @@ from byways.proxy.core.recovery.snapshotter import Snapshotter
 
 @dataclass(slots=True, eq=False)
 class Repair:
+    """The progress of one client's repair, from a loss until everything is made again."""
+
     slice: int | None
-    """The slice that was lost last, or None if a new sidecar is only being checked."""
+    """The slice that was lost last.
+
+    It is None if the repair only repeats a colocated call, to check that a new sidecar returns the
+    same result.
+    """
     lost: int = 0
     """A bit for each slice that was lost during this repair."""
     outcome: Outcome = field(default_factory=Outcome)
     attempt: int = 0
     unconfirmed: set[int] = field(default_factory=set)
-    """The absent arrays that may yet turn out to be ready."""
+    """The arrays on surviving slices that count as absent until workers report them ready."""
     inspecting: bool = False
     plan_due: bool = True
     awaited_ops: set[int] = field(default_factory=set)

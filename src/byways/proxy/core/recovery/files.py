@@ -9,12 +9,14 @@ from byways.protocol import snapshots
 
 
 class SnapshotFiles(Protocol):
+    """A folder for snapshots' files: the client's own scratch folder, or that of `--resume`."""
+
     folder: str
     durable: bool
     """Whether the files are to outlive the proxy."""
 
     def new_name(self) -> str:
-        """What the names of one array's files begin with, for one attempt to write them."""
+        """Returns a new prefix for one array's file names, for one attempt to write the files."""
 
     def erase(self, names: set[str]) -> None: ...
 

@@ -21,7 +21,10 @@ class Saving:
     """The progress of saving one object."""
 
     load: ColocatedCall | None = None
-    """The call that would load the latest state, until that state has its safe copies."""
+    """The call that would load the object's latest saved state into a new sidecar.
+
+    It is None except while that state's safe copies are being made.
+    """
     gap: str | None = None
     """Why the history cannot rebuild the object, or None if it can."""
     rest: int = 0
@@ -30,6 +33,8 @@ class Saving:
 
 
 class StateSaver:
+    """Issues the built-in colocated call that saves an object's state as an array."""
+
     def __init__(
         self,
         workers: Workers,
@@ -45,10 +50,11 @@ class StateSaver:
     def save(
         self, devices: tuple[int, ...], stream: int, note: Callable[[ColocatedCall], None]
     ) -> ColocatedCall:
-        """Pin an object's state. Returns the call that would load it, which joins the history.
+        """Save an object's state as an array, and begin a snapshot of that array.
 
-        The two calls share a number, so a host that has saved the state never loads it. `note`
-        is given the second call before the first is issued.
+        Returns the call that would load the state, which is added to the history and passed to
+        `note` before the save is issued. The save and the load share an op number, so a host that
+        has saved the state never loads it.
         """
         device_list, shapes = self._device_lists.of(devices), ((1,),) * len(devices)
         sharding = Sharding(devices, HOST_MEMORY, None, shapes)

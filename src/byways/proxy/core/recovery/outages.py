@@ -15,6 +15,8 @@ SWEEP_AFTER_SECONDS = (1.0, 30.0, 600.0)
 
 @dataclass(frozen=True)
 class RepairPolicy:
+    """The settings of repair, and the functions through which it reaches the scratch location."""
+
     timeout: float
     """How long to wait for a lost slice's replacement."""
     max_replay: float
@@ -23,9 +25,12 @@ class RepairPolicy:
     scratch: str | None = None
     """The location for snapshots' files. Under `--resume` it is that of the run."""
     erase: Callable[[str, set[str] | None], None] = lambda *_: None
-    """Removes arrays' files from a scratch folder, or with None all of it, in the background."""
+    """Removes the files with the given name prefixes from a scratch folder, in the background.
+
+    Given None instead of prefixes, it removes the whole folder.
+    """
     memory: int | None = None
-    """The most that safe copies may take on a host."""
+    """The most bytes that safe copies may take on a host, or None for no fixed limit."""
     patient: bool = True
     """Whether clients wait for a lost slice even if no replacement is known to be coming."""
     restarts: bool = False
@@ -41,11 +46,11 @@ class Outcome:
     """How one session's repair has ended."""
 
     calls: int = 0
-    """The number of program calls that it replayed."""
+    """The number of program calls that the repair replayed."""
     failure: Failure | None = None
     """The first error that the loss gave the session. If there is one, the repair has failed."""
     lost: dict[int, Array] = field(default_factory=dict)
-    """The session's arrays that it could not make again, by handle."""
+    """The session's arrays that the repair could not make again, by handle."""
 
     def fail(self, failure: Failure, lost: dict[int, Array]) -> None:
         self.failure = self.failure or failure
@@ -53,18 +58,22 @@ class Outcome:
 
 
 class Suspension(enum.StrEnum):
+    """How far a job is in being suspended, which saves all its arrays in the scratch location."""
+
     NONE = "running"
     SAVING = "suspending"
     SAVED = "suspended"
 
 
 class Outages:
+    """The state of repair that all clients share: missing slices, preemptions and suspension."""
+
     def __init__(self, fleet: Fleet, policy: RepairPolicy) -> None:
         self._fleet, self.policy = fleet, policy
         self.on_repair: Callable[[int, int, Outcome], None] = lambda *_: None
         """Called with a session's number and the slice that it lost, when its repair ends."""
         self.can_adopt: Callable[[Adopt], bool] = lambda _: True
-        """Whether the arrays that an op takes from another session are on their workers."""
+        """Tells whether the arrays that an `Adopt` op takes from another session are readable."""
         self.budget = Budget(fleet, policy.memory)
         self.suspension = Suspension.NONE
         self.refusal: str | None = None
@@ -86,7 +95,11 @@ class Outages:
 
     @property
     def needs_scratch(self) -> bool:
-        """Whether copies go to scratch for lack of two slices. Under preemption, one is enough."""
+        """Whether safe copies must go to the scratch location, because no other slice will do.
+
+        That is so with fewer than two usable slices, or if all slices are lost together. After a
+        preemption notice, one slice that stays is enough. Without a scratch location it is False.
+        """
         if self.policy.scratch is None:
             return False
         if self.policy.joined:
@@ -99,7 +112,10 @@ class Outages:
         return self.suspension is not Suspension.NONE
 
     def update(self) -> None:
-        """Call this after any change of a slice's state, or of the suspension."""
+        """Work out again which slices can take safe copies, and whether new ops are paused.
+
+        Call this after any change of a slice's state, or of the suspension.
+        """
         slices = enumerate(self._fleet.slices)
         staying = [n for n, each in slices if each.state is State.READY and each.leaving is None]
         self.target_slices = [] if self.suspended else staying
@@ -117,7 +133,10 @@ class Outages:
         self._sweeps = [(left - elapsed, folder) for left, folder in self._sweeps if left > elapsed]
 
     def overdue(self, elapsed: float) -> dict[int, Outage]:
-        """Returns the outages that have timed out. Call this only while there are clients."""
+        """Add `elapsed` to each wait for a lost slice, and return the waits that have timed out.
+
+        Call this only while there are clients.
+        """
         for outage in self.awaited.values():
             outage.timed &= self.suspension is not Suspension.SAVED
             outage.seconds += elapsed * (outage.timed and not self.suspended)

@@ -11,29 +11,38 @@ BYTES_PER_SECOND = 20 << 20
 ARRAYS_PER_SECOND = 100
 """The arrays that a snapshot may copy for each second since the last, however small they are."""
 MAX_ENTRIES = 250_000
-"""A snapshot is due after this many ops and results."""
+"""A snapshot is due once the ops since the last one, and their results, number this many."""
 MAX_BYTES = 1 << 30
 """A snapshot is due after this many bytes of uploads and callbacks' results."""
 OVERFLOW_ENTRIES, OVERFLOW_BYTES = 2 * MAX_ENTRIES, 4 * MAX_BYTES
-"""If snapshots fall so far behind, the history is given up, and its arrays are unprotected."""
+"""The limits on the history's ops and results, and on its bytes.
+
+If snapshots fall so far behind, the history is dropped, and the arrays that depended on it cannot
+be rebuilt.
+"""
 _TRIM_ENTRIES, _TRIM_BYTES = 16_000, 8 << 20
 _PREFERRED_COST, _HIGHEST_COST = 0.01, 0.035
 """The share of the time that snapshots for `--resume` should take, and the most that they may.
-A cost is reckoned only roughly, so the second leaves room below the 5% that is promised."""
+
+Costs are only estimated, so the maximum leaves room below the 5% that the docs promise.
+"""
 _AHEAD_SECONDS = 2.0
 _SHARE_OF_THE_LIMIT = 0.8  # The rest is for the time that a snapshot takes.
 
 
 def weight_of(seconds: float | None, share: float) -> int:
-    """What a run adds to the client's load, if it takes this `share` of the cluster's devices.
+    """The units of load to add for a run of `seconds` on this `share` of the cluster's devices.
 
-    A snapshot is taken after the last issued op, so that must not be minutes ahead of the workers.
+    They make backpressure keep the client only a few seconds ahead of the workers. A snapshot
+    follows the last issued op, so it would otherwise wait behind minutes of queued work.
     """
     whole = throttle.MARK if seconds is None else seconds / _AHEAD_SECONDS * throttle.LIMIT
     return int(whole * share)
 
 
 class Pace:
+    """Counts a client's work since its last snapshot, and says when a snapshot or a trim is due."""
+
     def __init__(self, max_replay: float) -> None:
         self._longest = max_replay * _SHARE_OF_THE_LIMIT
         self._work: dict[DeviceList, float] = defaultdict(float)
@@ -45,14 +54,19 @@ class Pace:
 
     def trimmed(self, entries: int, size: int) -> None:
         """Note what the history still holds after a trim."""
-        # A trim drops what only deleted arrays needed. It is worth its time once as much is new.
+        # A trim drops the ops that only deleted arrays needed. Its time grows with the history, so
+        # the next one is due once the history has about doubled.
         self._entries_left = min(max(entries, _TRIM_ENTRIES), OVERFLOW_ENTRIES // 8)
         self._bytes_left = min(max(size, _TRIM_BYTES), OVERFLOW_BYTES // 8)
         self.trim_due = False
         self.too_long = entries > OVERFLOW_ENTRIES * 7 // 8 or size > OVERFLOW_BYTES * 7 // 8
 
     def restart(self, copied: int, to_files: bool = False) -> None:
-        """Start the next interval. The snapshot just begun copies at most `copied` bytes a host."""
+        """Start the interval until the next snapshot, since one has just begun.
+
+        `copied` is the most bytes that it copies from any host. The more that is, the longer the
+        interval.
+        """
         shortest = MIN_SECONDS_FOR_FILES if to_files else MIN_SECONDS
         self.interval = min(max(shortest, copied / BYTES_PER_SECOND), self._longest)
         self._work.clear()
@@ -63,7 +77,10 @@ class Pace:
             self.set_cost(self.cost)
 
     def set_cost(self, seconds: float) -> None:
-        """Lengthen this interval for the cost of its snapshot, past `--max-replay` if need be."""
+        """Note how many seconds a stored snapshot costs, and lengthen the interval to match.
+
+        The interval may then exceed `--max-replay`.
+        """
         self.cost, preferred = seconds, min(seconds / _PREFERRED_COST, self._longest)
         if (interval := max(preferred, seconds / _HIGHEST_COST)) > self.interval:
             self.interval = interval
@@ -71,11 +88,14 @@ class Pace:
 
     @property
     def total(self) -> int:
-        """All entries that have been counted."""
+        """The number of ops and results that have been counted since the client began."""
         return self._entries + self._earlier
 
     def postpone(self, arrays: int) -> bool:
-        """Wait longer, if so many arrays would cost too much yet. Returns whether that is so."""
+        """Postpone the snapshot if it is too early to copy so many arrays.
+
+        Returns whether it was postponed.
+        """
         needed = min(arrays / ARRAYS_PER_SECOND, self._longest)
         if needed <= self.interval or self._entries > MAX_ENTRIES or self._bytes > MAX_BYTES:
             return False
@@ -98,7 +118,10 @@ class Pace:
         self.due |= total >= self.interval
 
     def tick(self, elapsed: float) -> None:
-        """Count real time too: transfers take time, and an idle client's old copies should go."""
+        """Count elapsed time towards the next snapshot, if any op was issued since the last.
+
+        Run times alone would miss transfers, and would never free an idle client's old copies.
+        """
         if self._entries:
             self._age += elapsed
             self.due |= self._age >= self.interval

@@ -28,19 +28,21 @@ class Follower(Protocol):
 
     @property
     def is_saving(self) -> bool:
-        """True while it waits for a snapshot's files."""
+        """True while `--resume` waits for a snapshot's files to be written."""
 
     def weigh_snapshot(self) -> None:
-        """Called when a snapshot in storage is due. It may make the pace wait longer."""
+        """Called when a snapshot to storage is due, to postpone it if it would cost too much."""
 
     def note_snapshot(self) -> None:
-        """Called once every needed array is pinned."""
+        """Called when a snapshot has begun, once workers are told to keep every needed array."""
 
     def kept_arrays(self) -> Iterable[int]:
-        """The arrays whose snapshots it needs, even if no replay does."""
+        """The arrays whose snapshots `--resume` needs, even if no replay does."""
 
 
 class Protector:
+    """Takes one client's snapshots when they are due, and drops what no replay needs any more."""
+
     def __init__(
         self,
         workers: Workers,
@@ -57,21 +59,25 @@ class Protector:
         self._storage, self._storage.checksums = scheduler.storage, {}
         self.pace = Pace(outages.policy.max_replay)
         self.losses = 0
-        """How often safe copies or a replay were lost."""
+        """The number of slice losses and interrupted replays that this client has had."""
         self.follower: Follower | None = None
         self.repairing = self.replaying = False
         """Whether a repair is under way, and whether it has a plan with steps yet to be issued."""
         self.uncommitted: dict[int, list[int]] = {}
-        """By op number: the results of impure runs that nothing may read until they are safe."""
+        """The results of each run that may give other values if repeated, by op number.
+
+        No op may read them until they have safe copies, so that a replay cannot contradict what was
+        read.
+        """
         self._recorded = self._counted = 0
         self._retry_after = self._retry_in = _FIRST_RETRY_SECONDS
         self._may_lack_copies = False
         self._tried: set[int] = set()
-        """The arrays that the last handover tried to pin."""
+        """The arrays that `hand_over` last tried to take a snapshot of."""
 
     @property
     def trouble(self) -> str | None:
-        """Why not everything is protected, or None if it is."""
+        """Why some of the client's state would not survive a loss, or None if all of it would."""
         outages, trouble = self._outages, self.snapshotter.trouble or self.sidecars.trouble
         trouble = trouble or self._uploads.problem_with_kept()
         alone = len(outages.target_slices) < 2 and outages.policy.scratch is None
@@ -80,7 +86,10 @@ class Protector:
         return trouble
 
     def note(self, op: Op) -> None:
-        """Count an issued op, and pin its results at once if a replay of the op is unsafe."""
+        """Count an issued op towards the next snapshot.
+
+        If replaying the op would be unsafe, a snapshot of its results begins at once.
+        """
         self.pace.count(1 + len(op.writes()))
         kind = type(op)
         if kind is Run or kind is ops.ColocatedCall or kind is ops.Adopt or kind is ops.Restore:
@@ -134,7 +143,8 @@ class Protector:
         self.losses += 1
         self.snapshotter.lose(index)
         self._may_lack_copies, self._tried = True, set()
-        if self._outages.needs_scratch:  # A replacement is likely to come sooner.
+        # Delay copies to scratch: a replacement slice will probably come before they are done.
+        if self._outages.needs_scratch:
             self._retry_in = self._outages.policy.max_replay
 
     def snapshot_if_due(self) -> None:
@@ -143,7 +153,7 @@ class Protector:
         if self.pace.due:
             busy = self.snapshotter.copying(urgent_too=False)
             if self.follower is not None and self._outages.needs_scratch:
-                busy |= self.follower.is_saving  # Storage would hold three snapshots.
+                busy |= self.follower.is_saving  # Or storage would hold three snapshots.
                 if not busy:
                     self.follower.weigh_snapshot()
                     busy = not self.pace.due
@@ -175,9 +185,10 @@ class Protector:
         return self._log.needed_arrays() - self._log.absent - self.snapshotter.by_handle.keys()
 
     def hand_over(self, patient: bool) -> bool:
-        """Copy everything off the slices that are leaving. Call this until it is True.
+        """Copy all arrays off the slices that are leaving, so that their loss costs no replay.
 
-        A loss then costs no replay. If not `patient`, unfinished work is left to be replayed.
+        Call this until it returns True. Unless `patient`, it does not wait for arrays that are
+        still being computed, and leaves them to a replay.
         """
         snapshotter = self.snapshotter
         # Arrays that did not fit are tried again for as long as others make room for them.
@@ -235,6 +246,6 @@ class Protector:
             self.trim()
 
     def ops_kept(self) -> int:
-        """The ops of the history that a snapshot has yet to cover."""
+        """The number of ops in the history that a snapshot has yet to cover."""
         standing = self.sidecars.standing()
         return sum(op.number not in standing for op in self._log.history)

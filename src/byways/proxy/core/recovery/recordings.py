@@ -31,17 +31,25 @@ class _Recording:
     entries: dict[_Caller, list[_Entry]] = field(default_factory=dict)
     """The run's recorded calls by caller, in the order in which they were made."""
     unused: dict[tuple[int, _Caller], list[_Entry]] = field(default_factory=dict)
-    """By attempt and caller: the entries that the attempt has yet to reach, last first."""
+    """The recorded calls that an attempt at the run has yet to repeat, by attempt and caller.
+
+    Each list is in reverse order.
+    """
     ended: bool = False
     size: int = 0
     calls: list[tuple[Call, bytes, _Entry]] | None = field(default_factory=list)
     """Under `--resume`: the calls and their arguments in order, or None if those are too large."""
     argument_bytes: int = 0
     muted: dict[int, list[Value | None]] | None = None
-    """If the client has had this run's calls already: by callback, the tokens that it returns."""
+    """Set if the client has already run this run's callbacks, so that they must not run again.
+
+    It maps each callback's index to the tokens with which the proxy answers instead.
+    """
 
 
 class Recordings:
+    """The results of one client's host callbacks, by run. A replay is answered from them."""
+
     def __init__(self, workers: Workers, callbacks: Callbacks) -> None:
         self._workers, self._callbacks = workers, callbacks
         callbacks.deliver = self._deliver
@@ -83,7 +91,7 @@ class Recordings:
         self._callbacks.call(host_slot, call, payload)
 
     def returned_by(self, run: int) -> list[object]:
-        """The values that the callbacks of a run that has succeeded returned, in a fixed order."""
+        """Returns what the host callbacks of a successful run returned, in a fixed order."""
         entries = self._by_run.get(run, _Recording()).entries
         answers = (
             (str(by), each.answer) for by in sorted(entries, key=str) for each in entries[by]
@@ -91,7 +99,7 @@ class Recordings:
         return [(by, a[0].results, a[1]) for by, a in answers if a and any(a[0].results)]
 
     def calls_of(self, run: int) -> list[Callback] | None:
-        """The calls of a run that has succeeded, or None if their arguments were too large."""
+        """Returns a successful run's host callbacks, or None if their arguments were too large."""
         if (calls := self._by_run.get(run, _Recording()).calls) is None:
             return None
         return [
@@ -101,7 +109,7 @@ class Recordings:
         ]
 
     def mute(self, run: int, calls: list[Callback]) -> None:
-        """Answer a run's callbacks in the client's place, since it has been given `calls`."""
+        """Answer a run's host callbacks in the proxy, since the client has already run `calls`."""
         self._by_run[run] = _Recording(muted={call.index: call.results for call in calls})
 
     def note_ended(self, unfinished: Container[int]) -> None:
@@ -114,9 +122,10 @@ class Recordings:
 
     @staticmethod
     def _take(unused: list[_Entry], digest: bytes, ended: bool) -> _Entry | None:
-        """Take the entry with this digest. If none has it and the run had ended, take the next.
+        """Remove and return the recorded call whose arguments have this digest.
 
-        A run that had ended must make no new call, even if a GPU now rounds differently.
+        If none has and the run had `ended`, the next recorded call is taken instead: such a run
+        must make no new call, even if a GPU now rounds differently. Otherwise this returns None.
         """
         for at in range(len(unused) - 1, -1, -1):
             if unused[at].digest == digest:

@@ -40,6 +40,8 @@ _CHANGING_HANDS = Failure.data_loss("an array was lost just as it changed hands"
 
 
 class Repairer:
+    """Issues one client's ops under repair, and after a loss makes its lost arrays again."""
+
     def __init__(
         self,
         workers: Workers,
@@ -64,11 +66,11 @@ class Repairer:
         self._interrupted: tuple[int, Failure] | None = None
         """The number of the last op before the last interrupt, and the interrupt's error."""
         self._tries: dict[int, int] = {}
-        """By op number: how often a slice was lost while a replay had got to that run."""
+        """For each run, by op number, how often its slice was lost while it was running."""
         self._given_up: dict[int, Failure] = {}
         self._placements = 0
 
-    # Issuing.
+    # Issuing ops.
 
     def issue(self, op: Op) -> bool:
         if self._outages.paused and not isinstance(op, HARMLESS):
@@ -160,9 +162,10 @@ class Repairer:
         self._survey(repair, 1 << index)
 
     def give_up(self, index: int, error: Failure, lost: dict[int, Array], awaited: bool) -> None:
-        """Note that a slice is lost for good, and with it these arrays.
+        """Note that a slice is lost for good, and with it the arrays in `lost`.
 
-        The slice was `awaited` if a replacement was hoped for, and not if it is removed on purpose.
+        `awaited` is True if the proxy had waited for a replacement, and False if the slice was
+        removed on purpose.
         """
         self.protector.lose(index)
         if (repair := self.repair) is not None:
@@ -171,7 +174,8 @@ class Repairer:
                 repair.outcome.fail(error, lost)
             repair.lost |= 1 << index
             self._survey(repair, 1 << index)
-        elif awaited and lost:  # All were yet to be made, so that there was nothing to replay.
+        # No repair had begun, since none of the lost arrays had been made yet.
+        elif awaited and lost:
             self._outages.on_repair(self._workers.session, index, Outcome(0, error, lost))
 
     def interrupt(self, error: Failure) -> None:
@@ -193,7 +197,10 @@ class Repairer:
         self._wake()
 
     def _survey(self, repair: Repair, lost: int) -> None:
-        """Mark what the slices in the mask `lost` may have taken, and ask workers about it."""
+        """Mark the arrays and ops that the loss of the slices in the mask `lost` may have reached.
+
+        Surviving workers are then asked which of the marked arrays they still have.
+        """
         log, workers = self._log, self._workers
         self._drop_plan(repair)
         doubtful, at_risk = trace(log, repair)
@@ -244,9 +251,10 @@ class Repairer:
             workers.post_later(workers.fleet.in_use(), ins.Free(workers.session, stale))
 
     def _blame(self, index: int) -> None:
-        """Give a run up if slice `index` was lost `MAX_TRIES` times while it ran.
+        """Count a loss of slice `index` against the run that was being replayed there.
 
-        Every run of a replay is pending until it ends, so the first on that slice was running.
+        After `MAX_TRIES` losses, that run is not tried again. Every run of a replay is pending
+        until it ends, so the first pending run on the slice is the one that was running.
         """
         placements, self._placements = self._placements, self._outages.placements
         if self.repair is None or placements == self._placements:
@@ -263,7 +271,7 @@ class Repairer:
                     logger.error(error.message)
                 return
 
-    # Rebuilding it.
+    # Rebuilding what a loss took.
 
     def advance(self) -> None:
         """Move the repair on as far as it can go. Call this between requests."""
@@ -363,7 +371,10 @@ class Repairer:
         return bool(by_failure)
 
     def _note_losses(self, repair: Repair, failures: dict[int, Failure]) -> None:
-        """An array with an error of its own, or from an interrupt, is no failure of the repair."""
+        """Record in the repair's outcome the arrays that have failed with `DATA_LOSS`.
+
+        An array with an error of its own, or from an interrupt, is not a failure of the repair.
+        """
         live = dict(self._log.live()) if failures else {}
         for handle, failure in failures.items():
             if failure.code == Code.DATA_LOSS:
@@ -398,5 +409,6 @@ class Repairer:
 
     def close(self) -> None:
         self._snapshotter.close()
-        if self.repair is not None and self.repair.outcome.failure:  # The client may leave for it.
+        # The client may be leaving because of the failure, so report it now.
+        if self.repair is not None and self.repair.outcome.failure:
             self._report(self.repair)

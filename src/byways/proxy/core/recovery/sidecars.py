@@ -26,7 +26,11 @@ from byways.proxy.core.recovery.object_states import Saving, StateSaver
 from byways.proxy.core.recovery.snapshotter import Snapshotter
 
 MAX_CHECKED_BYTES = 64 << 20
-"""A function's last call is kept for the check only if it takes no more than this on a device."""
+"""The most bytes that a kept colocated call's arguments and results may take on a device.
+
+A function's last call is kept so that a new sidecar can repeat it, and check that the function has
+no state.
+"""
 _REPLAY_STREAM = -1
 _NEVER_REPORTED = -2
 _NAMELESS = "<lambda>", "unknown"
@@ -37,9 +41,13 @@ _SNAPSHOTS_BETWEEN_TRIES = 16
 class _Call:
     op: ColocatedCall
     push: int = 0
-    """If this call takes a stashed result out: the number of the call that stashed it."""
+    """For the second half of a function's first call, the op number of the first half, or else 0.
+
+    JAX splits that call in two: one half runs the function and stashes the result, and one returns
+    it.
+    """
     uid: int = 0
-    """If this call loads a saved state: the object."""
+    """The uid of the object whose saved state this call loads, or 0 for any other call."""
     ended: bool = False
     error: Failure | None = None
     checksums: dict[int, int] = field(default_factory=dict)
@@ -55,6 +63,8 @@ def _base_name(function: Function) -> str:
 
 
 class Sidecars:
+    """Tracks one client's colocated calls and objects, and picks the calls for a replay."""
+
     def __init__(
         self,
         workers: Workers,
@@ -73,14 +83,21 @@ class Sidecars:
         self._calls: dict[int, _Call] = {}
         """The colocated calls of the history, by op number and in order."""
         self._pushes: dict[int, int] = {}
-        """By stream: its last call, if that has stashed a result."""
+        """The op number of each stream's last call, if that call stashed a result for the next."""
         self._last: dict[int | str, int] = {}
-        """Each function's last finished call. A first call is filed under the function's name."""
+        """The op number of each function's last finished call, by the function's number.
+
+        A function's first call is filed under its name instead, since JAX makes it with other
+        functions.
+        """
         self._unchecked: set[int | str] = set()
-        """The keys of `_last` whose function has yet to be checked in a new sidecar."""
+        """The functions whose last call a new sidecar has yet to repeat, as keys of `_last`."""
         self._savings: dict[int, Saving] = defaultdict(Saving)
         self._refusals: dict[int, Failure] = {}
-        """The functions whose check could not be made, each with the reason."""
+        """The functions that may not be called again, each with its error.
+
+        Their last call could not be repeated in a new sidecar, to check that they have no state.
+        """
         self._lost: set[int] = set()
         """The slices whose sidecars were lost since the last plan."""
         self.redo: set[int] = set()
@@ -120,7 +137,9 @@ class Sidecars:
             self._savings[owner.uid].dirty = True
         elif _bytes_of(function) <= MAX_CHECKED_BYTES:
             arguments = dict(zip(op.arguments, function.parameters, strict=True))
-            self._snapshotter.pin(arguments, urgent=True)  # Otherwise their ops would be kept.
+            # The call may be kept to check a new sidecar. Without a snapshot of its arguments, the
+            # ops that made them would have to be kept too.
+            self._snapshotter.pin(arguments, urgent=True)
 
     def hear(self, host: int, report: reports.Checksums) -> None:
         if (call := self._calls.get(report.op)) is None or call.uid:
@@ -161,7 +180,7 @@ class Sidecars:
         return colocated.Repeatable(op.number, uid, expected, vouches_for, refusal, call.error)
 
     def save_objects(self, usable: int) -> None:
-        """Pin the state of each object that has changed, if its slices are in the mask `usable`."""
+        """Save the state of each changed object whose slices are all in the bit mask `usable`."""
         for uid, saving in self._savings.items():
             saving.rest -= 1
             owner = self._objects.by_uid.get(uid)
@@ -186,7 +205,10 @@ class Sidecars:
         self._calls[load.number] = _Call(load, uid=uid)
 
     def give_up(self, reason: str) -> None:
-        """Stop keeping the calls of objects. Each is unprotected until its state is next saved."""
+        """Stop keeping the calls that rebuild objects.
+
+        A changed object then cannot survive a loss until its state is next saved.
+        """
         for saving in self._savings.values():
             if saving.dirty or saving.load:
                 saving.gap = reason
@@ -238,14 +260,17 @@ class Sidecars:
         return keep, links
 
     def _has_unknown_method(self) -> bool:
-        """Whether an unfinished call may turn out to keep an object with no known method alive."""
+        """Whether an unfinished call may be a method of an object that is not identified yet.
+
+        If so, no object may be forgotten, since the call could belong to any of them.
+        """
         unfinished = (call for call in self._calls.values() if not call.ended)
         return any(
             is_method(each.op.function.name) and not self._owner(each) for each in unfinished
         )
 
     def bytes_kept(self) -> int:
-        """About how much each host remembers of the results of the history's calls."""
+        """About how many bytes each host keeps of the results of the history's colocated calls."""
         results = (array for call in self._calls.values() for array in call.op.function.results)
         return sum(array.shard_bytes(0) for array in results)
 
@@ -286,7 +311,10 @@ class Sidecars:
         return bool(self._lost or self.redo)
 
     def take_stock(self) -> None:
-        """Find the calls to repeat. Call this once the calls that a loss overtook have ended."""
+        """Work out which finished calls the new sidecars must repeat after a loss.
+
+        Call this once the calls that were pending at the loss have ended.
+        """
         while self._lost:
             self._take_stock_of(self._lost.pop())
 
@@ -306,7 +334,7 @@ class Sidecars:
         self._unchecked.update(k for k, n in self._last.items() if was_there(self._calls[n]))
 
     def must_wait(self, op: ColocatedCall | DropFunction, lost: int) -> bool:
-        """Whether a new op must wait for the replay, since that may call its object or stream."""
+        """Whether a new op must wait for the replay, which may use the same object or stream."""
         earlier = [self._calls[n] for n in (*self._log.broken, *self.redo) if n in self._calls]
         if isinstance(op, DropFunction):
             return bool(self._lost) or any(
@@ -361,7 +389,10 @@ class Sidecars:
         self._note_end(call.op, error)
 
     def prepare(self, steps: Iterable[Op]) -> list[Op]:
-        """Put a replay's finished calls in one stream, and drop the functions that it revives."""
+        """Returns a replay's steps, with the calls that had finished moved to one stream, in order.
+
+        At the end, it drops again the functions that the client had already dropped.
+        """
         prepared: list[Op] = []
         revived: dict[int, None] = {}
         for op in steps:

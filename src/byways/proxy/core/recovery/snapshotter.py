@@ -38,7 +38,7 @@ class _Round:
     lost: int = 0
     """A bit for each slice that was lost since the round began."""
     disturbed: bool = False
-    """Whether a repair has begun since, so that a failure says nothing about the array."""
+    """Whether a loss or an interrupt came during the round, and may be why a copy failed."""
 
 
 def _by_device_list(members: Iterable[ArraySnapshot]) -> Iterable[list[ArraySnapshot]]:
@@ -49,6 +49,8 @@ def _by_device_list(members: Iterable[ArraySnapshot]) -> Iterable[list[ArraySnap
 
 
 class Snapshotter:
+    """The snapshots of one client's arrays: it makes, tracks, loads and frees their copies."""
+
     def __init__(
         self,
         workers: Workers,
@@ -64,13 +66,16 @@ class Snapshotter:
         self._copier = Copier(workers, device_lists, transfers, handles, outages.budget)
         self.files = files
         self.write_seconds: dict[HostSlot, float] = defaultdict(float)
-        """The processor time that each host has spent on writing files. Its reader clears this."""
+        """The processor time that each host has spent on writing files. `--resume` resets this."""
         self.by_handle: dict[int, ArraySnapshot] = {}
-        """The snapshot of each pinned array, whether or not it is safe yet."""
+        """The snapshot of each array by handle, whether or not its copies are complete yet."""
         self.unprotected: dict[int, tuple[Array, str]] = {}
-        """Each unprotected array, with the reason."""
+        """The arrays that a loss would destroy, having no safe copy and no op in the history.
+
+        Each comes with its description and the reason.
+        """
         self.lacking: dict[ArraySnapshot, str] = {}
-        """The snapshots whose last copies could not be made, with the reason."""
+        """The snapshots that have too few copies, each with the reason why copying failed."""
         self._rounds: dict[_Round, None] = {}
         self.changed = False
         """Whether snapshots changed, so that the log may be trimmed. The protector resets this."""
@@ -115,9 +120,10 @@ class Snapshotter:
     def pin(
         self, arrays: Mapping[int, Array], urgent: bool = False, donors: Container[int] = ()
     ) -> Counter[int]:
-        """Pin the arrays that have no snapshot yet. Returns the bytes that each host gets.
+        """Begin a snapshot of each array that has none, by having its own hosts keep it.
 
-        A run is likely to donate the `donors`.
+        Returns the bytes that this takes on each host. `urgent` snapshots go ahead even while
+        earlier ones are still being copied. `donors` are the arrays that a run is likely to donate.
         """
         pinned: Counter[int] = Counter()
         new = (ArraySnapshot(h, a, urgent) for h, a in arrays.items() if h not in self.by_handle)
@@ -149,7 +155,10 @@ class Snapshotter:
             self._spread(members)
 
     def keep(self, arrays: Mapping[int, Array]) -> bool:
-        """Copy arrays at once. Call this until it is True, and then ask `can_load`."""
+        """Take snapshots of these arrays at once. Returns whether all attempts have ended.
+
+        Call this until it returns True. `can_load` then tells which of them succeeded.
+        """
         new = {handle: array for handle, array in arrays.items() if handle not in self.unprotected}
         self.pin(new, urgent=True)
         return all(map(self.has_settled, arrays))
@@ -197,7 +206,11 @@ class Snapshotter:
             self._transfers.move(Move(None, op.handle, op.array, parts))
 
     def lose(self, index: int | None) -> None:
-        """Forget the copies on a lost slice. With None, an interrupt has cut a replay short."""
+        """Forget the copies on the lost slice `index`.
+
+        With None, no slice was lost, but an interrupt cut a replay short, so copies under way may
+        fail.
+        """
         lost, self.changed = 0 if index is None else 1 << index, True
         for round_ in self._rounds:
             round_.lost, round_.disturbed = round_.lost | lost, True
@@ -298,7 +311,11 @@ class Snapshotter:
         self._begin(to_scratch)
 
     def _settle(self, snapshot: ArraySnapshot, problem: str | None) -> None:
-        """Mark a snapshot as safe as it can be made. Otherwise the history would only grow."""
+        """Mark a snapshot as finished, so that the log can drop its array's ops.
+
+        That happens even if a `problem` left it short of copies, since the history would otherwise
+        grow without end.
+        """
         if problem is None:
             self.lacking.pop(snapshot, None)
         else:
@@ -374,12 +391,18 @@ class Snapshotter:
         self._changed()
 
     def _is_behind(self, device_list: DeviceList) -> bool:
-        """Whether the last snapshot's copies are still being made, so that pins would pile up."""
+        """Whether an earlier snapshot of arrays on these devices is still being copied.
+
+        If so, a new one is dropped, or snapshots would pile up in the hosts' memory.
+        """
         firsts = (next(iter(each.members)) for each in self._rounds if not each.pinning)
         return any(each.array.device_list is device_list and not each.urgent for each in firsts)
 
     def _adopt(self, snapshot: ArraySnapshot, copies: list[Copy], lost: int) -> bool:
-        """Take a round's copies or files. Returns whether the snapshot may need further copies."""
+        """Add newly made copies to a snapshot, or with none, note that its files are written.
+
+        Returns whether the snapshot may need further copies.
+        """
         if not copies:
             self._copier.free(snapshot.copies)
             snapshot.copies, snapshot.in_scratch = [], True

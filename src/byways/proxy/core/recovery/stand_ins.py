@@ -27,6 +27,8 @@ _MAX_HELD_BYTES = 256 << 20
 
 
 class StandIns:
+    """Serves waits, fetches and copies of lost arrays from their snapshots, before the replay."""
+
     def __init__(
         self,
         fleet: Fleet,
