@@ -19,9 +19,15 @@ from byways.proxy.core.tpu_runtimes import by_block, plan_start
 logger = logging.getLogger(__name__)
 
 TIMEOUT_MARGIN = 2.0
-"""Extra seconds of timeout, so that the manager, which restarts a silent worker, rules first."""
+"""How much longer than the manager the proxy waits for a silent worker, in seconds.
+
+The manager should declare the loss first, since it also has the worker restarted.
+"""
 _NOTABLE_SECONDS = 4.0
-"""A worker's silence is recorded after this long. Its unanswered ping is one second younger."""
+"""A worker's silence is recorded as an event once it has lasted this long.
+
+Workers are pinged once a second, so the event reports one second less.
+"""
 _PING = (encode(ins.Ping()),)
 
 
@@ -34,11 +40,14 @@ class Tell:
 
 @dataclass(frozen=True, slots=True)
 class Attach:
-    """Open the links to a lease's workers. Then call `attached`, or `broke`."""
+    """Open the links to a lease's workers, and then call `Leases.attached` or `Leases.broke`."""
 
     lease: mem.Lease
     starts: Sequence[StartRuntime] = ()
-    """For TPUs: first send each worker its message, and give the answers to `arrange`."""
+    """On TPUs, the message that starts each worker's runtime.
+
+    Send these first, and pass the workers' answers to `Leases.arrange`.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,11 +59,15 @@ class Detach:
 
 @dataclass(frozen=True, slots=True)
 class Placed:
+    """The links to a lease's workers are open, and its slice is now in use."""
+
     lease: mem.Lease
 
 
 @dataclass(frozen=True, slots=True)
 class Lost:
+    """A slice that was in use has lost its workers."""
+
     lease: mem.Lease
     reason: str
     silence: float = 0.0
@@ -87,14 +100,17 @@ class Obstructed:
 
 
 Action = Tell | Attach | Detach | Placed | Lost | Silent | Yielded | Obstructed
-"""Only `Tell`, `Attach` and `Detach` ask for work. The other actions are events to record."""
+"""What `Leases` gives its caller.
+
+`Tell`, `Attach` and `Detach` ask for work, and the others are events to record.
+"""
 
 
 @dataclass(slots=True)
 class _Holding:
     lease: mem.Lease
     wires: Sequence[Wire] = ()
-    """The wire to each worker. Empty until the slice is placed."""
+    """The links to each of the lease's workers. Empty until the slice is placed."""
     silence: list[Silence] = field(default_factory=list)
 
 
@@ -105,7 +121,10 @@ class Leases:
         self._proxy, self._name = proxy, name
         self._holdings: dict[str, _Holding] = {}
         self._granted: dict[int, int] = {}
-        """The physical slices that a launcher may restart for this proxy, each with its number."""
+        """Maps each physical slice that this proxy was granted to the virtual slice that it served.
+
+        Lost slices stay listed, since a launcher may restart them for this proxy.
+        """
         self._actions: list[Action] = []
         self._attempts, self._isolation = 0, Isolation()
         self._own: Address | None = None
@@ -124,7 +143,7 @@ class Leases:
         return any(holding.lease.virtual == index for holding in self._holdings.values())
 
     def connected(self, own: Address | None = None) -> None:
-        """There is a new connection to the manager, which may be a new manager."""
+        """Claim the proxy's slices on a new connection to the manager, which may have restarted."""
         self.in_touch, self._own = True, own
         self._claim()
 
@@ -148,7 +167,7 @@ class Leases:
         self.in_touch = False
 
     def leave(self) -> None:
-        """The proxy exits."""
+        """Give up all leases and tell the manager, because the proxy is exiting."""
         self._actions += [Detach(holding.lease) for holding in self._holdings.values()]
         self._holdings.clear()
         self._tell(mem.Leave(self._name))
@@ -177,7 +196,10 @@ class Leases:
                 self._attach(message.lease)
 
     def _give_up_hopeless(self) -> None:
-        """By default, clients wait for a lost slice only while a replacement can still come."""
+        """Stop waiting for each lost slice that no spare or restarted slice can replace.
+
+        With a `patient` repair policy, or during a suspension, the proxy keeps waiting.
+        """
         proxy, census = self._proxy, self.census
         if (outages := proxy.outages) is None or outages.policy.patient or outages.suspended:
             return
@@ -207,7 +229,10 @@ class Leases:
         return [holding.lease for holding in self._holdings.values()] if started else []
 
     def arrange(self, lease: str, blocks: Sequence[int]) -> mem.Lease:
-        """Returns the lease with its hosts renumbered, once every TPU runtime has started."""
+        """Renumber a lease's hosts once their TPU runtimes have started, and return the lease.
+
+        `blocks` has the host number that each worker's chips turned out to have in the slice.
+        """
         holding = self._holdings[lease]
         holding.lease = by_block(holding.lease, blocks)
         return holding.lease
@@ -225,14 +250,17 @@ class Leases:
                 self._declare()
 
     def heard(self, lease: str, host: int) -> None:
-        """Note a worker's report. The caller may leave the actions until after the next event."""
+        """Note that a worker has sent something, which ends its silence.
+
+        The caller need not call `take_actions` until after the next event.
+        """
         if holding := self._holdings.get(lease):
             if (silence := holding.silence[host]).seconds >= _NOTABLE_SECONDS:
                 self._actions.append(Silent(holding.lease, host, silence.seconds - 1, True))
             silence.hear()
 
     def broke(self, lease: str, host: int, reason: str) -> None:
-        """A link to a worker could not be opened, or has ended for good."""
+        """Give up a lease, because a link to one of its workers did not open or has ended."""
         if (holding := self._holdings.get(lease)) is None:
             return
         worker = holding.lease.workers[host]

@@ -1,4 +1,7 @@
-"""Measures device memory. The proxy knows where arrays are, and workers which share a buffer."""
+"""Measures how much device memory is in use, and how much each device has.
+
+The proxy knows where arrays are, but only workers know which of them share a buffer.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -30,7 +33,7 @@ def list_holdings(proxy: Proxy) -> dict[HostSlot, list[Holding]]:
 
 
 def list_copies(proxy: Proxy) -> dict[HostSlot, dict[int, list[int]]]:
-    """For each host, the handles of each session's safe copies there."""
+    """For each host slot and session, the handles of the copies that repair keeps there."""
     copies: dict[HostSlot, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for number, session in proxy.sessions.items():
         for copy in session.repairer.protector.snapshotter.copies() if session.repairer else ():
@@ -40,7 +43,7 @@ def list_copies(proxy: Proxy) -> dict[HostSlot, dict[int, list[int]]]:
 
 
 def count_neighbours(proxy: Proxy) -> list[int]:
-    """For each host: how many of the proxy's devices, with its own, share its machine's memory."""
+    """For each host, the number of the proxy's devices on the same machine, including its own."""
     counts, machines = proxy.fleet.topology.devices_per_host, proxy.fleet.machines()
     sums: Counter[str] = Counter()
     for host, machine in machines.items():

@@ -47,6 +47,8 @@ _RETRY_SECONDS = 5.0
 
 
 class Proxy:
+    """The state that all of a proxy's clients share, and the entry point for every event."""
+
     def __init__(
         self,
         topology: Topology,
@@ -67,7 +69,7 @@ class Proxy:
         self.direct_moves = policy.direct_moves
         self.builds = Builds(compiler)
         self._numbers = itertools.count(1)
-        """Numbers the host slots, sessions, gangs, programs, transfers and queries."""
+        """The source of unique numbers for host slots, sessions, gangs, programs and queries."""
         self.fleet, self.device_lists = (
             Fleet(topology, self._numbers, fanout),
             DeviceLists(topology),
@@ -75,7 +77,7 @@ class Proxy:
         self.outbox = (FanoutOutbox if fanout else Outbox)(self.fleet, wake)
         self.queries = Queries(self._numbers, self.outbox, self._listener_failed)
         self.hardware = Hardware() if policy.platform == CPU else None
-        """The kind of device. A GPU cluster has None until it sees its first worker."""
+        """The cluster's kind of device. On GPUs it is None until the first worker is seen."""
         self.tpu = topology.tpus[0] if policy.platform == TPU else None
         """The shape that all slices have if they are real TPUs, or else None."""
         if self.tpu is not None:
@@ -106,7 +108,7 @@ class Proxy:
         self._taking_turns = False
         self._told: dict[str, float] = {}
         self._dispatches = self._builtin_dispatches = 0
-        """The numbers of dispatches by clients that have left."""
+        """How many programs, and how many built-in programs, were run by clients that have left."""
         if self.resumption is not None:
             self.resumption.publications.publish_stored()
 
@@ -141,7 +143,10 @@ class Proxy:
         self.update_shares()
 
     def update_shares(self) -> None:
-        """Start the clients' shares anew, after a change of clients or weights, or a loss."""
+        """Reset each client's account of device time, and decide whether clients take turns.
+
+        Call this when clients or their weights change, and after a slice is lost.
+        """
         before, self.shares.accounts = self._taking_turns, [each.account for each in self.slots]
         self._taking_turns = self.shares.enforced
         for session in list(self.slots) if before or self._taking_turns else ():
@@ -160,7 +165,7 @@ class Proxy:
             logger.error("failed on a worker's answer", exc_info=error)
 
     def close(self, session: Session, failure: Failure | None = None, saves: bool = True) -> None:
-        """End a session. If it `saves`, then under `--resume` it first takes a last snapshot."""
+        """End a session. Under `--resume` it first stores a last snapshot, if `saves` is True."""
         leaving = {} if self.resumption is None else self.resumption.leaving
         if session.closed or (saves and session in leaving):
             return

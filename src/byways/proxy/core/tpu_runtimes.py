@@ -13,7 +13,10 @@ from byways.protocol.runtimes import StartRuntime
 def plan_start(
     lease: Lease, together: Sequence[Lease], shape: TpuShape, timeout: float
 ) -> list[StartRuntime]:
-    """Returns each worker's message. `together` are the leases whose slices share one runtime."""
+    """Returns the message that starts the TPU runtime on each worker of `lease`.
+
+    `together` lists the leases whose slices share one runtime, including `lease`.
+    """
     hosts = [Address(worker.address.host, worker.runtime_ports[0]) for worker in lease.workers]
     first = min(together, key=lambda each: each.virtual).workers[0]
     coordinator = Address(first.address.host, first.runtime_ports[1])
