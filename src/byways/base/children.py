@@ -32,7 +32,10 @@ def fate_of(code: int) -> str:
 
 
 class Process(subprocess.Popen[bytes]):
-    """Any program. It outlives a parent that is killed, unless it is a `Child` or a `Command`."""
+    """A subprocess that runs any program.
+
+    The subprocess outlives a parent that is killed, unless it is a `Child` or a `Command`.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,10 @@ class Process(subprocess.Popen[bytes]):
         cwd: str | None = None,
         own_session: bool = False,
     ) -> None:
-        """`inherited` files keep their descriptor numbers. With `own_session`, Ctrl-C misses it."""
+        """Start `command`. The `inherited` files keep their descriptor numbers in the child.
+
+        With `own_session`, the child is in a session of its own, so Ctrl-C does not reach it.
+        """
         with contextlib.ExitStack() as stack:
             out, err = (
                 stack.enter_context(output.open("ab")) if isinstance(output, Path) else output
@@ -73,7 +79,10 @@ class Process(subprocess.Popen[bytes]):
         return self.returncode is not None
 
     def end(self, patience: float = 0.0) -> None:
-        """Kill the child and wait for it. With `patience`, first allow SIGTERM that long."""
+        """Kill the child and wait for its exit.
+
+        With `patience`, first send SIGTERM, and give the child that many seconds to exit.
+        """
         if patience:
             self.terminate()
             self.exits_within(patience)
@@ -95,7 +104,7 @@ class Child(Process):
 
 
 class Command(Child):
-    """Any program, run under `guard.py`, which also ends whatever the program has started."""
+    """A user's command, run under `guard.py`, which also ends whatever the command has started."""
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str], **options: Any) -> None:
         super().__init__("byways.base.guard", command, env, **options)

@@ -36,7 +36,8 @@ class Code(enum.IntEnum):
     UNAUTHENTICATED = 16
 
 
-# Elastic clients take the name of any of these keys for a lost slice, and retry for ever.
+# Elastic clients take an error that names one of these codes for a lost slice, and retry for ever.
+# So ordinary errors get the code on the right instead.
 _SLICE_DOWN = {
     Code.DATA_LOSS: Code.UNKNOWN,
     Code.INTERNAL: Code.UNKNOWN,
@@ -73,7 +74,10 @@ class Failure(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return cls(int(Code.DATA_LOSS), f"{_reword(message)} [PlacementDataLoss]")
 
     def met_by(self, program: str | None) -> "Failure":
-        """Add to a slice's loss the name of the first program that it stopped."""
+        """If this failure is a slice's loss, return it with the name of the `program` it stopped.
+
+        Any other failure, or one that names a program already, is returned unchanged.
+        """
         if program and self.code == Code.DATA_LOSS and self.message.startswith("slice "):
             return Failure(self.code, f"{program} lost its result: {self.message}")
         return self

@@ -21,7 +21,7 @@ from byways.base.process import END_SIGNAL
 
 TEMPLATE_VARIABLE = "BYWAYS_TEMPLATE_FD"
 REPORT = struct.Struct("ci")
-"""A report to a fork's owner: `PID` or `EXIT_CODE`, and its value."""
+"""The format of a message on a fork's owner socket: `PID` or `EXIT_CODE`, and then that number."""
 PID, EXIT_CODE = b"p", b"x"
 _ROOM_FOR_COMMAND = " " * 512
 _ASK_SECONDS = 120.0
@@ -32,7 +32,10 @@ _owner_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
 def _close_owner_sockets() -> None:
-    """If the user's program forks, close its copies of the owner sockets: they keep forks alive."""
+    """In a child that the user's program has forked, close the inherited owner sockets.
+
+    The template's forks would otherwise stay alive for as long as that child does.
+    """
     for line in list(_owner_sockets):
         line.close()
 
@@ -65,7 +68,8 @@ class Fork:
             self._line.shutdown(socket.SHUT_WR)
 
     def wait(self, timeout: float | None = None) -> None:
-        """Wait for the owner socket to close, which follows the fork's end and its exit code."""
+        """Wait up to `timeout` seconds for the fork to end, which closes its socket to the
+        owner."""
         with self._waiting:
             if not self._ended:
                 poller = select.poll()
@@ -119,7 +123,7 @@ class Template:
     ) -> Fork:
         """Fork `module`, with the template's environment plus `variables`.
 
-        Without `stderr`, the fork shares this process's.
+        The fork appends its standard error to the file `stderr`, or else shares this process's.
         """
         ours, theirs = socket.socketpair()
         with contextlib.ExitStack() as stack, contextlib.ExitStack() as on_failure:

@@ -15,10 +15,10 @@ from byways.base import process
 from byways.base.process import END_SIGNAL, FORWARDED, GRACE_VARIABLE, shell_status
 
 _BRIEF_SECONDS = 5.0
-"""The grace when there is nothing to wait for: the command has exited, or its launcher has."""
+"""The seconds that leftover processes get to exit, once the command or its launcher has ended."""
 _ECHO_SECONDS = 0.5
 _ORPHAN_SECONDS = 0.2
-"""How often to look for new orphans, of which the kernel gives no notice."""
+"""The seconds between checks for newly adopted orphans, of which the kernel gives no notice."""
 _SHELLS = {"sh", "dash", "bash", "zsh", "busybox"}
 
 
@@ -45,7 +45,10 @@ def _end_descendants(*signals: signal.Signals) -> None:
 
 
 def _give_grace(seconds: float) -> None:
-    """Sends each program one SIGTERM. Its helpers, such as data loaders, get theirs after it."""
+    """Send each of the command's programs one SIGTERM, and wait up to `seconds` for all to exit.
+
+    A program's own children, such as data loaders, get their SIGTERM only once it has exited.
+    """
     import psutil
 
     told: set[psutil.Process] = set()

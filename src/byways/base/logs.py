@@ -77,7 +77,7 @@ def handler_for(role: str) -> logging.Handler:
 
 
 def say(role: str, level: int, text: str) -> None:
-    """Print a message at any log level, such as a command's fatal error or a remark on a flag."""
+    """Print a message whatever the log level, such as a fatal error or a remark on a flag."""
     if os.environ.get(FORMAT_VARIABLE, "").strip().lower() == "json":
         line = JsonLines(role).format(logging.LogRecord("byways", level, "", 0, text, None, None))
     else:

@@ -11,7 +11,8 @@ from collections.abc import Iterator, Mapping
 
 PARENT_VARIABLE = "BYWAYS_PARENT_PID"
 GRACE_VARIABLE = "BYWAYS_TERMINATION_GRACE"
-"""Tells a guard that SIGTERM ends its command, and how many seconds the command then has."""
+"""The environment variable with the seconds that a command gets to exit after SIGTERM. When it is
+set, the guard process (`guard.py`) kills the command after that time."""
 LOG_LEVELS = ("debug", "info", "warning", "error")
 FORWARDED = (
     signal.SIGINT,
@@ -22,7 +23,7 @@ FORWARDED = (
     signal.SIGUSR2,
 )
 END_SIGNAL = getattr(signal, "SIGRTMIN", signal.SIGTERM)  # Clients need not be on Linux.
-"""The signal that tells a guard or a template to end, with every process that it has started."""
+"""The signal that ends a guard (`guard.py`) or a template, with every process that it started."""
 _PR_SET_PDEATHSIG = 1
 _PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK = 29, 30
 _PR_SET_CHILD_SUBREAPER = 36
@@ -58,7 +59,8 @@ def become_role(role: str, log_level: str) -> None:
 
 
 def _open_files() -> Iterator[tuple[int, tuple[int, int]]]:
-    """Each open descriptor above 2, with its device and inode, which reveal a reused number."""
+    """Yield each open descriptor above 2 with its device and inode, which reveal a reused
+    number."""
     for descriptor in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):  # The descriptor has been closed since the listing.
             if descriptor > 2:
@@ -79,7 +81,7 @@ def end_with_parent(signum: int = signal.SIGKILL) -> None:
 
 
 def shell_status(code: int) -> int:
-    """Python's exit code, which is negative for a signal, as a shell would give it."""
+    """Convert a `subprocess` return code, which is negative for a signal, to a shell's status."""
     return code if code >= 0 else 128 - code
 
 
@@ -144,7 +146,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Give malloc's free memory to the kernel. A thread's arena keeps it even after the thread."""
+    """Return malloc's free memory to the kernel. Otherwise even ended threads' arenas keep it."""
     getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(ctypes.c_size_t(0))
 
 

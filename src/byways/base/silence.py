@@ -16,17 +16,17 @@ class Silence:
         self.seconds = 0.0
 
     def hear(self, excused: float = 0.0) -> None:
-        """Start the count again. The next `excused` seconds will not count."""
+        """Note that the peer was heard. The next `excused` seconds of silence will not count."""
         self.seconds = -excused
 
     def tick(self, elapsed: float, heard: bool = False) -> float:
-        """Count one tick, unless the peer was `heard` during it. Returns the seconds so far."""
+        """Add `elapsed` to the silence, or reset it if the peer was `heard`. Returns the total."""
         self.seconds = 0.0 if heard else self.seconds + elapsed
         return self.seconds
 
 
 class Isolation:
-    """Tells a head that is cut off from its workers from workers that have died.
+    """Distinguishes a head that has lost its network from one whose workers have died.
 
     Several workers seldom die at one moment. So while all are silent, their silence does not count.
     """
@@ -37,7 +37,11 @@ class Isolation:
     def excuses(
         self, silences: Collection[Silence], elapsed: float, timeout: float, patience: float
     ) -> bool:
-        """Count one tick. Returns whether the owner must leave `silences` as they are."""
+        """Return whether the head seems cut off, so that this tick must not add to `silences`.
+
+        The head seems cut off while several workers have all been silent for over half of
+        `timeout`, but for at most `patience` seconds.
+        """
         if len(silences) > 1 and all(each.seconds > timeout / 2 for each in silences):
             self.seconds += elapsed
             return self.seconds <= patience

@@ -15,7 +15,7 @@ from byways.base.locations import BUCKET
 # TensorStore's own default keeps trying an unreachable bucket for a quarter of an hour.
 _RETRIES = {"max_retries": 7, "initial_delay": "0.25s", "max_delay": "16s"}
 _DEBUG_NOTES = re.compile(r" \[[a-z_ ]+(?:\[\d+\])?='.*", re.DOTALL)
-# What a bucket has under way at once. A request takes long, however small it is.
+# Limits on a bucket's concurrent writes. They overlap because even a small request is slow.
 _MAX_REQUESTS, _MAX_BYTES = 32, 256 << 20
 _FULL = ("No space left", "quota exceeded")
 
@@ -41,7 +41,10 @@ def kvstore_spec(location: str) -> dict[str, Any]:
 
 
 def _s3() -> dict[str, Any]:
-    """S3 settings from Amazon's variables, which TensorStore ignores, and so would go to Amazon."""
+    """TensorStore's S3 endpoint and region, from the `AWS_*` environment variables.
+
+    TensorStore ignores those variables, and would send every request to Amazon.
+    """
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
     settings = {"endpoint": endpoint.rstrip("/"), "aws_region": region}
@@ -63,7 +66,7 @@ def failure_of(error: Exception, context: str) -> Failure:
 
 
 File = tuple[str, *tuple[bytes | memoryview, ...]]
-"""A key, and the parts of its value."""
+"""A file to write to a store: its key, followed by the buffers that make up its contents."""
 
 
 class Store(Protocol):
@@ -74,7 +77,7 @@ class Store(Protocol):
     def write(self, key: str, *parts: bytes | memoryview) -> None: ...
 
     def write_all(self, files: Iterable[File]) -> None:
-        """Writes in any order. A bucket has several writes under way at once."""
+        """Write all `files`, in any order. A bucket has several writes under way at once."""
 
     def sync(self) -> None:
         """Returns once the writes so far would outlive a power cut, if the store is durable."""
@@ -87,8 +90,13 @@ class Store(Protocol):
 
 
 class Folder:
+    """A `Store` in a folder of the file system."""
+
     def __init__(self, location: str, durable: bool = False) -> None:
-        """A `durable` folder must exist. Its files are synced, and only their owner may read."""
+        """Open the folder at `location`, which must exist already if `durable`.
+
+        If `durable`, each file is synced to disk, and only its owner may read it.
+        """
         self._path, self._durable = Path(location), durable
 
     def read(self, key: str) -> bytes | None:
@@ -140,6 +148,8 @@ class Folder:
 
 
 class Bucket:
+    """A `Store` in a `gs://` or `s3://` bucket, through TensorStore."""
+
     def __init__(self, location: str, timeout: float) -> None:
         self._store = tensorstore().KvStore.open(kvstore_spec(location)).result(timeout)
         self._timeout = timeout

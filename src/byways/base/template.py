@@ -48,7 +48,11 @@ def serve(load: Callable[[], Callable[[], None]]) -> None:
 
 
 def _load(load: Callable[[], Callable[[], None]]) -> Callable[[], None] | None:
-    """Call `load`. Returns None if each fork must `exec` a new interpreter instead."""
+    """Do the template's imports by calling `load`, and return the setup function that it gives.
+
+    Returns None if the imports failed or started a thread. Each fork must then `exec` a new
+    interpreter.
+    """
     gc.disable()  # Imports make little garbage, and collections take a fifth of their time.
     try:
         adapt = load()
@@ -65,7 +69,11 @@ def _load(load: Callable[[], Callable[[], None]]) -> Callable[[], None] | None:
 
 
 def _fork_until_ended() -> bytes | None:
-    """Fork on demand. Returns a fork's encoded command in that fork, and None in the template."""
+    """Fork once for each request on standard input, until the template is told to end.
+
+    Like `os.fork`, this returns in both processes: the encoded request in a fork, and None in the
+    template.
+    """
     lines: dict[int, socket.socket] = {}
     with contextlib.ExitStack() as stack:
         requests = stack.enter_context(socket.socket(fileno=os.dup(0)))

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Threads:
-    """The threads of one owner. To end them, the owner unblocks them and calls `join`.
+    """A set of threads that one object owns. To end them, it unblocks them and calls `join`.
 
     The threads are daemons, because a thread that is inside XLA cannot be made to return.
     """

@@ -98,6 +98,8 @@ def stand_in_notice(topology: str | None, platform: str = "cpu") -> str | None:
 
 @dataclass(frozen=True, slots=True)
 class VirtualDevice:
+    """A device as clients see it, which stays the same when its worker is replaced."""
+
     id: int
     slice: int
     host_in_slice: int
@@ -115,7 +117,10 @@ class Topology:
         accelerators: bool = False,
         tpus: Sequence[TpuShape | None] = (),
     ) -> None:
-        """`tpus` has each slice's TPU shape, or None for a slice that was not named by one."""
+        """Number the devices of slices with these `shapes`.
+
+        `tpus` has each slice's TPU shape, or None for a slice that the user did not give as a TPU.
+        """
         check_count("slices", len(shapes), 1, MAX_SLICES)
         total = sum(sum(shape.counts) for shape in shapes)
         check_count("the number of devices in all slices", total, 1, MAX_TOTAL_DEVICES)
@@ -138,7 +143,8 @@ class Topology:
         self.device_runs = [(len(list(run)), devices) for devices, run in runs]
         """`devices_per_host`, run-length encoded as (number of hosts, devices on each host)."""
         self.first_cpu = total if accelerators else 0
-        """The first CPU device's id. Each accelerator adds a CPU device for colocated Python."""
+        """The id of the first CPU device, which is 0 in a CPU cluster. With accelerators, one CPU
+        device for each accelerator is numbered after them, for colocated Python."""
         self.all_devices = self.devices + [
             replace(device, id=total + device.id) for device in self.devices[: self.first_cpu]
         ]

@@ -12,6 +12,8 @@ Grid = tuple[int, int, int]
 
 
 class Family(NamedTuple):
+    """The properties that all TPUs of one generation and machine type share."""
+
     kind: str
     """JAX's `device_kind` for this family."""
     product: str
@@ -72,6 +74,8 @@ def _position(index: int, grid: Grid) -> Grid:
 
 @dataclass(frozen=True)
 class TpuShape:
+    """The shape of one TPU slice: its family, and its grid of chips."""
+
     name: str
     """The name of the TPU family, such as `v5p`."""
     grid: Grid
