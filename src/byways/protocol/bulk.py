@@ -31,7 +31,7 @@ class SharedChunk(Message):
 
 
 class Sync(Message):
-    """The receiver echoes this, so the sender knows that all earlier bytes arrived and can go."""
+    """Asks for an echo on a bulk link, so that the sender can drop all the bytes it sent before."""
 
 
 class Read(Scoped):

@@ -6,12 +6,14 @@ from byways.base.errors import Failure
 from byways.protocol.instructions import Scoped
 
 SAVE, LOAD = "save an object", "load an object"
-"""The names of the two built-in functions that take an object's state, and give it back."""
+"""The names of the built-in functions that save a colocated object's state, and load it again."""
 RAISED = -1
-"""The checksum of a call that raised an exception."""
+"""The value that stands for the results' checksum when a colocated call raised an exception."""
 PUSH, POP = "_output_specs_and_push_result", "_pop_result"
-"""JAX makes a function's first call as two. One runs it and stashes the result, and one takes that
-result out. Their names end in these words."""
+"""The name suffixes of the two functions into which JAX splits a colocated function's first call.
+
+`PUSH` runs the function and stashes its result, and `POP` returns the stashed result.
+"""
 
 
 def is_method(name: str) -> bool:
@@ -43,23 +45,28 @@ class DefineFunction(Scoped):
 
 
 class Repeatable(msgspec.Struct, frozen=True, array_like=True):
-    """Makes a call safe to send again: a host that has made it answers from memory."""
+    """What a colocated call carries under repair, so that the proxy can safely send it again.
+
+    A host that has made the call already repeats its answer, and does not run the function twice.
+    """
 
     op: int
     uid: int = 0
-    """The object that the call belongs to, if the proxy knows of one."""
+    """The id of the colocated object whose method is called, or 0 if the proxy knows of none."""
     expected: dict[int, int] | None = None
     """In a replay of a finished call: the checksum that each host reported the first time."""
     vouches_for: int = 0
-    """The function that must not be called again if this call returns other bytes."""
+    """The number of the function that a replay of this call tests for hidden state. If the results
+    differ from the first time, the host fails all later calls of that function."""
     refusal: Failure | None = None
-    """Why the function must not be called, if so."""
+    """If set, the host fails the call with this error, and does not run the function."""
     error: Failure | None = None
-    """How a finished call failed. It is the answer of a host that had not made the call."""
+    """In a replay of a call that failed: the error. A host that never made the call answers with
+    this error, and does not make the call now."""
 
 
 class CallFunction(Scoped):
-    """Call a colocated function, and answer `Done`. Only calls on one stream run in order."""
+    """Call a colocated function, and answer `query`. Calls run in order only within a `stream`."""
 
     function: int
     stream: int
@@ -72,7 +79,7 @@ class CallFunction(Scoped):
 
     @property
     def needs_conclusion(self) -> bool:
-        """Whether the results wait for `ConcludeCall`, so that none is used before it counts."""
+        """Whether the results stay unready until `ConcludeCall` says that all hosts succeeded."""
         return len(self.host_slots) > 1 or self.repeatable is not None
 
 
@@ -88,13 +95,19 @@ class DropFunction(Scoped):
 
 
 class LoseObjects(Scoped):
-    """These objects are gone from this host. Their methods must fail, and not construct them."""
+    """Tells a host that it has lost the colocated objects in `reasons`, which are keyed by id.
+
+    Calls of their methods must then fail, and not construct the objects afresh.
+    """
 
     reasons: dict[int, str]
 
 
 class ForgetCalls(Scoped):
-    """No replay will send these ops again, or rebuild these objects."""
+    """Lets a worker drop what it remembers of the calls in `ops` and the objects in `uids`.
+
+    The proxy sends this once no replay can repeat those calls or rebuild those objects.
+    """
 
     ops: list[int]
     uids: list[int]

@@ -33,10 +33,14 @@ class Follow(Message):
 
 
 class Pass(Message):
-    """Instructions to pass on. The payload is encoded lists, each for the members in its mask."""
+    """Gives a forwarder instructions to pass on to the members of its fan-out group.
+
+    The payload holds encoded lists of instructions. Each list goes to the members in its mask.
+    """
 
     lists: list[tuple[int, int]]
-    """The mask and the size in bytes of each list in the payload."""
+    """For each list of instructions in the payload: the bit mask of the members that it is for, and
+    its size in bytes."""
 
 
 class Gather(Message):
@@ -64,8 +68,11 @@ class Spread(Message):
 
 
 class Answered(Message):
+    """A forwarder's one answer to a query, on behalf of all the members that were asked."""
+
     member: int | None
-    """The first member that was asked, once all have answered. None for an early failure."""
+    """The index of the first member that was asked, if all have now answered. None if this message
+    only passes on a failure, before the other members have answered."""
     done: Done
 
 

@@ -17,7 +17,10 @@ GPU_ATTRIBUTES = (
 
 
 class Hardware(msgspec.Struct, frozen=True, array_like=True):
-    """What the head must know to describe a kind of device and compile for it, without one."""
+    """A kind of device, in enough detail for the head to describe it and compile for it.
+
+    The head has no such device itself.
+    """
 
     platform: str = CPU
     kind: str = CPU

@@ -60,21 +60,27 @@ class Peers(Message):
 
 
 class Lost(Message):
+    """Tells a worker that these host slots are lost, so that work which needs them fails."""
+
     host_slots: list[int]
     lease: str | None
     error: Failure
 
 
 class Measure(Message):
+    """Asks a worker for its memory use and its unfinished work. The answer is `Usage`."""
+
     query: int
     holdings: list[Holding]
     copies: dict[int, list[int]] = msgspec.field(default_factory=dict)
-    """By session: the handles of its safe copies."""
+    """For each session number, the handles under which this worker holds repair's safe copies."""
     published: int = 0
     """The session that holds the published arrays."""
 
 
 class Reach(Message):
+    """Asks a worker to test its connections to other workers. The answer is `Reached`."""
+
     query: int
     peers: list[tuple[Address, str]]
     """The address and lease of each worker to dial."""
@@ -100,6 +106,8 @@ class CloseSession(Message):
 
 
 class Scoped(Message):
+    """The base of the messages that belong to one client's session."""
+
     session: int
 
 
@@ -131,7 +139,10 @@ class Residence(msgspec.Struct, array_like=True):
 
 
 class Assemble(Scoped):
-    """Make this host's shards of an array. Items of size 0 are opaque: strings and tokens."""
+    """Make this host's shards of an array, out of pieces that it holds or is sent.
+
+    An `itemsize` of 0 means that the elements are opaque: strings or tokens.
+    """
 
     handle: int
     itemsize: int
@@ -153,6 +164,8 @@ class Bitcast(Scoped):
 
 
 class Send(Scoped):
+    """Send a shard, or the part of it in `box`, to the worker in `host_slot`."""
+
     handle: int
     position: int
     box: Box | None
@@ -161,6 +174,8 @@ class Send(Scoped):
 
 
 class Deliver(Scoped):
+    """Gives a worker the bytes of a transfer that is too small to need a bulk link."""
+
     transfer: int
     data: bytes
 
@@ -175,6 +190,8 @@ class Free(Scoped):
 
 
 class Await(Scoped):
+    """Wait for these arrays, and answer `query` with `Done`, which has the error if one failed."""
+
     query: int
     handles: list[int]
 
@@ -237,6 +254,8 @@ class Launch(Scoped):
 
 
 class Retire(Scoped):
+    """End a gang once its last run has finished."""
+
     gang: int
 
 
@@ -249,7 +268,7 @@ class Verdict(Scoped):
 
 
 class Halt(Scoped):
-    """Another member failed in `launch`: finish the earlier launches, then stop."""
+    """Tells a gang member that another failed in `launch`: finish earlier launches, then stop."""
 
     gang: int
     launch: int
@@ -264,6 +283,8 @@ class Resume(Scoped):
 
 
 class Entry(Scoped):
+    """A value from the key-value store through which a gang's members find one another."""
+
     gang: int
     epoch: int
     key: str

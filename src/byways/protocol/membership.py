@@ -24,6 +24,8 @@ DEFAULT_STARTUP_TIMEOUT = 600.0
 
 
 class WorkerInfo(msgspec.Struct, frozen=True, array_like=True):
+    """What a worker tells the resource manager about itself when it joins."""
+
     incarnation: str
     """A random id, which changes whenever the worker starts with no arrays."""
     slice: int
@@ -104,7 +106,8 @@ class Demand(Message):
     busy: bool
     """Whether the proxy has clients."""
     unused: list[str]
-    """Leases that the proxy would give up: they hold nothing, and it is idle or short of slices."""
+    """The ids of the leases that the proxy would give to another proxy. Their slices hold nothing,
+    and this proxy is idle or has too few slices to run."""
     awaited: tuple[int, ...] = ()
     """The virtual slices that a repair waits for."""
 
@@ -143,12 +146,17 @@ class Revoke(Message):
 
 
 class Recall(Message):
-    """Asks a proxy for a slice that another needs. It answers `Release`, or `Demand` to keep it."""
+    """Asks a proxy to give back a slice that another proxy needs.
+
+    The proxy answers `Release`, or sends a new `Demand` to keep the slice.
+    """
 
     lease: str
 
 
 class Census(Message):
+    """The resource manager's view of all workers and slices, sent to proxies and launchers."""
+
     workers: list[WorkerInfo]
     free: list[int]
     """Whole physical slices that no proxy holds."""

@@ -27,7 +27,10 @@ class Unpack(Scoped):
 
 
 class Pack(Scoped):
-    """Make a pack: for each position, join the sources' shards into one of `size` bytes."""
+    """Copy many small arrays into one pack, so that they can be fetched together.
+
+    For each of `positions`, the sources' shards are joined into one shard of `size` bytes.
+    """
 
     pack: int
     sources: list[int]

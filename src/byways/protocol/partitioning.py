@@ -26,12 +26,16 @@ class Operand(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Question(msgspec.Struct, frozen=True, array_like=True):
+    """Asks the client how to partition one custom call, given the shardings that XLA chose."""
+
     site: int
     arguments: tuple[Operand, ...]
     result: Operand
 
 
 class Answer(msgspec.Struct, frozen=True, array_like=True):
+    """The client's partitioning of one custom call, in reply to a `Question`."""
+
     module: bytes
     """The module that each device runs in place of the custom call."""
     argument_shardings: tuple[bytes, ...]
@@ -39,9 +43,11 @@ class Answer(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Site(msgspec.Struct, frozen=True, array_like=True):
+    """One custom-partitioned call in a program, with the answers that it has so far."""
+
     number: int
     among: int
-    """How many sites the program has."""
+    """The number of custom-partitioned calls in the whole program."""
     answers: list[tuple[Question, Answer]]
 
 

@@ -29,7 +29,8 @@ MAX_LINE_BYTES = 8 << 10
 MAX_CALLBACK_BYTES = 1 << 30
 """The limit on a callback's arguments, and on its results. The proxy holds both in memory."""
 FIRST_UPLOAD = 1 << 62
-"""The plugin numbers its uploads from here, above the handles of the client and of the proxy."""
+"""The number of the plugin's first upload, which is above all handles of the client and the
+proxy."""
 CHUNK_BYTES = 1 << 20
 CHANNEL_KEY = "byways_channel"
 TOKEN_KEY = "byways_token"
@@ -62,11 +63,15 @@ class Value(msgspec.Struct, frozen=True, array_like=True):
 
 
 DEVICE_TAG_SHAPE = (1,) * 11
-"""The shape of the last argument by which a program tells a worker which device is calling back."""
+"""The shape that marks a host callback's extra last argument, which holds the calling device's
+position in the program."""
 
 
 class Call(Message):
-    """A worker asks the client, through the proxy, to run a callback. None stands for a token."""
+    """A worker's request, sent through the proxy, that the client run a host callback.
+
+    An argument of None stands for an XLA token.
+    """
 
     session: int
     call: int
@@ -80,6 +85,8 @@ class Call(Message):
 
 
 class Return(Message):
+    """The client's answer to a `Call`: the host callback's results, or its error."""
+
     call: int
     results: list[Value | None]
     error: Failure | None = None
@@ -103,13 +110,16 @@ class Memory(Message):
 
 
 class Interrupt(Message):
-    """Cancel every program until the built-in program with this serial is loaded."""
+    """Interrupts the client's runs, including those whose requests are still on their way.
+
+    The proxy cancels arriving runs until it gets the built-in interrupt program with this `serial`.
+    """
 
     serial: int
 
 
 class Join(Message):
-    """Makes this a transfer connection of the session whose channel has `key`."""
+    """Turns its connection into a transfer connection of the session whose channel has `key`."""
 
     key: bytes
     uploads: bool
@@ -122,7 +132,7 @@ class Joined(Message):
 
 
 class Push(msgspec.Struct, array_like=True, gc=False):
-    """Asks for some of a run's results, as if they were fetched right after the run."""
+    """Asks the proxy to send some of a run's results as soon as they are ready, without a fetch."""
 
     tag: int
     shards: list[tuple[int, tuple[int, ...]]]
@@ -130,23 +140,27 @@ class Push(msgspec.Struct, array_like=True, gc=False):
 
 
 class SmallUpload(Message):
-    """All the distinct shards of an array, which together have at most `INLINE_BYTES`."""
+    """Uploads a small array in one message: its distinct shards, of `INLINE_BYTES` at most in
+    all."""
 
     number: int
     rows: list[bytes]
     push: Push | None = None
-    """For the run that takes this array as an argument."""
+    """The results to push to the client, from the run that takes this array as an argument."""
 
 
 class UploadChunk(Message):
-    """The payload is the next bytes of one shard. An array's shards have consecutive numbers."""
+    """Part of an upload. The payload is the next bytes of the shard `number`.
+
+    An array's shards have consecutive numbers.
+    """
 
     number: int
     size: int
 
 
 class FetchChunk(Message):
-    """The payload is the next bytes of the `index`th shard that this connection has fetched.
+    """Part of a fetch. The payload is the next bytes of this connection's `index`th fetched shard.
 
     A fetch that fails closes the connection.
     """

@@ -14,7 +14,7 @@ MAX_JOBS = 8
 
 
 class Slot(msgspec.Struct, frozen=True, array_like=True):
-    """What one device holds of a parameter or a result."""
+    """The type, shape and layout of one device's shard of a program's parameter or result."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -25,6 +25,8 @@ class Slot(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Signature(msgspec.Struct, frozen=True, array_like=True):
+    """What the proxy and the workers must know of a compiled program in order to run it."""
+
     name: str
     parameters: tuple[Slot, ...]
     results: tuple[Slot, ...]

@@ -9,10 +9,12 @@ import msgspec
 from byways.protocol.messages import Message
 
 BOUNDS = (*(float(f"{m}e{e}") for e in range(-5, 3) for m in (1, 2.5, 5)), 1e3)
-"""Each bucket's upper end, from 10 µs to 1,000 s. One more bucket takes the rest."""
+"""The upper ends of a `Histogram`'s buckets, in seconds. One more bucket takes longer times."""
 
 
 class Histogram(msgspec.Struct, array_like=True, gc=False):
+    """A distribution of durations, counted in the buckets of `BOUNDS`."""
+
     counts: list[int] = msgspec.field(default_factory=lambda: [0] * (len(BOUNDS) + 1))
     seconds: float = 0.0
     size: int = 0
@@ -45,6 +47,8 @@ class Histogram(msgspec.Struct, array_like=True, gc=False):
 
 
 class Timed(enum.StrEnum):
+    """The kinds of run and transfer whose durations workers measure."""
+
     PROGRAM = "program"
     COLLECTIVE = "collective"
     BETWEEN_SLICES = "between_slices"
@@ -66,6 +70,8 @@ class Spent(enum.StrEnum):
 
 
 class Ran(msgspec.Struct, array_like=True, gc=False):
+    """How often one of a session's programs has run on a worker, and for how long in all."""
+
     session: int
     name: str
     calls: int
@@ -81,9 +87,9 @@ class Condition(msgspec.Struct, array_like=True, gc=False):
     stopped: float
     """The seconds for which the whole worker stood still, as after SIGSTOP. This is an estimate."""
     queued: float
-    """The seconds for which its threads were ready to run, but got no CPU, summed over them."""
+    """The seconds that the worker's threads spent waiting for a CPU, summed over the threads."""
     pace: float
-    """The CPU seconds that a fixed piece of work took."""
+    """The CPU seconds that a fixed test workload took, which shows how fast the host's CPU is."""
 
 
 class Timings(Message):
@@ -114,8 +120,11 @@ class Memory(msgspec.Struct, array_like=True, gc=False):
 
 
 class Totals(msgspec.Struct, array_like=True, gc=False):
-    """All that a worker holds. Memory counts once: for a client if one has it, and else for the
-    published arrays if they have it."""
+    """The bytes that a worker holds, by session.
+
+    Memory that several arrays share counts once: for a client if possible, or else for the
+    published arrays, or else for the safe copies.
+    """
 
     by_session: dict[int, int] = {}
     copies: int = 0
@@ -153,6 +162,8 @@ class Activity(msgspec.Struct, array_like=True, gc=False):
 
 
 class Survey(msgspec.Struct, array_like=True, gc=False):
+    """A worker's memory use and unfinished work, for the status and the metrics."""
+
     memory: list[Memory] = []
     activities: list[Activity] = []
     senders: dict[int, list[int]] = {}

@@ -24,7 +24,7 @@ class Purpose(enum.Enum):
 class Hello(msgspec.Struct, array_like=True):
     purpose: Purpose
     ticket: bytes = b""
-    """The ticket of the link to resume, if any."""
+    """The ticket that the proxy gave this relay in `Welcome`, to resume a link. Empty at first."""
     received: int = 0
     weight: float | None = None
     """The share weight for those of the relay's clients that do not set their own."""

@@ -34,16 +34,21 @@ class Runaway(Message):
 
     program: str
     stranded: bool = False
-    """True if the program is instead stuck on a lost peer. Such a report is sent repeatedly."""
+    """True if the program was not cancelled, but is stuck in a collective with a lost peer. The
+    worker then repeats this report."""
 
 
 class Restarting(Message):
+    """Answers `RestartProcess`, and says whether the worker is ready to restart."""
+
     ready: bool
     problem: str = ""
     """Why the worker cannot restart. It is empty if the worker is ready, or merely busy."""
 
 
 class Done(Message):
+    """Answers a query: the work has ended, with `error` if it failed."""
+
     query: int
     error: Failure | None = None
     seconds: float = 0.0
@@ -53,7 +58,10 @@ class Done(Message):
 
 
 class Confirmed(Message):
-    """Like `Done` with no error, but passes no forwarder, and so cannot overtake `Checksums`."""
+    """Reports that a query succeeded, like `Done`, but straight to the proxy.
+
+    A `Done` may go through a forwarder, and so could overtake the worker's `Checksums`.
+    """
 
     query: int
 
@@ -100,7 +108,7 @@ class Checksums(Scoped):
 
     op: int
     values: dict[int, int]
-    """A restore has one for each array, by handle. A colocated call has one, under 0."""
+    """The checksums: one for each handle after a restore, or one under key 0 after a call."""
 
 
 class Constructed(Scoped):
@@ -134,20 +142,25 @@ class Halted(GangReport):
     """A gang member has stopped: on `Halt`, or because `launch` failed with `error`."""
 
     spent: int
-    """The member's last collective launch that cannot be run again."""
+    """The number of this member's last launch with collectives that cannot be run again."""
     launch: int = 0
     error: Failure | None = None
 
 
 class Put(GangReport):
+    """Sets a value in the key-value store that the proxy keeps for a forming gang."""
+
     key: str
     value: bytes
     index: int = 0
     count: int = 0
-    """If not 0, the entry has this many parts. Each sender gets an `Entry` that lists them all."""
+    """If not 0, `value` is part `index` of an entry with this many parts. Once all parts are there,
+    each sender gets an `Entry` that lists them all."""
 
 
 class Get(GangReport):
+    """Asks for a value from a gang's key-value store. The answer is an `Entry`."""
+
     key: str
 
 

@@ -11,11 +11,11 @@ from byways.protocol.plugin import Value
 VERSION = 1
 FOLDER = "byways-resume/v1"
 MAX_VALUE_BYTES = 1 << 20
-"""The largest fetched shard that is kept, and the most that a call's callbacks may be given."""
+"""The most bytes that a journal keeps of one fetched shard, or of one call's callback arguments."""
 LAST_SNAPSHOT_SECONDS = 600.0
 """The longest that a proxy takes for its last snapshot, after SIGTERM."""
 _ENTRY = struct.Struct("<16sI")
-"""An entry of a journal begins with its key and the length of its value."""
+"""The header of a journal entry: its key, and the length of the value that follows."""
 
 
 class Callback(msgspec.Struct, frozen=True, array_like=True):
@@ -28,7 +28,10 @@ class Callback(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Called(msgspec.Struct, frozen=True, array_like=True):
-    """The value of a call's entry. A fetch's value is its bytes, and other entries have none."""
+    """What the journal records about one call of a program.
+
+    A fetch's entry holds the fetched bytes instead, and other entries have no value.
+    """
 
     seconds: float
     skippable: bool = True
@@ -37,7 +40,7 @@ class Called(msgspec.Struct, frozen=True, array_like=True):
 
 class StoredArray(msgspec.Struct, frozen=True, array_like=True):
     files: str
-    """What the names of the array's files begin with."""
+    """The prefix of the names of the array's files."""
     size: int
 
 
@@ -45,19 +48,22 @@ class Track(msgspec.Struct, frozen=True):
     """One client's snapshot, and the journal of the ops before it."""
 
     chunks: list[str] = []
-    """The names of the files with the journal's entries, but for those in `tail`."""
+    """The names of the files that hold the journal's entries. The newest entries are in `tail`."""
     tail: bytes = b""
     calls: int = 0
     seconds: float = 0.0
     arrays: dict[bytes, StoredArray] = {}
-    """The snapshot, by key."""
+    """The arrays of the snapshot, each under the key of the computation that made it."""
     computed_until: int = 0
-    """Up to this call, an op that always runs has needed arrays that the snapshot lacks."""
+    """The number of calls before the last op that cannot be skipped and that read arrays which this
+    snapshot lacks. A resumed run has to compute those arrays again."""
     computed_for: str = ""
-    """The last such op, in words."""
+    """A description of the op at `computed_until`, such as "a save", for the status."""
 
 
 class PublishedArray(msgspec.Struct, frozen=True):
+    """One stored array of a published tree: its files, type, shape and sharding."""
+
     files: str
     dtype: str
     shape: tuple[int, ...]
@@ -77,14 +83,16 @@ class PublishedTree(msgspec.Struct, frozen=True):
 
 
 class Manifest(msgspec.Struct, frozen=True):
+    """The index of a stored run: each client's track, and the published trees."""
+
     version: int = VERSION
     tracks: dict[int, Track] = {}
     published: dict[str, PublishedTree] = {}
     written: float | None = None
-    """When it was stored, in Unix time. Only the status reads this."""
+    """When the manifest was stored, in Unix time. Only the status reads this."""
 
     def names(self) -> set[str]:
-        """What the names of all the files that it needs begin with."""
+        """The name prefixes of all the array and journal files that this manifest refers to."""
         names = {array.files for tree in self.published.values() for array in tree.arrays}
         for track in self.tracks.values():
             names.update(track.chunks, (array.files for array in track.arrays.values()))

@@ -5,7 +5,10 @@ from byways.protocol.messages import Message
 
 
 class StartRuntime(Message):
-    """Opens the instruction link. `Attach` follows once every host of the slice has answered."""
+    """Tells a worker to start its TPU runtime. This is the first message on the instruction link.
+
+    `Attach` follows once every host of the slice has answered.
+    """
 
     timeout: float
     shape: str

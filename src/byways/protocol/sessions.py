@@ -13,7 +13,7 @@ RESTART_SECONDS = 600.0
 
 
 class Adopt(Scoped):
-    """Make each array an alias of one that another session has here."""
+    """Make each of `handles` an alias of the matching array in `sources`, of session `owner`."""
 
     handles: list[int]
     owner: int
@@ -35,7 +35,10 @@ class Withhold(Message):
 
 
 class RestartProcess(Message):
-    """Asks for a worker restart. If `Restarting` says ready, it happens when the link ends."""
+    """Asks a worker to restart, keeping its arrays.
+
+    If the worker answers `Restarting` with `ready`, it restarts when the proxy closes the link.
+    """
 
 
 Instruction = Adopt | Interrupt | Withhold | RestartProcess

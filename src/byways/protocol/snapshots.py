@@ -18,8 +18,8 @@ TIMEOUT_SECONDS = 600.0
 PART_BYTES = 64 << 20
 _MAGIC = b"BYWAYCUT"
 _HEADER = struct.Struct("<8sIIQQ32x")
-"""The magic, the version, the part's checksum and length, and the length of all parts together.
-The padding keeps the data aligned."""
+"""The header of a snapshot file: the magic, the version, the checksum and length of this part of
+the shard, and the length of the whole shard. The padding keeps the data aligned."""
 _MISSING, _DAMAGED = "it is missing", "it is damaged"
 
 
@@ -28,7 +28,7 @@ class DamageError(ValueError):
 
 
 def _checksum(name: str, part: memoryview, total: int) -> int:
-    """The name counts too, so that a file in another's place is not taken for it."""
+    """The CRC-32 of a shard's part. It covers the file's name too, so a misplaced file fails."""
     return zlib.crc32(part, zlib.crc32(f"{name} {total}".encode()))
 
 
@@ -37,7 +37,10 @@ def header(name: str, part: memoryview, total: int) -> bytes:
 
 
 def unwrap(name: str, file: bytes | None) -> tuple[memoryview, int]:
-    """Returns the part in the file `name`, and the length of all its shard's parts."""
+    """Check the header of the file `name`. Returns its data, and the whole shard's length.
+
+    Raises `DamageError` if the file is missing or damaged.
+    """
     if file is None:
         raise DamageError(_MISSING)
     magic, version, checksum, size, total = _HEADER.unpack_from(file.ljust(_HEADER.size))
@@ -62,7 +65,7 @@ def split(key: str, shard: memoryview) -> Iterator[tuple[str, bytes, memoryview]
 def join(
     key: str, read: Callable[[str], bytes | None], allocate: Callable[[int], memoryview]
 ) -> memoryview:
-    """Read a shard's files. Only a shard of several parts needs new memory."""
+    """Read a shard from its files. `allocate` is called only if the shard has several parts."""
     part, total = unwrap(name := f"{key}.0", read(name))
     if len(part) == total:
         return part
@@ -75,7 +78,7 @@ def join(
 
 
 def name_of(file: str) -> str:
-    """The name that all of one array's files begin with."""
+    """The prefix that `file` shares with all other files of the same array."""
     return file.partition(".")[0]
 
 
@@ -92,7 +95,7 @@ def is_damage(failure: Failure) -> bool:
 
 
 class Piece(msgspec.Struct, frozen=True, array_like=True):
-    """A shard in host memory, and what the names of its files begin with."""
+    """A shard in host memory to write to a snapshot. `key` is the prefix of its files' names."""
 
     handle: int
     position: int
@@ -110,7 +113,10 @@ class Pin(Scoped):
 
 
 class WriteSnapshot(Scoped):
-    """The answer's `seconds` is the processor time that the writing took."""
+    """Write shards to snapshot files in `folder`, and answer `Done`.
+
+    The answer's `seconds` is the processor time that the writing took.
+    """
 
     query: int
     folder: str
@@ -128,14 +134,14 @@ class ReadSnapshot(Scoped):
 
 
 class KeepMemory(Scoped):
-    """Keep this much freed memory for the session's next snapshot, for at most `seconds`."""
+    """Keep `size` bytes of freed memory for the session's next snapshot, for at most `seconds`."""
 
     size: int
     seconds: float
 
 
 class Hash(Scoped):
-    """Answer with `Hashed`, once these arrays are ready."""
+    """Hash shards once their arrays are ready, and answer with the digests in `Hashed`."""
 
     query: int
     shards: list[tuple[int, list[int]]]

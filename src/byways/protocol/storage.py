@@ -20,6 +20,8 @@ class Stored(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Writing(msgspec.Struct, frozen=True, array_like=True):
+    """One host's part in saving an array to a checkpoint."""
+
     stored: Stored
     chunk: Shape
     handle: int
@@ -30,14 +32,19 @@ class Writing(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Written(msgspec.Struct, frozen=True, array_like=True):
+    """An array whose chunks are all written, and that now needs its metadata."""
+
     stored: Stored
     chunk: Shape
     receipts: list[str]
-    """The receipts in this array's folder. A receipt may also list chunks of later arrays."""
+    """The names of the files in which the hosts listed the chunks that they wrote, in this array's
+    folder. Such a file may also list chunks of later arrays."""
     indexed: bool
 
 
 class Reading(msgspec.Struct, frozen=True, array_like=True):
+    """One host's part in restoring an array: the region that each of its shards holds."""
+
     stored: Stored
     handle: int
     boxes: list[Box]
@@ -60,6 +67,8 @@ class Commit(Scoped):
 
 
 class Restore(Scoped):
+    """Read this host's shards of arrays from a checkpoint."""
+
     query: int
     arrays: list[Reading]
     op: int = 0
