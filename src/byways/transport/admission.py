@@ -112,7 +112,7 @@ def ask_in(where: object, token: str | None, hello: Callable[[], Hello]) -> Step
 
 
 def hear_out(greeting: bytes, tokens: Sequence[str]) -> Steps[tuple[str | None, Hello]]:
-    """The proxy's half of the handshake, up to `Hello`. Also returns the token proved, if any."""
+    """The proxy's half of the handshake. Returns the token proved, if any, and the `Hello`."""
     greeting += yield b"", max(0, len(_greeting(True)) - len(greeting))
     answer = _greeting(bool(tokens))
     if greeting != _greeting(True) or not tokens:

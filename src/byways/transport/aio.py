@@ -62,7 +62,7 @@ class Link(asyncio.BufferedProtocol):
         return link
 
     def take_over(self, opening: Opening) -> None:
-        """Go on with a connection whose handshake is done."""
+        """Make this link the protocol of the connection in `opening`, whose handshake is done."""
         opening.check()
         self._attach(opening.transport)
         self.feed(opening.unread)

@@ -47,7 +47,8 @@ class StreamLink(Link):
         super().__init__(sock, _Source(self._fill))
         self.stream = ResumableStream()
         self._changed = threading.Condition()
-        """Guards `socket` and `_ended`."""
+        """The condition that guards `socket` and `_ended`, and wakes a thread that waits on
+        them."""
         self._intact = self._ended = False
         self._error: OSError | None = None
 
@@ -180,9 +181,10 @@ class AcceptedLink(StreamLink):
         self._if_cut_off: float | None = None
 
     def give_up_after(self, timeout: float, if_cut_off: float | None = None) -> None:
-        """Limit the wait for a silent network, and for a new connection. Receiving thread only.
+        """Set how many seconds the link waits on a silent network, and then for a new connection.
 
-        If the network fell silent, the dialer may well live, and gets `if_cut_off` seconds.
+        If the connection timed out rather than closed, the dialing end may well be alive, so the
+        link waits `if_cut_off` seconds for it instead. Only the receiving thread may call this.
         """
         self._timeout = self.patience = timeout
         self._if_cut_off = if_cut_off

@@ -17,7 +17,11 @@ DIAL_SECONDS = 5.0
 def waiting_for_manager(
     address: Address, seconds: float, flag: str, hold_on: Callable[[], bool] = bool
 ) -> Policy:
-    """The policy that raises `BywaysError` after `seconds`, unless `hold_on()`."""
+    """The retry policy for dialing the resource manager.
+
+    The policy raises `BywaysError` after `seconds` without an answer, unless `hold_on()` is true.
+    The error tells the user to check `flag`.
+    """
     backoff, told = Backoff(seconds, DIAL_SECONDS), False
 
     def pause_after(error: OSError, elapsed: float) -> float:

@@ -13,7 +13,10 @@ _ARRAY32 = 0xDD
 
 
 def frame(encoded: Sequence[bytes], payload_size: int = 0) -> bytes:
-    """A frame up to its payload, from encoded messages, which many receivers can then share."""
+    """Build all of a frame but its payload, from messages that are encoded already.
+
+    A message for many receivers is therefore encoded only once.
+    """
     body = b"".join(encoded)
     opening = _OPENING.pack(len(body) + 5, payload_size, _ARRAY32)
     return opening + len(encoded).to_bytes(4, "big") + body

@@ -37,9 +37,10 @@ def client_context() -> Any:
 
 
 def shake_hands(sock: socket.socket, steps: Steps[T]) -> tuple[socket.socket, T]:
-    """Run `steps`, and read no further. Returns the socket to go on with, and their result.
+    """Run a handshake's `steps` on a blocking socket, without reading past the handshake's end.
 
-    A failure closes the socket.
+    Returns the socket to use from now on, which may be a TLS one, and the handshake's result. A
+    failure closes the socket.
     """
     try:
         step = next(steps)

@@ -21,12 +21,15 @@ _LAST_CHANCE_SECONDS = 1.0
 
 
 class Hello(NamedTuple):
+    """What the dialing end says first on each connection of a resumable stream."""
+
     stream: bytes
     attempt: int
     """The number of this connection. An older one that the dialer gave up may still arrive."""
     received: int
     opened: bool
-    """Whether the listener has ever answered. If so, it must not take the stream for a new one."""
+    """Whether the listener has answered on an earlier connection of this stream. If so, a listener
+    that does not know the stream must refuse it, and not start a new one."""
 
 
 def hear_hello(secret: bytes) -> Steps[Hello]:
@@ -45,7 +48,10 @@ def broke(error: OSError) -> bool:
 
 
 def patience_after(error: BaseException | None, seconds: float) -> float:
-    """Seconds to wait for a new connection. Few, if the kernel has already timed out."""
+    """How long to wait for a new connection after `error` broke the last one.
+
+    That is `seconds`, but at most a second after a timeout, since the kernel has waited already.
+    """
     return min(seconds, _LAST_CHANCE_SECONDS) if isinstance(error, TimeoutError) else seconds
 
 
@@ -68,7 +74,10 @@ class Dialer:
         return int(position)
 
     def backoff(self, seconds: float, timeout: float) -> Backoff:
-        """Pauses for `seconds` in all. An attempt takes no longer than the link's `timeout`."""
+        """The `Backoff` for dialing for up to `seconds` in all.
+
+        Once the stream has opened, each attempt gets at most half of the link's `timeout`.
+        """
         return Backoff(seconds, min(seconds, timeout) / 2 if self._opened else seconds)
 
     def pause_after(self, backoff: Backoff, error: OSError, elapsed: float) -> float:

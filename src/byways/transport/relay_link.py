@@ -23,7 +23,8 @@ class RelayLink(StreamLink):
         super().__init__(decode)
         self._hear, self.on_messages = hear, self._hear_frame
         self.on_break: Callable[[str], None] = lambda _: None
-        """Called with the reason when the connection breaks. The link has ended too if `closed`."""
+        """Called with the reason when the connection breaks. If `closed`, the link cannot
+        resume."""
         self._batch: list[bytes] = []
         self._silence, self._heard = Silence(), 0
 

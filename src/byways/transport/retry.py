@@ -6,13 +6,18 @@ from typing import TypeVar
 
 T = TypeVar("T")
 Policy = Callable[[OSError, float], float]
-"""Takes a failed attempt's error and length. Returns the pause, or raises to give up."""
+"""A retry policy: a function of a failed attempt's error and its duration in seconds. It returns
+the seconds to pause before the next attempt, or raises to give up."""
 
 _FIRST_PAUSE = 0.002
 
 
 class Backoff:
-    """Pauses that double, within a time limit. A stall of this process counts as one attempt."""
+    """Exponential backoff between attempts, within a total time limit.
+
+    No attempt counts for more than `attempt_seconds`, so a stall of this process does not use up
+    the limit.
+    """
 
     def __init__(self, seconds: float, attempt_seconds: float, longest_pause: float = 0.25) -> None:
         self.attempt_seconds = attempt_seconds

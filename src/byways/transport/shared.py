@@ -48,7 +48,11 @@ class SharedMemory:
 
     @classmethod
     def find(cls, offer: Share) -> "SharedMemory | None":
-        """Open offered memory. None if the proxy is another user's, or in another container."""
+        """Open the memory that the proxy offers.
+
+        Returns None if this worker cannot, as when the proxy is another user's or in another
+        container.
+        """
         path, name = f"/proc/{offer.pid}/fd/{offer.descriptor}", f"/memfd:{offer.name} (deleted)"
         try:
             pinned = os.open(path, os.O_PATH)  # `O_PATH` pins the file without opening it.

@@ -36,7 +36,7 @@ def inherit_or_listen(address: Address) -> socket.socket:
 
 
 def unpace(sock: Any) -> None:
-    """Use Reno on loopback, where there is no congestion and BBR's pacing slows bulk bytes."""
+    """Switch a loopback socket to TCP Reno, since BBR's pacing only slows bulk bytes there."""
     with contextlib.suppress(OSError, AttributeError):  # Clients need not be on Linux.
         if sock.family != socket.AF_UNIX and is_loopback(sock.getsockname()[0]):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")

@@ -83,7 +83,7 @@ class ResumableStream:
         self._release(position)
 
     def resume(self, position: int) -> list[Buffer]:
-        """The buffers to resend on a new connection, whose other end has `position` bytes."""
+        """The buffers to resend on a new connection, whose peer has received `position` bytes."""
         if position < self._start:
             raise LinkError(f"it asks for byte {position} again, having acknowledged {self._start}")
         self._release(position)
