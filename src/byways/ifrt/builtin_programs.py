@@ -47,6 +47,8 @@ class Duration(Struct):
 
 
 class Transfer(Struct, kw_only=True):
+    """The fields that the requests to save and to restore a checkpoint's array share."""
+
     b64_location: bytes
     b64_name: bytes
     b64_hlo_sharding_string: bytes = b""
@@ -86,7 +88,7 @@ class TypedShape(Struct):
 class Read(Transfer):
     shape: TypedShape
     fingerprint: bytes = b""
-    """For a safetensors file: that of the header which Byways' own plugin read."""
+    """For a safetensors file: the fingerprint of its header, as Byways' own plugin read it."""
 
 
 class Writes(Struct):
@@ -150,15 +152,20 @@ class Packs(Leaves):
 
 
 class Upload(Placed, kw_only=True):
+    """A request for a program whose run makes an array from bytes on a transfer connection."""
+
     dtype: str
     shape: tuple[int, ...]
     rows: list[int]
     """For each device, which of the uploaded shards it holds."""
     reserved: Annotated[int, Meta(ge=0, le=MAX_RESERVED)] = 0
-    """If not 0, a run reserves this many arrays, each of which a later run takes as an argument."""
+    """If not 0, a run of this program uploads nothing yet, but reserves this many arrays. Each gets
+    its bytes when a later run takes it as an argument."""
 
 
 class Fetch(Struct):
+    """A request for a program whose run sends its arguments' bytes on a transfer connection."""
+
     devices: Devices
     shards: list[int]
     """The indices of the shards to fetch, of each argument."""
@@ -169,7 +176,7 @@ class Named(Struct):
 
 
 class Offer(Struct):
-    """A program whose arguments are kept for a later `Publish`.
+    """A request for a program whose run hands its arguments to the proxy, for a later `Publish`.
 
     A program's arguments must all have the same number of shards, so a tree may need several.
     """

@@ -57,7 +57,8 @@ class Rpc(http2.Stream):
         self.method = headers[b":path"].decode(errors="replace")
         self.on_message: Callable[[bytes], None] = _ignore
         self.on_part: Callable[[memoryview, int, int], None] | None = None
-        """If set, replaces `on_message`, and gets a piece, its offset, and the message's size."""
+        """If set, this is called instead of `on_message`, with each piece of a message as it
+        arrives, the piece's offset, and the whole message's size."""
         self.on_end: Callable[[], None] = _ignore
         """Called when the client has sent its last message."""
         self.on_cancel: Callable[[], None] = _ignore
@@ -70,7 +71,10 @@ class Rpc(http2.Stream):
         self._size = self._missing = 0
 
     def metadata(self, key: bytes) -> bytes:
-        """A binary metadata value, which comes after a zero byte or else in base64."""
+        """Decode the call's binary metadata under `key`.
+
+        gRPC sends such a value either raw after a zero byte, or in base64.
+        """
         try:
             value = self._metadata[key]
             return value[1:] if value[:1] == b"\0" else base64.b64decode(value + b"==")

@@ -30,6 +30,8 @@ class ReplyTo(msgspec.Struct, frozen=True, gc=False):
 
 
 class Replies:
+    """Encodes one session's replies, and tracks the user contexts that are yet to be released."""
+
     def __init__(self) -> None:
         self._sequence = 0
         self._unreleased: list[int] = []
@@ -54,7 +56,11 @@ class Replies:
         return pb.Response(response_metadata=metadata).SerializeToString() + tail
 
     def initial(self, reply_to: ReplyTo, body: bytes) -> bytes:
-        """The reply to Init. The client keeps it for ever, so no release may queue behind it."""
+        """Encode the reply to the Init request.
+
+        The client keeps this reply for ever. So it gets a `seq_num` that is never reached, or the
+        releases of user contexts in later replies would wait behind it.
+        """
         if reply_to.context:
             self._unreleased.append(reply_to.context)
         metadata = pb.Response.Metadata(op_id=reply_to.id, seq_num=_NEVER)
@@ -67,7 +73,11 @@ class Replies:
         return _BARE.pack(0x0A, 9, 0x09, reply_to.id) + tail
 
     def failure(self, reply_to: ReplyTo, failure: Failure) -> bytes:
-        """An error reply. It has no body, which would mean success, so its release comes later."""
+        """Encode an error reply.
+
+        The reply has no body, since the client would take one for success. The request's user
+        context is released by a later successful reply.
+        """
         if reply_to.context:
             self._unreleased.append(reply_to.context)
         status = pb.Status(code=failure.code, message=failure.message)

@@ -36,6 +36,8 @@ WHOLE = Tiling((), ())
 
 @dataclass(frozen=True, slots=True)
 class Sharding:
+    """The devices that hold an array, and how the array is divided among them."""
+
     devices: tuple[int, ...]
     memory_kind: str = DEFAULT_MEMORY
     tiling: Tiling | None = WHOLE
@@ -106,7 +108,10 @@ def cut_by_grid(box: Box, chunk: Shape) -> Iterator[Box]:
 
 
 def slices_of(box: Box, outer: Box | None = None) -> tuple[Any, ...]:
-    """The index of `box` in an array that holds `outer`. It gives a view, also of a scalar."""
+    """The NumPy index that selects `box` from an array which holds the region `outer`.
+
+    Indexing with it always gives a view, even of a scalar.
+    """
     origins = [start for start, _ in outer] if outer else [0] * len(box)
     return (*(slice(a - at, b - at) for (a, b), at in zip(box, origins, strict=True)), ...)
 
@@ -137,7 +142,10 @@ def read_tiling(op: pb.OpSharding, devices: int) -> Tiling:
 
 
 def _iota(op: pb.OpSharding, devices: int) -> list[int]:
-    """`arange(devices).reshape(dims).transpose(permutation).ravel()`"""
+    """Expand XLA's compact "iota" form of a tile assignment, or return [] if it is invalid.
+
+    The result is `arange(devices).reshape(dims).transpose(permutation).ravel()`.
+    """
     dims, permutation = list(op.iota_reshape_dims), list(op.iota_transpose_perm)
     fits = min(dims, default=1) > 0 and math.prod(dims) == devices
     if not fits or sorted(permutation) != list(range(len(dims))):

@@ -19,6 +19,8 @@ OLDEST_JAX, NEWEST_JAX = (0, 10, 2), (0, 12, 2)
 
 
 class Release(NamedTuple):
+    """The protocol versions that a jaxlib release offers, by which the proxy recognizes it."""
+
     names: tuple[str, ...]
     """The jaxlib releases that offer the same versions, and so cannot be told apart."""
     protocols: tuple[int, int]
@@ -85,11 +87,14 @@ class ClientJaxlib(NamedTuple):
         return cls(next((r.names for r in RELEASES if (r.protocols, r.serdes) == offer), ()))
 
     def stated(self, name: bytes) -> "ClientJaxlib":
-        """The release that the client plugin has named, if any. Otherwise keep the guess."""
+        """The release `name` that the client plugin stated, if valid, or else this guess."""
         return ClientJaxlib((name.decode(),)) if _NAME.fullmatch(name) else self
 
     def explain(self, failure: Failure) -> Failure:
-        """Note a jaxlib mismatch on a compiler's failure, since it can cause any error there."""
+        """Add a note to a compilation's failure if the client's jaxlib is not the cluster's.
+
+        Such a mismatch can cause any error in the compiler.
+        """
         if own_jaxlib() in self.names:
             return failure
         note = f"{self}. If that is the cause, install the same jax at both ends"

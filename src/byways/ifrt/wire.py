@@ -31,7 +31,11 @@ def opening(number: int, size: int) -> bytes:
 
 
 def chunk_data(piece: memoryview, offset: int, size: int) -> memoryview | None:
-    """The data in one piece of a `HostBufferChunk` of `size` bytes. None for any other message."""
+    """Strip the protobuf field header from one piece of a `HostBufferChunk` message.
+
+    `piece` begins at `offset` in a message of `size` bytes. Returns None if the header shows that
+    the message is no such chunk.
+    """
     if offset > 6 or size == 0:
         return piece
     for width in range(2, min(size, 6) + 1):

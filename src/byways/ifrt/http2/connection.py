@@ -39,7 +39,7 @@ class Stream:
         self.unhurried = False
         """Whether the response may wait a few milliseconds, to share a write."""
         self.bulk = False
-        """Whether `received` can take a bytearray."""
+        """Whether `received` accepts a bytearray, so that long DATA frames need not be copied."""
         self.backlog = 0
         self.headers: bytes | None = None
         self.outgoing: deque[Buffer] = deque()
@@ -62,6 +62,8 @@ class Stream:
 
 
 class Connection(FrameReader):
+    """The server's end of one HTTP/2 connection. A subclass serves requests in `open_stream`."""
+
     def __init__(self) -> None:
         super().__init__()
         self._streams: dict[int, Stream] = {}
@@ -76,7 +78,8 @@ class Connection(FrameReader):
         self._table_bytes, self._table_update = DEFAULT_TABLE_BYTES, b""
         """The size of the peer's HPACK table, and the prefix that shrinks it in our next block."""
         self._last_stream = self._last_reset = 0
-        """The last stream opened, and the last that we reset, up to which late frames may come."""
+        """The highest stream numbers that the peer has opened, and that this end has reset. Frames
+        may still arrive late for streams up to `_last_reset`, and are ignored."""
         self._window, self._consumed = SMALL_WINDOW, 0
         self._credit = self._initial_credit = SMALL_WINDOW
         self._max_frame = 16_384

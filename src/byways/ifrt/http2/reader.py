@@ -26,6 +26,8 @@ _READ_BYTES = 64 << 10
 
 
 class FrameReader(asyncio.BufferedProtocol):
+    """Parses a connection's bytes into HTTP/2 frames, which a subclass handles."""
+
     # CPython is slower with the attributes of an object whose dictionary has 30 or more.
     __slots__ = (
         "_filled", "_greeted", "_header_only", "_in_data", "_in_headers", "_rest", "_scratch",
@@ -34,7 +36,7 @@ class FrameReader(asyncio.BufferedProtocol):
 
     def __init__(self) -> None:
         self.choked = False
-        """True while reading is paused, when the peer's silence is no sign of its death."""
+        """True while reading is paused. The peer's silence is then no sign that it has died."""
         self.heard = True
         """Set whenever bytes arrive, and cleared by whoever watches for silence."""
         self._greeted = False
@@ -44,7 +46,8 @@ class FrameReader(asyncio.BufferedProtocol):
         """The buffer that receives the rest of a long DATA frame."""
         self._filled = 0
         self._header_only = False
-        """Whether to read only a frame's header next, since long frames come in runs."""
+        """Whether the next read takes only a frame's header. A long DATA frame is usually followed
+        by another, whose body can then go straight into a buffer of its own."""
         self._in_data: tuple[int, int, int] | None = None
         """The stream, flags and missing bytes of a DATA frame that has partly arrived."""
         self._to_skip = 0
@@ -56,7 +59,7 @@ class FrameReader(asyncio.BufferedProtocol):
         raise NotImplementedError
 
     def _is_bulk(self, number: int) -> bool:
-        """Whether stream `number` can take a bytearray."""
+        """Whether stream `number` accepts a bytearray, so that its long frames need no copy."""
         raise NotImplementedError
 
     def _deliver(self, number: int, data: bytes, at: int, size: int, last: int) -> None:
