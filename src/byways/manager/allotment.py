@@ -1,4 +1,4 @@
-"""Which proxy gets the next free slice and which must give one back, so that none deadlock.
+"""Decides which proxy gets the next free slice, and which must give one back, without deadlock.
 
 A proxy is *short* while it has fewer slices than it needs to run. If several are short, each may
 hold what another waits for. So one whose need can be met becomes the *favourite*: free slices go to

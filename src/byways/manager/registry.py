@@ -42,7 +42,8 @@ class _Slice:
     shape: SliceShape
     members: dict[int, _Member] = field(default_factory=dict)
     cooling: float = 0.0
-    """Seconds until a returned slice can be leased again, in case it has an unnoticed death."""
+    """Seconds until a slice that a proxy gave back may be leased again. The pause lets the manager
+    notice first if one of its workers has died."""
 
     @property
     def whole(self) -> bool:
@@ -69,9 +70,11 @@ class Registry:
         """The proxies, in the order of their arrival."""
         self._favourite: Tenant | None = None
         self._returning: dict[int, tuple[Kind, float]] = {}
-        """Recalled slices, and the seconds left to count on each while its GPU workers restart."""
+        """The physical slices that proxies gave back on request, each with its kind and the seconds
+        for which it still counts as soon free. GPU workers restart in that time."""
         self._contenders: dict[Peer, _Member] = {}
-        """Workers that wait for a slice and host number whose holder may have died unnoticed."""
+        """Workers that joined with a slice and host number that another worker has. Each waits, in
+        case that other worker has died unnoticed."""
         self._watchers: set[Peer] = set()
         self._fenced: dict[tuple[int, int], mem.WorkerInfo] = {}
         self._ended: dict[int, str] = {}
@@ -148,7 +151,7 @@ class Registry:
                 del self._tenants[peer]
                 self._changed = True
         for contender in list(self._contenders.values()):
-            # By now, a holder that had died would be gone.
+            # By now the worker that has this slice and host would have timed out, had it died.
             if contender.silence.tick(elapsed) > self._timeout + 1:
                 reason = (
                     f"a living worker is already slice {contender.info.slice} host "
@@ -195,7 +198,10 @@ class Registry:
             self._end(lease)
 
     def _end(self, lease: mem.Lease) -> None:
-        """Tell a lease's workers of its end. To them, a dead proxy looks like a broken link."""
+        """Tell a lease's workers that it has ended.
+
+        Workers cannot see that for themselves, since a dead proxy looks like a broken link.
+        """
         self._ended[lease.physical] = lease.id
         if physical := self._slices.get(lease.physical):
             for member in physical.members.values():
@@ -252,7 +258,10 @@ class Registry:
                 self._join(self._contenders.pop(contender.peer))
 
     def _revoke(self, tenant: Tenant, info: mem.WorkerInfo, reason: str, keep: str = "") -> None:
-        """End the tenant's lease on a worker's slice, unless it includes incarnation `keep`."""
+        """Revoke a proxy's lease on the slice of the worker `info`.
+
+        The lease stays if one of its workers has the incarnation `keep`.
+        """
         for lease in list(tenant.leases.values()):
             if lease.physical == info.slice and all(w.incarnation != keep for w in lease.workers):
                 del tenant.leases[lease.virtual]

@@ -109,7 +109,10 @@ class _Manager:
         self._act()
 
     async def _try(self, peer: _Peer, address: Address) -> None:
-        """Check that the peer's port is open to the manager. If not, a refusal proves nothing."""
+        """Check that the manager can connect to a peer's own port, and if so remember the port.
+
+        Only for such a port does a later refusal prove that the peer has ended.
+        """
         with contextlib.suppress(OSError):
             await _knock(address)
             self._locate(peer, address)
