@@ -32,6 +32,8 @@ _USE = re.compile(f"([0-9]{{20}})-([0-9]{{1,18}})-({_KEY.pattern})")
 
 
 class Entry(msgspec.Struct, frozen=True, array_like=True):
+    """A compiled program in the cache, with the description that clients ask for."""
+
     key: str
     description: Description
     executable: bytes
@@ -49,7 +51,10 @@ Kept = TypeVar("Kept", Entry, Build)
 
 
 class ProgramCache:
-    """The cache in a folder or bucket. Once it is open, storage errors cost only recompilation."""
+    """The compilation cache, in a folder or a bucket.
+
+    Once the cache is open, a storage error only causes programs to be compiled again.
+    """
 
     def __init__(self, location: str, limit: int) -> None:
         self._location, self._limit = f"{location}/{FOLDER}", limit
@@ -105,7 +110,7 @@ class ProgramCache:
         self._uses.write(f"{time.time_ns():020}-{size}-{key}", b"")
 
     def _trim(self) -> None:
-        """Keep the most recently used programs that fit the limit, and the last use of each."""
+        """Delete the least recently used programs over the size limit, and outdated use records."""
         stored = self._programs.keys()  # Listed first, so that each one's use is listed below.
         kept: set[str] = set()
         total, full, stale = 0, False, []

@@ -36,6 +36,8 @@ _LOAD_FAILED = (
 
 
 class Compiler:
+    """Compiles programs for one platform, through the cache in the scratch location if any."""
+
     def __init__(self, settings: Settings) -> None:
         self._platform = load_builder(settings.platform)
         from byways.platforms.xla import (
