@@ -13,6 +13,8 @@ from byways.transport.secret import MONITOR_TOKEN_VARIABLE, TOKEN_VARIABLE, read
 
 @dataclass(frozen=True)
 class Access:
+    """The proxy's rules for admitting clients, and what one connection has proved so far."""
+
     token: str | None = None
     anyone: bool = False
     monitor: str | None = None

@@ -89,7 +89,10 @@ class CompilerProcess:
             self._checked.set()
 
     async def start(self) -> "asyncio.Task[None]":
-        """Start compiling, or raise if the settings fail. Cancel the returned task to stop."""
+        """Start the compiler, and return the task that runs it. Cancel that task to stop it.
+
+        Raises `BywaysError` if the compiler refuses its settings.
+        """
         running, checked = (
             asyncio.create_task(self._run()),
             asyncio.create_task(self._checked.wait()),

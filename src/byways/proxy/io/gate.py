@@ -15,11 +15,13 @@ from byways.proxy.io.placement import Placement
 
 _LOOK_SECONDS = 0.005
 _HTTP_SECONDS = 8.0
-"""The longest wait of an HTTP connection. Byways commands give up after 10 s, and should hear
-before then that the cluster is still starting."""
+"""The most seconds that an HTTP connection is kept waiting for the workers to join. Byways commands
+give up after 10 s, and should hear before then that the cluster is still starting."""
 
 
 class Gate:
+    """Holds new connections until the workers that the launcher is starting are all ready."""
+
     def __init__(self, fleet: Fleet, placement: Placement) -> None:
         self._fleet, self._placement = fleet, placement
         self._workers = int(os.environ.pop(WORKERS_VARIABLE, 0))

@@ -50,7 +50,7 @@ async def _reopen(link: DialedLink) -> None:
 
 
 class _Attachment:
-    """A lease's wires, and the tasks that keep them connected."""
+    """The proxy's links to the workers of one lease, and the tasks that keep them connected."""
 
     def __init__(self, lease: mem.Lease, secret: bytes, timeout: float) -> None:
         self.lease, self.unattached = lease, len(lease.workers)
@@ -72,6 +72,8 @@ class _Attachment:
 
 
 class Placement:
+    """Connects the proxy to the resource manager, and to the workers of each slice it leases."""
+
     def __init__(self, proxy: Proxy, manager: Address, secret: bytes) -> None:
         self._proxy, self._address, self._secret = proxy, manager, secret
         self._leases = leases.Leases(proxy, secrets.token_hex(4))
@@ -221,7 +223,10 @@ class Placement:
     async def _start_runtime(
         self, attachment: _Attachment, wire: WorkerWire, start: StartRuntime
     ) -> None:
-        """Start a worker's TPU runtime, and wait until all hosts of its slice are renumbered."""
+        """Start a worker's TPU runtime, and wait until all hosts of its slice have started theirs.
+
+        The hosts are then renumbered, in the order of the blocks of chips that they have found.
+        """
         answers, blocks = asyncio.Queue[RuntimeStarted](), attachment.blocks
         wire.control.on_messages = lambda reports, _: answers.put_nowait(reports[0])
         wire.control.send(start)

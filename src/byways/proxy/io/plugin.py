@@ -37,6 +37,8 @@ class Plugins:
 
 
 class PluginConnection(asyncio.Protocol):
+    """One connection from the client plugin: a session's channel, or a transfer connection."""
+
     def __init__(self, plugins: Plugins, access: Access) -> None:
         self._plugins, self._access = plugins, access
         self._key = secrets.token_hex(16).encode()
@@ -64,7 +66,10 @@ class PluginConnection(asyncio.Protocol):
         self._link.feed(data)
 
     def serve(self, session: Session) -> None:
-        """Bind this channel to a session. A refused client retries with a new one, and this key."""
+        """Bind this plugin channel to `session`, unless it serves an admitted session already.
+
+        A client that was refused tries again with a new session, and the same channel key.
+        """
         if self._session is not None and self._session.admitted:
             return
         self._session, session.callbacks.link = session, self._link

@@ -18,8 +18,8 @@ from byways.transport.relay_link import RelayLink
 _PIECE_BYTES = 2 << 20
 _HIGH_WATER = 4 << 20
 _MAX_TOLD = 64
-"""The most fetches that are answered at a time. Each fetch costs the client a thread, and each
-batch of this many costs a round trip."""
+"""The most fetches that the proxy answers at a time for a client behind a relay. Each fetch costs
+the client a thread, and each batch of this many costs a round trip."""
 
 
 class _Transport(asyncio.Transport):
@@ -77,7 +77,10 @@ class _Pipe(_Transport):
         self._owner, self._stream = owner, stream
 
     def set_protocol(self, protocol: Any) -> None:
-        """Only a link takes a connection over, and a link needs no copy of what it receives."""
+        """Hand the stream's bytes to `protocol` from now on, without copying them first.
+
+        That is safe because the new protocol is always a `Link`, which copies what it receives.
+        """
         self._stream.protocol, self._stream.bulk = protocol, True
 
     def is_closing(self) -> bool:
@@ -134,6 +137,8 @@ class _Piped(Stream):
 
 
 class Relayed:
+    """One relay as the proxy sees it: its link, its streams, and its clients' sessions."""
+
     def __init__(
         self,
         peer: Address,
@@ -142,7 +147,11 @@ class Relayed:
         protocol_for: Callable[[bytes], asyncio.Protocol],
         after: Callable[[], None],
     ) -> None:
-        """`after` is called each time that data from the client has been handled."""
+        """Set up the proxy's end of the link with the relay at `peer`.
+
+        `serve` handles each gRPC call, and `protocol_for` picks the protocol of any other
+        connection. `after` is called each time that data from the client has been handled.
+        """
         self.peer, self.own, self.serve, self.protocol_for = peer, own, serve, protocol_for
         self._after = after
         self.link = RelayLink(relay.decode_from_relay, self._hear)

@@ -20,11 +20,13 @@ logger = logging.getLogger(__name__)
 
 _OPENING_SECONDS = 30.0
 _SILENCE_SECONDS = 10.0
-"""The longest silence on a relay's connection. Reconnecting is cheap, so this is much shorter than
-the client timeout."""
+"""The seconds of silence after which a relay's connection counts as broken. Reconnecting is cheap,
+so this is much shorter than the client timeout."""
 
 
 class Relays:
+    """All the relays that the proxy has admitted, whether connected or awaited."""
+
     def __init__(
         self,
         proxy: Proxy,

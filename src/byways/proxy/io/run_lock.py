@@ -1,8 +1,9 @@
-"""Lets one proxy at a time use a run's location, on any file system or bucket.
+"""Lets one proxy at a time use a `--resume` location, on any file system or bucket.
 
-Each proxy writes a file of its own and then reads the others, so of two that start together at
-least one sees its rival. A holder rewrites its file every few seconds. One on this machine is known
-to live or not, and one elsewhere counts as dead once its file has not changed for a while.
+Each proxy writes a lock file of its own and then reads the others, so of two that start together at
+least one sees the other. The holder rewrites its file every few seconds. A holder on this machine
+is checked by its pid. One on another machine counts as dead once its file has not changed for a
+while.
 """
 
 import itertools
@@ -43,7 +44,7 @@ def _machine() -> str:
 
 
 def _start_of(pid: int) -> int | None:
-    """None if the process has ended."""
+    """When process `pid` began, in the kernel's clock ticks, or None if it has ended."""
     try:
         if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
             return None
@@ -53,6 +54,8 @@ def _start_of(pid: int) -> int | None:
 
 
 class RunLock:
+    """This proxy's lock on the `--resume` location."""
+
     def __init__(self, store: Store, location: str) -> None:
         self._store, self._location = store, location
         self._name, self._renewals = f"{secrets.token_hex(8)}.lock", itertools.count()
@@ -62,7 +65,10 @@ class RunLock:
         self.is_held = False
 
     def hold(self, unless: Callable[[], bool] = bool) -> None:
-        """Take the lock, or renew it. Raises if it is another's, or if `unless` then holds."""
+        """Take the lock, or renew it. Raises `BywaysError` if another proxy has it.
+
+        Taking the lock also fails if `unless()` is true once this proxy's lock file is written.
+        """
         if self.is_held:
             self.require()
             return self._write()
@@ -93,7 +99,7 @@ class RunLock:
         self._store.write(self._name, msgspec.json.encode(holder))
 
     def _rivals(self) -> dict[str, _Holder | None]:
-        """None stands for a damaged file."""
+        """Read the other proxies' lock files, by file name. A damaged file gives None."""
         rivals: dict[str, _Holder | None] = {}
         for name in self._store.keys():  # noqa: SIM118
             if (

@@ -31,7 +31,7 @@ _PARTIAL = r"\.[0-9a-f]{16}\.partial"
 _OWN_FILE = re.compile(
     rf"([0-9a-f]{{16}}-\d+\.\d+\.\d+|[0-9a-f]{{32}})({_PARTIAL})?|{_MANIFEST}{_PARTIAL}"
 )
-"""The names of shards, of journals' chunks, and of unfinished writes. No other file is removed."""
+"""Matches the files that Byways may delete: shards, journal chunks and unfinished writes."""
 
 
 class _Versioned(msgspec.Struct):
@@ -52,6 +52,8 @@ def _write(store: Store, name: str, data: bytes) -> None:
 
 
 class RunStorage:
+    """Reads and writes the manifest and the journals under `--resume`, and removes old files."""
+
     def __init__(self, location: str) -> None:
         self.location, root = location, f"{location}/{resume.FOLDER}"
         self.arrays_folder = f"{root}/arrays"
@@ -62,11 +64,11 @@ class RunStorage:
         self.lock = RunLock(locks, location)
         self.manifest = Manifest()
         self._found: bytes | None = None
-        """The manifest's file as this proxy has read it."""
+        """The manifest file's bytes when this proxy read it: empty if absent, None until read."""
         self.damaged: set[str] = set()
 
     def prepare(self) -> None:
-        """Make the folders, and take or renew the lock. Raises if another run has it."""
+        """Make the run's folders, and take or renew its lock. Raises if another run holds that."""
         if self.lock.is_held:
             return self.lock.hold()
         if not BUCKET.fullmatch(self.location):
@@ -75,7 +77,10 @@ class RunStorage:
         self.lock.hold(unless=lambda: self._found not in (None, self._root.read(_MANIFEST) or b""))
 
     async def keep_lock(self) -> None:
-        """A failure needs no report here, since the next write of the manifest meets it too."""
+        """Renew the lock on the run's location every few seconds, until cancelled.
+
+        Failures are ignored here, since the next write of the manifest reports them.
+        """
         while True:
             await asyncio.sleep(RENEW_SECONDS)
             with contextlib.suppress(Exception):
@@ -103,7 +108,10 @@ class RunStorage:
         self.manifest = msgspec.msgpack.decode(data, type=Manifest)
 
     def index(self, tracks: dict[int, Track]) -> Find:
-        """The index is a nameless file in `TMPDIR`, so a long run takes no more memory."""
+        """Index the journals of `tracks`, and return a function that looks an entry up by key.
+
+        The index is a nameless SQLite file in `TMPDIR`, so a long run takes no more memory.
+        """
         database = sqlite3.connect("", check_same_thread=False)
         database.execute("PRAGMA journal_mode = OFF")
         database.execute("CREATE TABLE entries (key, track, value)")
@@ -158,7 +166,10 @@ class RunStorage:
 
 
 def open_run(location: str) -> RunStorage:
-    """Lock a run's location, and read its manifest. A full disk only leaves the run unprotected."""
+    """Lock the `--resume` location, and read its manifest.
+
+    A full disk is no error here: the run starts, but is not saved until there is room.
+    """
     try:
         storage = RunStorage(location)
         try:

@@ -1,4 +1,4 @@
-"""The head's own use of the safe copies in the scratch location, on threads of its own."""
+"""Reads and deletes repair's safe copies in the scratch location, on the proxy's own threads."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,10 @@ _thread = ThreadPoolExecutor(1, "erase")  # The interpreter joins this thread be
 
 
 def read(folder: str, keys: list[str], then: Callable[[bytes | Failure], None]) -> None:
-    """Read these shards in the background, and call `then` in the event loop with all of them."""
+    """Read the shards `keys` on a thread, and call `then` in the event loop with the outcome.
+
+    The outcome is the shards' bytes joined together, or a `Failure`.
+    """
     reading = asyncio.get_running_loop().run_in_executor(None, _read, folder, keys)
     reading.add_done_callback(lambda _: then(reading.result()))
 

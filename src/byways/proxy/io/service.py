@@ -59,13 +59,15 @@ class _Watched:
 
 
 class Service:
+    """Serves the gRPC calls of all clients, and ends the sessions of those that fall silent."""
+
     def __init__(self, proxy: Proxy, access: Access, client_timeout: float) -> None:
         self._proxy, self._access, self._client_timeout = proxy, access, client_timeout
         self.plugins = Plugins(proxy, client_timeout)
         self._watched: dict[Connection, _Watched] = {}
         self._offers: dict[tuple[int, int], ClientJaxlib] = {}
-        """The jaxlib of the last client to negotiate each version. That client's session comes
-        next, but may use another connection."""
+        """For each negotiated version, the jaxlib of the last client that asked for it. That client
+        opens its session next, but may do so on another connection."""
         self._streaming = {"IfrtSession": self._session, "HostBufferStore": self._store}
         self._unary: dict[str, Callable[[Rpc, bytes], None]] = {
             "GetVersion": self._version,

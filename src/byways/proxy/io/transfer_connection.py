@@ -67,6 +67,8 @@ class _Lookup:
 
 
 class TransferConnection:
+    """Carries the bytes of one session's uploads, or of its fetches, for the client plugin."""
+
     def __init__(
         self, session: Session, transport: asyncio.Transport, link: Link, uploads: bool
     ) -> None:

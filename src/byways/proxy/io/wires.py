@@ -37,6 +37,8 @@ def chosen_fanout(topology: Topology) -> int:
 
 
 class ForwarderWire:
+    """The proxy's control and bulk links to the forwarder of one fan-out group."""
+
     def __init__(self, members: Sequence[WorkerInfo], secret: bytes, timeout: float) -> None:
         self.members = members
         self.control = DialedLink(members[0].address, secret, fanout.decode_from_forwarder, timeout)
@@ -61,6 +63,8 @@ class ForwarderWire:
 
 
 class WorkerWire:
+    """The proxy's control and bulk links to one worker, and the memory that they share, if any."""
+
     def __init__(self, worker: WorkerInfo, secret: bytes, timeout: float) -> None:
         self.worker = worker
         self.control = DialedLink(worker.address, secret, reports.decode_reports, timeout)
