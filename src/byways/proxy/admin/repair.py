@@ -12,7 +12,7 @@ from byways.proxy.core.recovery.outages import Outcome
 
 _MAX_NAMES, _MAX_NAME = 3, 100
 _ADVICE = re.compile(r"(\. (Its arrays are gone|Go on without it|Restore a checkpoint)| \[Place).*")
-"""The end of a loss's error, which tells a program what to do."""
+"""Matches the advice at the end of a lost slice's error message, which events leave out."""
 
 
 def record_repair(

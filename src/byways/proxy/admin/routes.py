@@ -34,11 +34,16 @@ def _probe(problem: str | None) -> Response:
 
 
 def _shows_page(access: Access, request: Request) -> bool:
-    """Serve the page only on loopback, so that a token typed into it is never sent in the clear."""
+    """Whether this request may get the status page.
+
+    The page is served only on loopback, so that a token typed into it is never sent in the clear.
+    """
     return (access.relayed or is_loopback(request.peer.host)) and request.names_loopback
 
 
 class Admin:
+    """Answers the HTTP requests on the proxy's port."""
+
     def __init__(self, proxy: Proxy, placement: Placement, compiler: CompilerProcess) -> None:
         self._proxy, self._placement = proxy, placement
         self._compiler, self._surveyor = compiler, Surveyor(proxy)
@@ -118,7 +123,7 @@ class Admin:
         return metrics.expose(self._proxy, self._placement, self._compiler, findings)
 
     async def _describe(self, access: Access, request: Request, live: bool) -> dict[str, Any]:
-        """The status. Its URLs use the request's own host, so that they work through a tunnel."""
+        """Build the status JSON. Its URLs use the request's host, so they work through a tunnel."""
         base = f"http://{request.host or request.own}/"
         findings = await self._surveyor.survey(allow_cached=live)
         return self._status.describe(findings, buckets=live) | {
@@ -128,7 +133,10 @@ class Admin:
         }
 
     def _suspend_or_resume(self, request: Request) -> dict[str, Any]:
-        """Begin to suspend or resume. The status later shows whether the saving has succeeded."""
+        """Begin to suspend or resume the cluster, and return the state of repair.
+
+        This does not wait: the status later shows whether a suspension has saved the arrays.
+        """
         # Require JSON, which another site's page cannot send without a CORS preflight.
         request.json()
         if (recovery_coordinator := self._proxy.recovery_coordinator) is None:

@@ -28,6 +28,8 @@ STATUS_FORMAT = 1
 
 
 class Status:
+    """Builds the status JSON from the proxy's state and the workers' latest answers."""
+
     def __init__(self, proxy: Proxy, placement: Placement, compiler: CompilerProcess) -> None:
         self._proxy, self._placement, self._compiler = proxy, placement, compiler
 

@@ -20,15 +20,17 @@ _FEW_ARRAYS = 1000
 
 @dataclass
 class Findings:
+    """The workers' answers to one survey, with their memory summed by device and by session."""
+
     usage: dict[HostSlot, reports.Usage] = field(default_factory=dict)
     """Each worker's answer. Workers that did not answer in time are left out."""
     by_device: Counter[int] = field(default_factory=Counter)
     by_session: Counter[int] = field(default_factory=Counter)
     published: int = 0
-    """The session that held the published arrays, or 0."""
+    """The number of the session that held the published arrays during the survey, or 0."""
 
     def memory(self, hosts: Iterable[HostSlot]) -> dict[str, int]:
-        """The bytes on these hosts by what holds them. The parts add up to all that is in use."""
+        """The bytes in use on `hosts`, split among clients, published arrays and safe copies."""
         each = [self.usage[host].survey.totals for host in hosts if host in self.usage]
         copies = sum(totals.copies for totals in each)
         published = sum(totals.by_session.get(self.published, 0) for totals in each)
@@ -37,6 +39,8 @@ class Findings:
 
 
 class Surveyor:
+    """Queries all workers for the status and the metrics, and keeps the last result."""
+
     def __init__(self, proxy: Proxy) -> None:
         self._proxy = proxy
         self._last, self._taken, self._arrays = Findings(), 0.0, 0
