@@ -1,6 +1,6 @@
-"""Gives the client the host callbacks of skipped calls, with the arguments that were recorded.
+"""Has the client run the host callbacks of skipped calls, with the arguments that were recorded.
 
-So a resumed program prints, and appends to its lists, as an unbroken one would. The calls are made
+So a resumed program prints, and appends to its lists, as an unbroken one would. The callbacks run
 one at a time. Whatever depends on a skipped call waits for that call's callbacks, and nothing else
 does, since a callback may itself use the cluster.
 """
@@ -21,17 +21,20 @@ Then = Callable[[Failure | None], None]
 
 
 class SkippedCallbacks:
+    """The numbered queue of host callbacks that one client still has to run for skipped calls."""
+
     def __init__(self, callbacks: Callbacks, wake: Callable[[], None]) -> None:
         self._callbacks, self._wake = callbacks, wake
         self._numbers = itertools.count(1)
         self._queue: deque[tuple[int, Call, bytes]] = deque()
-        """The calls that have not returned, each with its number. The first is under way."""
+        """The callbacks that have not returned, as (number, message, payload). The first runs."""
         self._queued_bytes = 0
         self._waiters: list[tuple[int, Then]] = []
         self._awaited: dict[int, int] = {}
-        """For deferred arrays: the number of the last call that they depend on."""
+        """For each deferred array's handle, the number of the last callback that it depends on."""
         self.failed: tuple[set[int], Failure] | None = None
-        """The arrays that depend on a callback that has failed. The resumer fails them."""
+        """After a callback has failed: the handles of the arrays that depend on it, and the error.
+        `Resumer` fails those arrays, and clears this."""
 
     @property
     def is_behind(self) -> bool:
@@ -43,7 +46,7 @@ class SkippedCallbacks:
         return bool(self._callbacks.pending)
 
     def awaited_by(self, handles: Iterable[int]) -> int:
-        """The number of the last unfinished call that these arrays depend on, or 0."""
+        """The number of the last unfinished callback that these arrays depend on, or 0 if none."""
         if not self._queue:
             return 0
         last = max((self._awaited.get(handle, 0) for handle in handles), default=0)
@@ -61,7 +64,10 @@ class SkippedCallbacks:
             self._awaited.pop(handle, None)
 
     def add(self, program: int, calls: list[Callback]) -> int:
-        """Queue the calls of one run, and return the last one's number. Then call `start`."""
+        """Queue the recorded callbacks of one skipped run, and return the last one's number.
+
+        The caller must then call `start`.
+        """
         for each in calls:
             call = Call(0, 0, program, each.index, each.arguments)
             self._queue.append((next(self._numbers), call, each.payload))
@@ -69,12 +75,15 @@ class SkippedCallbacks:
         return self.last()
 
     def start(self, calls: int) -> None:
-        """Make the first call, if only the last `calls` are queued, so that none is under way."""
+        """Start the first queued callback, unless one is running already.
+
+        `calls` is how many callbacks `add` has just queued. A longer queue is running already.
+        """
         if calls and len(self._queue) == calls:
             self._call()
 
     def after(self, number: int, then: Then) -> None:
-        """Call `then` once the call `number` has returned, or at once if `number` is 0."""
+        """Call `then` once callback `number` has returned, or at once if `number` is 0."""
         self._waiters.append((number, then)) if number else then(None)
 
     def _call(self) -> None:

@@ -17,10 +17,10 @@ from byways.proxy.core.ops.ops import BoundProgram, Op
 from byways.proxy.core.resume.record import Record
 
 MAX_BYTES = 8 << 30
-"""The most that a client's deferred ops take, with their uploads and the arrays that they read."""
+"""The most bytes that a client's deferred ops may take, with their uploads and input arrays."""
 BATCH_OPS, BATCH_BYTES = 256, 1 << 20
 SMALL_PIECE_BYTES = 64 << 10
-"""A piece of an upload up to this size stays with its op."""
+"""An upload's pieces of up to this size are kept inside their op, and not written by themselves."""
 _MAX_UNWRITTEN_BYTES = 32 << 20
 
 
@@ -29,27 +29,32 @@ class _File:
     number: int
     size: int = 0
     weight: int = 0
-    """The bytes that count against the limit: its own, and those of the arrays kept for its ops."""
+    """The bytes that count against `MAX_BYTES`: the file's, and those of its ops' input arrays."""
     is_gone: bool = False
     shared: list[object] = field(default_factory=list)
-    """The programs and descriptions that its ops name. They stay in memory."""
+    """The programs, array descriptions and device lists that the file's ops refer to. These stay in
+    memory, and the pickled ops hold only their positions in this list."""
     positions: dict[object, int] = field(default_factory=dict)
 
 
 class Extent(NamedTuple):
+    """A range of bytes in one of the files of deferred ops."""
+
     file: int
     offset: int
     size: int
 
 
 Piece = bytes | Extent | None
-"""Some bytes of an upload, or where they are. None if they are lost."""
+"""A piece of a deferred upload: its bytes, their place on disk, or None if they are lost."""
 
 
 class DeferredOp(NamedTuple):
+    """An op that was skipped, with all that it takes to issue the op later."""
+
     op: Op
     source: bytes
-    """The key from which those of the op's results follow."""
+    """The key from which `result_keys` derives the keys of the op's results."""
     has_stored_result: bool
     called: Called | None
     pieces: list[list[Piece]]
@@ -58,9 +63,11 @@ class DeferredOp(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Batch:
+    """Consecutive deferred ops, which are written to disk and read back together."""
+
     ops: list[DeferredOp] | Extent = field(default_factory=list)
     inputs: set[int] = field(default_factory=set)
-    """The keys of `DeferredOps.inputs` that its ops read."""
+    """The handles of the arrays in `DeferredOps.inputs` that this batch's ops read."""
 
 
 def _shared(position: int) -> object:
@@ -83,14 +90,17 @@ def _identity(value: Array | DeviceList | BoundProgram) -> object:
 
 
 class DeferredOps:
+    """One client's deferred ops, in program order, and the files that hold them."""
+
     def __init__(self, record: Record, wake: Callable[[], None]) -> None:
         self._disk, self._numbers, self._wake = record.disk, record.disk_files, wake
         self._files: dict[int, _File] = {}
         self._unwritten = self._batch_bytes = 0
         self.batches = [Batch()]
-        """The oldest comes first. Only the last is in memory."""
+        """The batches of deferred ops, oldest first. All but the last have their ops on disk."""
         self.inputs: dict[int, int] = {}
-        """For each array that a deferred op has read from the workers: its snapshot's handle."""
+        """Maps the handle of each array on the workers that a deferred op reads to the handle of
+        the snapshot that keeps its value."""
         self._readers: Counter[int] = Counter()
         self.disk_error: OSError | None = None
 
@@ -118,7 +128,10 @@ class DeferredOps:
         return data
 
     def append(self, deferred: DeferredOp, inputs: dict[int, Array]) -> None:
-        """`inputs` has the arrays that the op reads from the workers. Each must have a snapshot."""
+        """Add a deferred op to the last batch, and write that batch to disk once it is full.
+
+        `inputs` has the arrays on the workers that the op reads. Each must have a snapshot.
+        """
         batch = self.batches[-1]
         assert isinstance(batch.ops, list)
         batch.ops.append(deferred)
@@ -168,7 +181,7 @@ class DeferredOps:
             self._disk.append(file.number, [data], written)
         return extent
 
-    # Reading. These generators yield while they wait for the disk, and return None for a loss.
+    # Reading. These generators yield while they wait for the disk, and return None for lost bytes.
 
     def read(self, piece: Piece) -> Generator[None, None, bytes | None]:
         if not isinstance(piece, Extent):

@@ -13,6 +13,8 @@ CHUNK_BYTES = 1 << 20
 
 
 class Journal:
+    """Collects one client's journal entries, and hands them to storage in chunks."""
+
     def __init__(self, store_chunk: Callable[[bytes], str]) -> None:
         self._store_chunk = store_chunk
         self.chunks: list[str] = []
@@ -20,11 +22,15 @@ class Journal:
         self._tickets = itertools.count(1)
         self._open: dict[int, None] = {}
         self._mark: int | None = None
-        """While a snapshot waits for the entries before it: the first ticket after it."""
+        """While a snapshot is being stored, the ticket number at which it was taken. Entries with
+        lower tickets are stored with that snapshot, and the others wait in `_later`."""
         self._later = bytearray()
 
     def reserve(self) -> int:
-        """Returns a ticket for the entry of an op whose key or value may come later."""
+        """Reserve an entry for an op whose key or value may come later.
+
+        Returns a ticket, which the caller must pass to `add` or `cancel`.
+        """
         self._open[ticket := next(self._tickets)] = None
         return ticket
 
@@ -46,11 +52,14 @@ class Journal:
             self._tail.clear()
 
     def mark(self) -> None:
-        """Note that a snapshot is taken now."""
+        """Note that a snapshot is taken now, so that `take` returns only earlier ops' entries."""
         self._mark = next(self._tickets)
 
     def take(self) -> tuple[list[str], bytes] | None:
-        """Returns the chunks and the tail up to the mark, or None while an entry is missing."""
+        """Return the journal up to the last `mark`: its chunks' names, and the entries after them.
+
+        Returns None while an entry that was reserved before the mark is still missing.
+        """
         assert self._mark is not None
         if next(iter(self._open), self._mark) < self._mark:
             return None

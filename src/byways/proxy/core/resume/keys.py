@@ -27,16 +27,19 @@ digest: Callable[[bytes], bytes] = xxhash.xxh3_128_digest
 
 
 Need = tuple[int, str]
-"""How many calls come before an op that always runs, and that op in words."""
+"""An op that cannot be skipped, and so needs its inputs on the workers in every run: the number of
+calls before the op, and a description such as "a save"."""
 
 
 class Key(msgspec.Struct, gc=False, eq=False):
+    """The hash that identifies an op or an array across runs. Its value may be filled in later."""
+
     value: bytes = b""
-    """Empty until the key is known."""
+    """The key's 16 bytes. They are empty until the key is known."""
     computed: bool = False
-    """For an array: whether it took a call to make it, or an array that it is made from."""
+    """For an array's key: whether a program's run made the array, or one that it derives from."""
     need: "Need | None" = None
-    """For an array: the last op that needs it on the workers in every run."""
+    """For an array's key: the last op that reads the array and can never be skipped, if any."""
     is_freed: bool = False
 
 
@@ -47,27 +50,36 @@ def result_keys(key: bytes, count: int) -> list[bytes]:
 
 
 def _shard_key(array: Array, shard: int, key: bytes) -> bytes:
-    """A fetch may read a shard through an alias or directly, and must get the same key."""
+    """The key of one shard of the array whose key is `key`.
+
+    A fetch gets this same key whether it reads the shard directly or through an alias.
+    """
     return key if len(array.shard_shapes) == 1 else digest(encode(("shard", shard, key)))
 
 
 class Keys:
+    """Computes the keys of one client's ops, and holds those of its live arrays."""
+
     def __init__(self, topology: Topology, uploads: Uploads, wake: Callable[[], None]) -> None:
         self._topology, self._uploads, self._wake = topology, uploads, wake
         uploads.hashes = True
         self.of: dict[int, Key] = {}
         """The key of each array that an issued or deferred op has made, until it is freed."""
         self.arrays: dict[int, Array] = {}
-        """The descriptions of the same arrays, but for those that a loss has taken for good."""
+        """The description of each array in `of`, except for those that are lost for good."""
         self.last_unmet_need: Need = 0, ""
-        """The last need for an array that has been freed since, and so is in no later snapshot."""
+        """The last op that can never be skipped, and that read an array which is now freed. No
+        later snapshot has that array, so a resumed run must compute it again."""
         self._waiting: list[tuple[Sequence[Key], Callable[[list[bytes]], None]]] = []
         self._has_news = False
         self._devices = functools.lru_cache(_MAX_REMEMBERED)(self._hash_devices)
         self.description = functools.lru_cache(_MAX_REMEMBERED)(self._hash_description)
 
     def _hash_devices(self, device_list: DeviceList) -> bytes:
-        """Hosts and slices count, since they decide the order in which collectives add."""
+        """Hash a device list, including each device's host and slice.
+
+        Hosts and slices decide the order in which collectives add, and so can change a result.
+        """
         devices = (self._topology.all_devices[number] for number in device_list.devices)
         return digest(encode([(device.id, device.host, device.slice) for device in devices]))
 
@@ -88,12 +100,19 @@ class Keys:
             self._waiting.append((keys, then))
 
     def learn(self, key: Key, value: bytes | None) -> None:
-        """Set a key. With no `value` its op has failed, and it gets one that nothing else has."""
+        """Fill in a key that was not known yet.
+
+        A `value` of None means that the key's op failed. The key is then random, and matches
+        nothing.
+        """
         key.value, self._has_news = value or secrets.token_bytes(KEY_BYTES), True
         self._wake()
 
     def advance(self) -> None:
-        """Compute the keys that waited. Each waits only for earlier ones, so one pass is enough."""
+        """Compute the keys whose inputs have become known since the last call.
+
+        A key depends only on earlier keys, so one pass is enough.
+        """
         if self._has_news:
             waiting, self._waiting, self._has_news = self._waiting, [], False
             for keys, then in waiting:

@@ -57,26 +57,31 @@ class Context:
 
 
 class _Demand(NamedTuple):
-    """What the ops after a batch want of that batch, and of earlier ones."""
+    """The arrays that later ops need from a batch of deferred ops, or from earlier batches."""
 
     wanted: set[int]
-    """The arrays that lead to the targets."""
+    """The handles of the arrays that must be made in order to make the target arrays."""
     spare: set[int]
-    """The arrays that lead to the client's other deferred arrays, besides those themselves."""
+    """The handles of the arrays from which the client's other deferred arrays derive. The ops that
+    make these stay deferred, and must not be dropped."""
     read_later: set[int]
-    """Those of the spare arrays that an op reads which stays deferred."""
+    """The handles in `spare` that are read by an op which stays deferred."""
 
 
 class _Choice(NamedTuple):
     ops: list[DeferredOp]
     loads: Loads
     left_inputs: set[int] | None
-    """What the batch's ops that stay deferred read from other ops, or None if none stays."""
+    """The arrays that the batch's ops which stay deferred read, and do not make themselves. None if
+    no op of the batch stays deferred."""
     earlier: _Demand
 
 
 class _Given:
-    """The arrays that need no deferred op: on the workers, in a snapshot, or among the `stored`."""
+    """The set of arrays that can be had without issuing a deferred op.
+
+    Such an array is on the workers, in one of repair's snapshots, or in one of `stored`.
+    """
 
     def __init__(self, context: Context, *stored: Container[int]) -> None:
         self._made, self._deferred = context.keys.arrays, context.log.deferred
@@ -88,6 +93,8 @@ class _Given:
 
 
 class Materialization:
+    """One attempt to make a set of deferred arrays on the workers."""
+
     def __init__(
         self,
         context: Context,
@@ -95,19 +102,25 @@ class Materialization:
         stored: dict[bytes, StoredArray],
         on_call: Callable[[DeferredOp], None],
     ) -> None:
-        """A key whose files are damaged is removed from `stored`."""
+        """Prepare to make the deferred arrays `targets`. Iterating over `steps` does the work.
+
+        `stored` has the earlier run's arrays by key, and loses any whose files turn out damaged.
+        `on_call` is called for each skipped call that is issued after all.
+        """
         self._context, self._log, self._keys = context, context.log, context.keys
         self._deferred, self._snapshotter = context.deferred, context.protector.snapshotter
         self.targets, self._stored, self._on_call = targets, stored, on_call
         self.is_loading = True
         self._names: dict[int, int] = {}
-        """For each array that only deferred ops have: its handle while it is on the workers."""
+        """Maps an intermediate array's handle in the deferred ops to the temporary handle under
+        which the workers hold it now."""
         self._programs: dict[int, ops.BoundProgram] = {}
         self._has_all_inputs = True
         self.unsent: list[int] = []
         """The host buffers that are being filled for an upload."""
         self.steps = self._run()
-        """Yields whenever it has to wait. Raises `FailureError` or `DroppedError`."""
+        """The generator that does the work. It yields whenever it has to wait, and raises
+        `FailureError` or `DroppedError` if the targets cannot be made."""
 
     def _run(self) -> Steps:
         while True:
@@ -154,7 +167,7 @@ class Materialization:
         return plan, loads
 
     def _stored_among(self, handles: set[int]) -> Loads:
-        """Those of the client's deferred arrays that are among `handles`, and in the snapshot."""
+        """The key and description of each deferred array in `handles` that is stored."""
         keys, arrays, live = self._keys.of, self._keys.arrays, handles & self._log.deferred
         return {h: (keys[h].value, arrays[h]) for h in live if keys[h].value in self._stored}
 
@@ -195,7 +208,10 @@ class Materialization:
     # Stored arrays.
 
     def _load(self, loads: Loads) -> Generator[None, None, bool]:
-        """Load stored arrays. Returns False, with none loaded, if one is damaged."""
+        """Load stored arrays onto the workers, and return whether that succeeded.
+
+        If any array's files are damaged, all of the arrays are freed again.
+        """
         log, names = self._log, self._names
         for handle, (key, array) in loads.items():
             name = names[handle] = handle if handle in log.deferred else next(self._context.handles)
@@ -280,7 +296,10 @@ class Materialization:
                 self._names[handle], self._log.temporaries[name] = name, array
 
     def _issue_deferred(self, deferred: DeferredOp) -> Generator[None, None, list[int]]:
-        """Returns the results that the workers have under another handle already."""
+        """Issue one deferred op, with temporary handles for results that are not the client's.
+
+        Returns the handles of the results that duplicate arrays on the workers, and can be freed.
+        """
         log, names, op = self._log, self._names, deferred.op
         results = {h: h if h in log.deferred else next(self._context.handles) for h in op.writes()}
         issued = replace(op.renamed({h: names.get(h, h) for h in op.reads()} | results), number=0)
@@ -330,7 +349,7 @@ class Materialization:
         return replace(op, buffers=buffers)
 
     def _keep_input(self, handle: int) -> Steps:
-        """Take a snapshot of a result that an op reads which stays deferred."""
+        """Take a snapshot of the array `handle`, because an op that stays deferred reads it."""
         name, snapshotter = self._names.get(handle, handle), self._snapshotter
         if handle in self._deferred.inputs:
             return

@@ -1,7 +1,7 @@
-"""How far one client's run has come, against the earlier run whose snapshot it will replace.
+"""Compares one client's run with the earlier run, to decide when its snapshot may be replaced.
 
-A snapshot may stand for days of work. So it is not replaced while the client may still be on its
-way there, nor by a run that fails as it starts.
+A stored snapshot may stand for days of work. So it is not replaced while the client may still skip
+ahead to it, nor by a run that fails as it starts.
 """
 
 import logging
@@ -16,13 +16,15 @@ from byways.proxy.core.resume.record import Past, Record
 logger = logging.getLogger(__name__)
 
 MAX_PROGRAMS = 8
-"""How many programs of one command keep a track of their own."""
+"""The most clients, run one after another by a batch run's command, whose tracks are kept apart."""
 LEAST_SECONDS = 0.0005
-"""A call counts as at least this much work, which is about what its dispatch takes."""
+"""The fewest seconds of work that a call counts as, which is about what its dispatch takes."""
 
 
 @dataclass(frozen=True, slots=True)
 class Difference:
+    """The first call of a run that the earlier run did not make, and why it differs."""
+
     call: int
     """The call's number among the client's calls, from 1."""
     program: str
@@ -34,20 +36,23 @@ class Difference:
 
 @dataclass(slots=True)
 class Totals:
-    """What all clients have done since the proxy began."""
+    """Counts of skipped and computed calls, over all clients since the proxy began."""
 
     finished: deque[int]
-    """The tracks of the programs that a batch run's command has run before its present one."""
+    """In a batch run: the track numbers of the clients that have left. A later client leaves those
+    tracks alone, unless it turns out to be the same program."""
     skipped: int = 0
     computed: int = 0
     recomputed: int = 0
     """The skipped calls that had to be computed after all."""
     first_difference: Difference | None = None
-    """That of the last client that had one."""
+    """The first call that the earlier run lacked, from the last client that made such a call."""
     clients: list["Progress"] = field(default_factory=list)
 
 
 class Progress:
+    """Counts one client's skipped and computed calls, and chooses the track that it saves to."""
+
     def __init__(self, totals: Totals, runs: Runs, max_replay: float, record: Record) -> None:
         self._totals, self._runs = totals, runs
         self._max_replay, self._record = max_replay, record
@@ -55,16 +60,18 @@ class Progress:
         self.past = Past()
         self.calls = self._recomputed = 0
         self.seconds = 0.0
-        """About how long all the calls take, whether they were skipped or not."""
+        """An estimate of the seconds of work in all the client's calls, including skipped ones."""
         self.first_difference: Difference | None = None
         self.track: int | None = None
-        """The track that the client's snapshots replace, from its first one on."""
+        """The number of the track that this client's snapshots replace. None until its first."""
         self._skipped: Counter[int] = Counter()
         """The number of skipped calls, by the track that had them."""
         self._drift = 0.0
-        """The seconds of work that differed from the earlier run's, less those skipped since."""
+        """The seconds of computed work that the earlier run lacks, less the seconds skipped since.
+        At `max_replay`, the run counts as a new one, and may replace the snapshot."""
         self._untimed: Counter[tuple[int, bool]] = Counter()
-        """The calls of programs that had not been timed, by program and by whether they differ."""
+        """Counts the computed calls whose duration is not known yet, by the program's number and by
+        whether the calls differ from the earlier run's."""
 
     def skip(self, track: int, seconds: float) -> None:
         self.calls += 1
@@ -99,7 +106,10 @@ class Progress:
                 self._add_work(calls * self._runs.seconds.get(program, 0.0), differs)
 
     def note_difference(self, program: BoundProgram, is_known: bool) -> None:
-        """Note the first call that the record lacks. `is_known` is about the call's program."""
+        """Record and log that the next call, of `program`, is the first that the earlier run lacks.
+
+        `is_known` says whether the earlier run called the same program, with other arguments.
+        """
         is_past_it = self.calls >= self._rival().calls
         reason = "whose arguments differ" if is_known else "whose program is new or has changed"
         reason = "which comes after the snapshot" if is_past_it else reason
@@ -113,7 +123,11 @@ class Progress:
         )
 
     def _choose_track(self) -> int:
-        """The track with most of the skipped calls, unless another client has more right to it."""
+        """Choose the number of the track that this client's snapshots would replace.
+
+        That is the track from which it skipped the most calls, among those that are not another
+        client's.
+        """
         taken = {number for number in self._totals.finished if not self._has_followed(number)}
         for other in self._totals.clients:
             if other.track is not None:
@@ -124,14 +138,19 @@ class Progress:
         return max((n for n in numbers if n not in taken), key=self._skipped.__getitem__)
 
     def _has_followed(self, number: int) -> bool:
-        """Whether the client has skipped most of a track's calls, and so is the same program."""
+        """Whether the client skipped most calls of track `number`, and so is the same program."""
         return 2 * self._skipped[number] > self._record.manifest.tracks.get(number, Track()).calls
 
     def _rival(self) -> Track:
         return self._record.manifest.tracks.get(self._choose_track()) or Track()
 
     def may_replace(self, is_on_its_way: bool) -> bool:
-        """`is_on_its_way` is whether the client holds results that are neither made nor stored."""
+        """Whether this client's next snapshot may replace the stored one.
+
+        It may if the client has replaced that snapshot before, has done `max_replay` seconds of
+        different work, or has come as far as the earlier run. The last does not count while
+        `is_on_its_way`, which means that the client holds results that are neither made nor stored.
+        """
         if self.track is not None or self._drift >= self._max_replay:
             return True
         rival = self._rival()

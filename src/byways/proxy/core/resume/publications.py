@@ -29,7 +29,7 @@ _RETRY_SECONDS = 10.0
 class _Change:
     name: str
     tree: Tree | None
-    """None if the name is unpublished."""
+    """The tree to store under `name`, or None to remove the name from the manifest."""
     then: Callable[[], None]
     writing: Writing | None = None
     is_committing: bool = False
@@ -58,6 +58,8 @@ def _described(holder: Holder, stored: PublishedArray) -> Array:
 
 
 class Publications:
+    """Keeps the stored run's published trees in step with those that clients publish."""
+
     def __init__(
         self, record: Record, published: Published, snapshotter_of: Callable[[Holder], Snapshotter]
     ) -> None:
@@ -96,7 +98,7 @@ class Publications:
         self._changes.append(_Change(name, tree, then))
 
     def tick(self, elapsed: float) -> None:
-        """Try again to store the names that could not be, unless their arrays are lost."""
+        """Every few seconds, retry the publications that failed to store, unless they are lost."""
         self._retry_in -= elapsed
         if self._retry_in <= 0 and not self._changes:
             self._retry_in, names, self._unstored = _RETRY_SECONDS, self._unstored, set()
@@ -107,7 +109,7 @@ class Publications:
                     self._keep(name, tree, lambda: None)
 
     def advance(self) -> None:
-        """Store the changes one at a time, so that a name's last is the one that stays."""
+        """Store queued publications and removals one by one, so that a name's last change wins."""
         while self._changes and not (change := self._changes[0]).is_committing:
             if (tree := change.tree) is None:
                 return self._commit(change, None)

@@ -36,7 +36,7 @@ class Storage(Protocol):
     manifest: Manifest
     """The manifest as the proxy found it."""
     damaged: set[str]
-    """The journals' chunks that could not be read, and so must be written again."""
+    """The names of the journal chunks that could not be read, and so must be written again."""
 
     def index(self, tracks: dict[int, Track]) -> Find: ...
 
@@ -54,12 +54,12 @@ class Setup:
     aside: Callable[[Callable[[], Any], Callable[[Any], None]], None]
     """Runs a function on another thread, and passes on its result, or its error as a `Failure`."""
     disk: Disk
-    """Where deferred ops wait."""
+    """The temporary files on the head in which deferred ops are kept."""
 
 
 @dataclass(frozen=True)
 class Past:
-    """The record as it was when a client began."""
+    """What earlier runs had stored when a client began: their tracks, and a journal lookup."""
 
     tracks: dict[int, Track] = field(default_factory=dict)
     find: Find = lambda _: None
@@ -70,7 +70,10 @@ class Past:
 
 
 class Record:
-    """The record is also the `SnapshotFiles` of every client, so repair needs no second copy."""
+    """The stored run that all clients share. It queues manifest writes, and deletes unused files.
+
+    It also serves as every client's `SnapshotFiles`, so that repair needs no second copy.
+    """
 
     durable = True
 
@@ -87,7 +90,8 @@ class Record:
         self.age: float | None = None
         """The seconds since this proxy last wrote the manifest."""
         self._doubtful: set[str] = set()
-        """The files of a manifest whose write has failed, but may still have taken effect."""
+        """The files that a manifest refers to whose write has failed. They are not deleted, since
+        that write may still have taken effect."""
         self._unwritten: dict[str, bytes] = {}
         self._changes: deque[tuple[Change, Callable[[Failure | None], None]]] = deque()
         self._past: Past | Failure | None = None
@@ -110,7 +114,10 @@ class Record:
         self._has_garbage = True
 
     def close(self) -> None:
-        """Sweep now and again later, since workers may still write for the client that has left."""
+        """Note that a client has left, and delete unused files, both now and later.
+
+        The later passes remove what workers were still writing for that client.
+        """
         self._has_garbage = self._wants_sweep = True
         self._sweeps = list(SWEEP_AFTER_SECONDS)
         self._wake()
@@ -118,7 +125,10 @@ class Record:
     # The journals and the manifest.
 
     def past(self) -> Past | Failure | None:
-        """Returns None while the journals are being read."""
+        """What earlier runs have stored, for a client that begins now.
+
+        Returns None while their journals are being read, and a `Failure` if that reading failed.
+        """
         if not self.manifest.tracks:
             return Past()
         past = self._past

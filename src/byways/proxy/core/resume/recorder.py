@@ -24,7 +24,7 @@ from byways.proxy.core.resume.keys import Key, Keys, digest
 from byways.proxy.core.resume.progress import Progress
 
 MAX_LARGE_VALUES = 1 << 30
-"""The most that a journal holds in values of more than `INLINE_BYTES` each."""
+"""The most bytes that a journal holds in all of its values that are over `INLINE_BYTES` each."""
 
 
 @dataclass(slots=True)
@@ -35,16 +35,16 @@ class _Awaited:
     key: Key
     inputs: Sequence[Key] = ()
     results: Sequence[Key] = ()
-    """The keys that follow from the answer."""
+    """The keys that can be filled in only once the op's answer has come."""
     calls: int = 0
     maker: int = 0
-    """For a hash: the number of the op whose results it reads."""
+    """If the pending op is a `Hash`: the number of the op whose results it hashes."""
     data: bytearray = field(default_factory=bytearray)
 
 
 @dataclass(slots=True)
 class _Hashed:
-    """The hashes of an op's results, while a repair might still make those anew."""
+    """The hashes of an op's results, held back while a repair might still recompute the results."""
 
     maker: int
     digests: dict[int, tuple[Key, bytes]]
@@ -52,6 +52,8 @@ class _Hashed:
 
 
 class Recorder:
+    """Writes one client's ops to its journal, each once its key and its outcome are known."""
+
     def __init__(
         self,
         log: Log,
@@ -69,10 +71,13 @@ class Recorder:
         self._programs: set[bytes] = set()
         self._large_bytes = 0
         self._sources: dict[int, list[Key]] = {}
-        """For each pack and alias, the keys of the arrays that it only helps to fetch."""
+        """For each pack's or alias's handle, the keys of the computed arrays that it exposes."""
 
     def note_program(self, program: ops.BoundProgram) -> None:
-        """Write a program's own entry, by which a later run tells why a call differs."""
+        """Add a program's key to the journal, once.
+
+        A later run can then tell a changed program from a call with changed arguments.
+        """
         if (key := self._keys.of_program(program)) not in self._programs:
             self._programs.add(key)
             self._journal.add(key)
@@ -89,7 +94,7 @@ class Recorder:
             self._sources.pop(handle, None)
 
     def _keys_behind(self, handles: Sequence[int]) -> list[Key]:
-        """The keys of the computed arrays that these are, or that these help to fetch."""
+        """The keys of the computed arrays in `handles`, or behind the packs and aliases there."""
         of, sources = self._keys.of, self._sources
         keys = (key for handle in handles for key in sources.get(handle, (of[handle],)))
         return [key for key in keys if key.computed]
@@ -102,7 +107,10 @@ class Recorder:
         self._journal.add(key, value)
 
     def read(self, op: ops.Await | ops.Fetch, key: Key) -> bool:
-        """Issue a wait or a fetch, whose answer may come at once. False if it must be held."""
+        """Issue a wait or a fetch, and add it to the journal once it succeeds.
+
+        Returns False if the op must be held. The answer may come before this returns.
+        """
         inputs = self._keys_behind(op.reads()) if type(op) is ops.Fetch else ()
         ticket, calls = self._journal.reserve(), self._progress.calls
         self._awaited[op.number] = _Awaited(ticket, key, inputs, calls=calls)
@@ -111,7 +119,10 @@ class Recorder:
         return issued
 
     def note_issued(self, op: Op, keys: Sequence[Key]) -> None:
-        """`keys` has the key of each call of a run, or that of another op if it has one."""
+        """Record an issued op in the journal, and give its results their keys.
+
+        For a run, `keys` has one key for each call. For any other op, it has the op's key, if any.
+        """
         if type(op) is ops.Run:
             return self._note_run(op, keys)
         if keys:
@@ -192,7 +203,7 @@ class Recorder:
             self._write(awaited.key, b"", awaited.ticket)
 
     def advance(self) -> None:
-        """Take the hashes of the results that a repair can no longer change."""
+        """Fill in the keys of hashed results, once no repair can change those results any more."""
         log, protector, unsure = self._log, self._protector, []
         for each in self._hashed:
             is_outdated = protector.losses != each.losses
@@ -248,9 +259,10 @@ class Recorder:
             self._keys.learn(key, None)
 
     def forget_unanswered(self, fetches_too: bool = False) -> bool:
-        """Give up the ops that have ended with no answer, and perhaps all large fetches.
+        """Stop waiting to record the ops that ended with no answer.
 
-        Returns whether a later run would have to compute again for one of them.
+        With `fetches_too`, also stop waiting for large fetches that are still under way. Returns
+        whether a later run would have to compute again for one of these ops.
         """
         log, is_costly = self._log, False
         for number in [n for n in self._awaited if n not in log.broken]:
@@ -262,5 +274,5 @@ class Recorder:
 
 
 def callbacks_key(returned: list[object]) -> bytes:
-    """What a run's callbacks add to the keys of its results."""
+    """Hash the values that a run's host callbacks returned, for the keys of the run's results."""
     return digest(encode(returned))

@@ -39,10 +39,12 @@ class Shared(Protocol):
     totals: Totals
 
     def past(self) -> Past | Failure | None:
-        """The record for a client that begins now, or None if the client has to wait."""
+        """What earlier runs have stored, for a client that begins now. None if it must wait."""
 
 
 class Resumer:
+    """Decides for each of one client's ops whether to skip it, hold it, or issue and record it."""
+
     def __init__(
         self,
         session: assembly.Parts,
@@ -96,15 +98,15 @@ class Resumer:
         self.unreadable: Failure | None = None
         """Why the earlier run cannot be read. The proxy then ends the session."""
         self._held_keys: dict[int, list[Key]] = {}
-        """By op number: the keys of the held ops that have been looked at."""
+        """The keys computed so far for ops that are still held, by op number, for the next try."""
         self._materialization: Materialization | None = None
         self._trigger: Op | None = None
-        """The held op that the materialization is for, if any."""
+        """The held op whose inputs the current materialization makes, if there is such an op."""
         self._failure: tuple[set[int], Failure] | None = None
         self._wanted: set[int] = set()
         """The deferred arrays to materialize as soon as possible."""
         self._afterwards: list[Op] = []
-        """Frees and unloads that are due, but that a repair may hold up."""
+        """`Free` and `Unload` ops that are yet to be issued, since a repair may hold them up."""
         self._unloaded: set[int] = set()
 
     # From the log to repair.
@@ -168,7 +170,10 @@ class Resumer:
         return True
 
     def _differs(self, op: Run, key: Key) -> bool:
-        """False for a call that the earlier run made too, but that cannot be skipped."""
+        """Whether the earlier run lacks this call. The first such call is recorded and logged.
+
+        A call that the earlier run made too, but that cannot be skipped, does not differ.
+        """
         progress = self._progress
         differs = progress.past.find(key.value) is None
         if differs and progress.first_difference is None:
@@ -216,7 +221,11 @@ class Resumer:
     # Materializing.
 
     def _begin(self, targets: set[int], trigger: Op | None) -> None:
-        """Begin a materialization, unless something must end first. The caller then asks again."""
+        """Begin to make the deferred arrays `targets` on the workers, for the held op `trigger`.
+
+        This does nothing while other work, such as a repair, must end first. The caller tries
+        again.
+        """
         is_busy = self._materialization or self._afterwards or self._repairer.repair
         if is_busy or self._skipper.taken or self._callbacks.awaited_by(targets):
             return
@@ -278,7 +287,10 @@ class Resumer:
         )
 
     def has_made(self, handles: list[int]) -> bool:
-        """False while arrays that another session takes are deferred. This has them made."""
+        """Return whether none of `handles` is deferred, and start to make those that are.
+
+        Another session can adopt the arrays, as for a publication, only once this is True.
+        """
         self._recorder.note_need([h for h in handles if h in self._keys.of], "a publication")
         if unmade := self._log.deferred.intersection(handles):
             self._wanted |= unmade
@@ -286,7 +298,11 @@ class Resumer:
         return self._log.deferred.isdisjoint(handles)
 
     def note_failure(self, is_doomed: Callable[[int, Array], bool], error: Failure) -> None:
-        """Call this before some arrays fail. An interrupt fails none that is made."""
+        """Prepare for the failure, with `error`, of the arrays for which `is_doomed` is true.
+
+        Call this before those arrays fail. Any such failure ends a materialization under way. So
+        does an interrupt, though it fails no array that is made already.
+        """
         log, materialization = self._log, self._materialization
         self.saver.failures += 1
         made = (*log.made.items(), *log.temporaries.items())
@@ -301,10 +317,13 @@ class Resumer:
             log.made.pop(handle, None)
         log.free_deleted()
 
-    # The proxy's turns.
+    # Calls from the proxy's event loop.
 
     def advance(self) -> None:
-        """Call this between requests."""
+        """Move keys, materialization and saving forward, and fail arrays that cannot be made.
+
+        Call this between the client's requests.
+        """
         log, callbacks = self._log, self._callbacks
         self._recorder.advance()
         self._keys.advance()

@@ -22,9 +22,9 @@ from byways.proxy.core.resume.record import Record
 from byways.proxy.core.resume.writing import Writing
 
 _PINNED_BYTES_PER_SECOND = 2 << 30
-"""About how fast a host copies the arrays that it pins, while its program waits."""
+"""Roughly how fast a host copies arrays to host memory for a snapshot, while its program waits."""
 _WRITTEN_BYTES_PER_SECOND = 1 << 30
-"""About how much a host can pin and write for each second that this takes from its program."""
+"""Roughly how many bytes of a snapshot a host can store for each second that its program loses."""
 Arrays = dict[bytes, StoredArray]
 
 
@@ -33,7 +33,8 @@ class _Attempt:
     writing: Writing
     keys: dict[int, Key]
     track: Track
-    """The track as far as it is known. At first its arrays are only those stored already."""
+    """The track to store, filled in as the attempt goes on. At first it has no journal, and only
+    the arrays that an earlier run has stored already."""
     host_bytes: int
     failures: int
     has_journal: bool = False
@@ -49,6 +50,8 @@ def _size_outside(arrays: Arrays, others: Arrays) -> int:
 
 
 class Saver:
+    """Decides when to store one client's snapshot, and commits it to the manifest once written."""
+
     may_begin: Callable[[], bool]
     """Whether a snapshot may now replace the stored one. The resumer sets this."""
 
@@ -70,15 +73,17 @@ class Saver:
         self.is_unsaved = False
         """Whether calls were computed since the last snapshot that is stored or being stored."""
         self.is_last = False
-        """Whether the client has left."""
+        """Whether the client has left, so that its next snapshot is the last."""
         self._is_urgent = self._has_tried = False
         self._whole: Arrays | None = None
-        """The last snapshot that was not suspected of lacking the program's state."""
+        """The arrays of the last stored snapshot that seemed to hold the program's whole state.
+        They stay stored beside any later snapshot that may lack that state."""
         self._suspected_at: float | None = None
         self._failed: set[int] = set()
         """The arrays that had failed on their workers at the last stored snapshot."""
         self.failures = self._failures_saved = 0
-        """How often the proxy has failed arrays or given a fetch up, as it does at an interrupt."""
+        """`failures` counts the times that the proxy has failed arrays or abandoned a fetch, as at
+        an interrupt. `_failures_saved` is that count at the last stored snapshot."""
 
     @property
     def is_saving(self) -> bool:
@@ -90,7 +95,7 @@ class Saver:
         return self.is_unsaved or self._attempt is not None
 
     def count(self, device_list: DeviceList, seconds: float) -> None:
-        """Note a call that was computed."""
+        """Count `seconds` of computed work on `device_list` towards the next stored snapshot."""
         self.is_unsaved, self._has_tried = True, False
         self.pace.count(1)
         self.pace.work(device_list, seconds)
@@ -100,7 +105,7 @@ class Saver:
         return self.is_unsaved and is_free and self.may_begin()
 
     def _unwritten_bytes(self, handles: Iterable[int]) -> int:
-        """The most that any host has of those of these arrays that are not in files yet."""
+        """The most bytes that any one host would have to write to store the arrays `handles`."""
         snapshots, sizes = self._snapshotter.by_handle, Counter[int]()
         unwritten = (h for h in handles if h not in snapshots or not snapshots[h].in_scratch)
         for array, count in Counter(map(self._keys.arrays.__getitem__, unwritten)).items():
@@ -109,14 +114,18 @@ class Saver:
         return max(sizes.values(), default=0)
 
     def weigh(self) -> None:
-        """Put a due snapshot off if it is far larger than the last, as the first one is."""
+        """Raise the next snapshot's estimated cost to match the bytes that it would write.
+
+        That postpones a due snapshot which is far larger than the last, as the first one is.
+        """
         size = self._unwritten_bytes(self._log.needed_arrays() & self._keys.arrays.keys())
         self._set_cost(max(self.pace.cost, size / _WRITTEN_BYTES_PER_SECOND))
 
     def offer(self, stored: Arrays) -> bool:
-        """Store the snapshot that was just pinned, if one is wanted. Returns whether it is.
+        """Begin to store the snapshot that repair has just taken, if one is wanted.
 
-        `stored` has the earlier run's arrays that the client has made without computing them.
+        Returns whether storing began. `stored` has the earlier run's arrays that are results of
+        this client's skipped calls.
         """
         is_wanted = self._is_urgent or self.pace.due or self._outages.needs_scratch
         if not (is_wanted and self._can_begin()):
@@ -161,7 +170,7 @@ class Saver:
                 self._protector.snapshot()
 
     def save_now(self, patient: bool) -> bool:
-        """Store all that is issued. Call this until it is True.
+        """Store a snapshot of all the work issued so far. Call this until it returns True.
 
         If not `patient`, a snapshot that still waits for unfinished work is given up.
         """
@@ -224,9 +233,10 @@ class Saver:
         self._record.commit(change, committed)
 
     def _is_whole(self, arrays: Arrays, has_new_failure: bool, seconds: float) -> bool:
-        """Whether a snapshot may stand alone. Otherwise the last one that did is kept beside it.
+        """Whether a snapshot seems to hold the program's whole state.
 
-        A program that fails or ends may lose its state first, and still make a few calls.
+        If not, the last one that did stays stored beside it. A program that fails or ends may lose
+        its state first, and still make a few calls.
         """
         last = self._whole or {}
         gained, lost = _size_outside(arrays, last), _size_outside(last, arrays)
@@ -241,7 +251,7 @@ class Saver:
         return True
 
     def _note_cost(self, host_bytes: int) -> None:
-        # The kernel's own threads, and removing the last snapshot, take about as much again.
+        # Double the measured time, for the kernel's own threads and for removing the last snapshot.
         writing = 2 * max(self._snapshotter.write_seconds.values(), default=0.0)
         self._set_cost(writing + host_bytes / _PINNED_BYTES_PER_SECOND)
 

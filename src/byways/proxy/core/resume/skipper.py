@@ -26,12 +26,16 @@ _NOT_PUSHED = Failure.of(Code.CANCELLED, "the result of a skipped call is fetche
 
 
 class Verdict(enum.Enum):
+    """What becomes of an op: it was skipped, must be held and tried again, or must be issued."""
+
     SKIPPED = enum.auto()
     HOLD = enum.auto()
     ISSUE = enum.auto()
 
 
 class Skipper:
+    """Looks one client's ops up in the earlier run's journal, and skips those that it can."""
+
     def __init__(
         self,
         context: Context,
@@ -50,9 +54,11 @@ class Skipper:
             materialize_all,
         )
         self.stored: dict[bytes, StoredArray] = {}
-        """The earlier run's arrays that results of deferred ops have turned out to be."""
+        """The earlier run's stored arrays that match results of this client's deferred ops, by
+        key."""
         self.taken: dict[int, list[list[Piece]]] = {}
-        """By op number: the bytes so far of the upload that is being deferred, if any."""
+        """For an upload that is being deferred, by op number: the pieces read so far of each of its
+        host buffers."""
 
     def skip(self, op: Op, key: Key) -> Verdict:
         deferred, reads = self._log.deferred, op.reads()
@@ -87,7 +93,12 @@ class Skipper:
         return verdict
 
     def _skip_unknown(self, op: Op, key: Key) -> Verdict:
-        """A copy or a push may depend on timing, so it is no reason to compute its source."""
+        """Decide what to do with an op that the earlier run's journal lacks.
+
+        Most such ops are issued. But whether a copy or a push happens may depend on timing, so
+        neither is a reason to compute a deferred input: the copy is deferred, and the push is
+        declined.
+        """
         if isinstance(op, ops.Run | ops.Await) or not any(map(self.is_unmade, op.reads())):
             return Verdict.ISSUE
         if not isinstance(op, ops.Fetch):
@@ -98,7 +109,8 @@ class Skipper:
         return Verdict.SKIPPED
 
     def is_unmade(self, handle: int) -> bool:
-        """Whether only its deferred op can make an array."""
+        """Whether the array `handle` is deferred and not stored, so that only its op can make
+        it."""
         return handle in self._log.deferred and self._keys.of[handle].value not in self.stored
 
     def _answer(self, op: ops.Await | ops.Fetch, value: bytes) -> bool:
@@ -165,7 +177,11 @@ class Skipper:
         callbacks.start(len(calls))
 
     def _make_room(self, op: Op) -> bool:
-        """At the limit, drop the oldest ops, unless the earlier run shows that they are needed."""
+        """Make room on disk to defer `op`. Returns False if the op must be held for now.
+
+        At the size limit, the oldest deferred ops are dropped. If the earlier run shows that their
+        results will be needed, all deferred arrays are made on the workers instead.
+        """
         deferred, progress = self._context.deferred, self._progress
         if op.number in self.taken or not deferred.is_full:
             return True

@@ -7,14 +7,21 @@ from byways.proxy.core.recovery.snapshotter import Snapshotter
 
 
 class Writing:
+    """One attempt to write the snapshots of a set of arrays to the run's storage."""
+
     def __init__(self, snapshotter: Snapshotter, handles: Iterable[int]) -> None:
-        """Each array must have been pinned, if there was room."""
+        """Begin to write the snapshots of the arrays `handles` to files.
+
+        The snapshotter must have pinned the arrays already. If it had no room for one, nothing is
+        written, and `is_spoiled` is set.
+        """
         self._snapshotter = snapshotter
         self.members: dict[int, ArraySnapshot] = {}
         self.is_spoiled = False
         """Whether some array will not be written."""
         self.problem: str | None = None
-        """Why not, unless a loss is to blame and the next try may work."""
+        """Why an array cannot be written. None if all can, or if a lost slice is to blame and the
+        next try may work."""
         for handle in handles:
             if (snapshot := snapshotter.by_handle.get(handle)) is None:
                 self._spoil(handle)
@@ -27,7 +34,7 @@ class Writing:
             snapshotter.add_missing_copies(self._unwritten)
 
     def has_ended(self) -> bool:
-        """True once the writing is spoiled, or each array is in files or has itself failed."""
+        """Whether every array is in files or has itself failed, or else the write was given up."""
         snapshotter, unwritten = self._snapshotter, self._unwritten
         while unwritten and not self.is_spoiled:
             snapshot = unwritten[-1]
@@ -47,7 +54,7 @@ class Writing:
             self.problem = unprotected[1]
 
     def abandon(self) -> None:
-        """Let repair keep the unwritten arrays' copies wherever it can."""
+        """Stop asking for the unwritten arrays to go to files. Repair may keep them anywhere."""
         for snapshot in self._unwritten:
             snapshot.for_storage = False
 
