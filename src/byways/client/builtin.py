@@ -1,4 +1,7 @@
-"""Loads the proxy's built-in programs. `ifrt/builtin_programs.py` defines their requests."""
+"""Loads built-in programs: operations of the proxy that the client runs like executables.
+
+`ifrt/builtin_programs.py` defines the requests that load them.
+"""
 
 import importlib
 from typing import Any
@@ -28,7 +31,10 @@ def cluster_backend(function: str) -> Any:
 
 
 def ask_proxy(backend: Any, kind: str, request: dict[str, Any]) -> Any:
-    """Load a built-in program for the public API, and raise a refusal as a `BywaysError`."""
+    """Load and return the proxy's built-in program `kind`, such as "publish" or "interrupt".
+
+    If the proxy refuses the request, this raises a `BywaysError` for the user to read.
+    """
     try:
         return load_builtin(backend, {f"{kind}_request": request})
     except jax.errors.JaxRuntimeError as error:

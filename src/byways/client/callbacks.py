@@ -25,6 +25,8 @@ Callback = Callable[..., Sequence[Any]]
 
 
 class Callbacks:
+    """Keeps each program's host callbacks, and runs them on threads when the proxy asks."""
+
     def __init__(self, link: Link, threads: Threads) -> None:
         self._link, self._start_thread = link, threads.start
         self._programs: dict[int, Sequence[Callback]] = {}
@@ -81,7 +83,8 @@ class Callbacks:
         except BaseException as error:  # Even SystemExit: a program waits for this answer.
             answer, data = Return(call.call, [], _failure(error)), bytearray()
         with self._lock:
-            self._idle += 1  # Count this first: the answer may bring the next call at once.
+            # Count this thread as idle before it answers, since the next call may arrive at once.
+            self._idle += 1
         with contextlib.suppress(OSError):  # The proxy is gone, and the program with it.
             self._link.send(answer, payload=data)
 

@@ -1,4 +1,7 @@
-"""The plugin's own connection to the proxy, which never waits behind JAX's requests."""
+"""The channel: the client plugin's connection to the proxy, beside JAX's gRPC connection.
+
+It carries host callbacks, interrupts and memory queries, which never wait behind JAX's requests.
+"""
 
 import contextlib
 import itertools
@@ -52,7 +55,11 @@ def _read_line(sock: socket.socket, start: bytes = b"") -> bytes:
 
 
 def _greet(sock: socket.socket, address: Address, token: bytes) -> bytes:
-    """Exchange greetings with the proxy, and send the token. Returns the channel's key."""
+    """Exchange greetings with the proxy, and send the token.
+
+    Returns the key by which the client's other connections tell the proxy that they belong with
+    this one.
+    """
     with contextlib.suppress(OSError):  # The read below reports what went wrong.
         sock.sendall(plugin.GREETING)
     if _read_line(sock, plugin.MAGIC) != plugin.GREETING:
@@ -96,7 +103,11 @@ class Channel:
         threads.start("byways-plugin", self._listen)
 
     def _join(self, uploads: bool) -> tuple[Link, int]:
-        """Open a transfer connection. Returns it with its tag, or raises `OSError`."""
+        """Open a transfer connection to the proxy, for uploads or else for fetches.
+
+        Returns the connection and the tag (a number) by which requests name it. Raises `OSError` on
+        failure.
+        """
         try:
             link = Link(_dial(self._address, self._token)[0])
         except (BywaysError, OtherVersionError) as error:
@@ -114,7 +125,10 @@ class Channel:
         self._link.interrupt()
 
     def _fail(self, error: Exception) -> None:
-        """Close the channel, so that its threads end and the proxy fails unanswered callbacks."""
+        """Handle an exception in one of the channel's threads, by closing the channel.
+
+        The other threads then end, and the proxy fails the host callbacks that have no answer yet.
+        """
         logger.error("closed the plugin's channel, whose thread has failed", exc_info=error)
         self.close()
 

@@ -75,7 +75,11 @@ def install() -> None:
 
 
 def connect(stock: GetClient, target: str, options: Any) -> Any:
-    """Connect to `target`. This waits for it as the stock client would, but does not try ALTS."""
+    """Connect to the proxy at `target`, and return JAX's backend for it.
+
+    `stock` is jaxlib's own `get_client`. Like that, this waits for a proxy that is not up yet, but
+    it uses no ALTS (Google Cloud's gRPC credentials) with a Byways proxy.
+    """
     try:
         address = Address.parse(target, _GRPC_DEFAULT_PORT)
     except BywaysError:
@@ -195,7 +199,11 @@ def _patience(options: Any) -> int:
 
 @contextlib.contextmanager
 def _plain_text() -> Iterator[None]:
-    """Turn gRPC's credentials off for one connection. A later one, or a child's, may need ALTS."""
+    """Make the stock client connect without gRPC credentials, within a `with` block.
+
+    The variable is restored afterwards, since a later connection or a child process may need ALTS,
+    Google Cloud's credentials.
+    """
     with _lock:
         before = os.environ.get(_PLAIN_VARIABLE)
         os.environ[_PLAIN_VARIABLE] = "true"

@@ -135,7 +135,10 @@ def _switch_jax(platforms: str | None, target: str) -> None:
 
 
 def _register_backend() -> None:
-    """Before 0.12, jax gets its proxy backend from the plugin, or else from pathwaysutils."""
+    """Register pathwaysutils' "proxy" backend, if that is installed and jax is before 0.12.
+
+    Such a jax has no proxy backend of its own, and so would have none with the Byways plugin off.
+    """
     from importlib import metadata  # This import is slow, and `byways run` never gets here.
 
     release = tuple(map(int, metadata.version("jax").split(".")[:2]))

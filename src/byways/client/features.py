@@ -1,4 +1,7 @@
-"""Turns on the plugin's features for a connection. One that cannot work warns and stays off."""
+"""Turns on the client plugin's features, which are patches to JAX, for a new connection.
+
+A feature that cannot work with this jax or this proxy logs a warning and stays off.
+"""
 
 import functools
 import logging
@@ -32,7 +35,8 @@ logger = logging.getLogger(__name__)
 
 
 # Each feature's name, what installs it, and whether it needs the channel.
-# Host callbacks limit the time of a fetch, and so come after what replaces the fetch.
+# The patch for host callbacks wraps JAX's fetch in a time limit, so it must come after the patch
+# that replaces the fetch.
 _FEATURES: list[tuple[str, Callable[[], None], bool]] = [
     ("fetches on the plugin's own connections", fetches.patch_fetches, False),
     ("host callbacks", callbacks.patch_callbacks, True),

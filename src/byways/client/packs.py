@@ -1,7 +1,8 @@
-"""Decides which arrays travel together in a pack, and where each one's bytes lie in the pack.
+"""Groups small arrays into packs, which are byte arrays that travel in one transfer.
 
-A pack has a row for each distinct shard of its leaves. The stock client spends an RPC on each row,
-where it would have spent one on each shard of each leaf, and on each partial replica.
+A pack is two-dimensional: row N holds the Nth distinct shard of each of its arrays ("leaves"). The
+stock client spends an RPC on each row, where it would have spent one on each shard of each array,
+and on each partial replica.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,36 +15,41 @@ import numpy.typing as npt
 Value = npt.NDArray[Any]
 
 MAX_SHARD_BYTES = 256 << 10
-"""The largest shard that shares a pack. For a larger one, two extra copies cost about an RPC."""
+"""Arrays with larger shards get a pack to themselves: packing costs more than the RPC it saves."""
 MAX_BYTES = 64 << 20
 MAX_LEAVES = 4096
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Spread:
-    """A device list, and which of its devices hold the same shards. A pack's leaves share one."""
+    """A list of devices, and which of them hold the same shard of an array.
+
+    Arrays can travel in the same pack only if they have the same `Spread`.
+    """
 
     devices: tuple[Any, ...]
     holders: tuple[int, ...]
-    """For each row of the pack, the position in `devices` of the first device that holds it."""
+    """For each distinct shard, the position in `devices` of the first device that holds it."""
     rows: tuple[int, ...]
-    """For each device, the row of the pack that it holds."""
+    """For each device, the index of the distinct shard that it holds."""
 
     @property
     def upload_rpcs(self) -> int:
-        """The stock client's RPCs for an upload: one if fully replicated, else one a device."""
+        """How many RPCs the stock client needs to upload an array that is spread in this way."""
         return len(self.devices) if len(self.holders) > 1 else 1
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Leaf:
+    """Describes an array's type and shards, for the plugin's uploads and fetches."""
+
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     weak_type: bool
     sharding: Any
     spread: Spread
     indices: tuple[tuple[slice, ...], ...]
-    """For each row of the pack, the part of this array that the row holds."""
+    """For each distinct shard, the slices that select it from the whole array."""
     shard_shape: tuple[int, ...]
     shard_bytes: int
 
@@ -53,7 +59,11 @@ class Leaf:
 
 
 def divide(sharding: Any, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[Any, ...]]:
-    """Each device's row, and each row's index into the array."""
+    """Find the distinct shards of an array with this sharding and shape.
+
+    Returns, for each device, the number of the shard that it holds, and for each shard, the slices
+    that select it from the array.
+    """
     by_bounds: dict[object, tuple[int, Any]] = {}
     rows = tuple(
         by_bounds.setdefault(tuple((s.start, s.stop) for s in index), (len(by_bounds), index))[0]
@@ -63,7 +73,7 @@ def divide(sharding: Any, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tupl
 
 
 def group(leaves: Iterable[tuple[int, Leaf]]) -> Iterator[dict[int, Leaf]]:
-    """Group numbered leaves into packs. A large leaf has a pack to itself."""
+    """Split numbered arrays into groups that each travel as one pack. A large array goes alone."""
     filling: dict[Spread, tuple[dict[int, Leaf], int]] = {}
     for number, leaf in leaves:
         if not leaf.small:
@@ -80,7 +90,7 @@ def group(leaves: Iterable[tuple[int, Leaf]]) -> Iterator[dict[int, Leaf]]:
 
 
 def _shards(rows: Value, leaves: Sequence[Leaf]) -> Iterator[Value]:
-    """For each leaf, a view of its shards, one after the other."""
+    """For each array in the pack `rows`, a view of its shards, stacked along a new first axis."""
     start = 0
     for leaf in leaves:
         part, start = rows[:, start : start + leaf.shard_bytes], start + leaf.shard_bytes

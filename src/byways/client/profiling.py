@@ -19,7 +19,7 @@ def absolute(location: Any) -> str:
 
 
 class WorkerTrace:
-    """A trace of the workers. The first run of its executable starts it, and the second ends it."""
+    """A profiler trace of the workers. One call of `toggle` starts it, and the next ends it."""
 
     def __init__(self, backend: Any, location: Any, options: Any) -> None:
         self.session: str = options.session_id or time.strftime("%Y_%m_%d_%H_%M_%S")

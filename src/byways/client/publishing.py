@@ -67,10 +67,11 @@ def _run(program: Any, sources: list[Any], handlers: list[Any]) -> list[Any]:
 
 
 def _as_array(leaf: Any, backend: Any) -> tuple[Any, str | None]:
-    """The array that stands for `leaf`, and the form from which `_as_leaf` knows how to undo that.
+    """Convert a leaf of a tree to an array that can be published.
 
-    The array is on `backend`, or else on the host. The form of a random key is its implementation.
-    A NumPy value that JAX would round or refuse becomes the bytes of a file.
+    Returns the array, which is on `backend` or in NumPy, and a label that tells `_as_leaf` how to
+    convert it back. A random key's label is its implementation. A NumPy value that JAX would round
+    or refuse is serialized to bytes.
     """
     if isinstance(leaf, jax.Array):
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -110,10 +111,10 @@ def _as_leaf(array: Any, form: str | None) -> Any:
 
 
 def publish(name: str, tree: Any) -> None:
-    """Keep `tree` on the cluster under `name`, in place of what had that name.
+    """Keep `tree` on the cluster under `name`, replacing any tree that has that name.
 
-    It waits until the arrays are ready, and copies none. Its leaves are arrays, random keys, and
-    Python's numbers, strings and bytes.
+    This waits until the arrays are ready, and copies none. The leaves may be arrays, random keys,
+    and Python's numbers, strings and bytes.
     """
     backend, arrays, described = cluster_backend("publish"), list[Any](), list[Any]()
 
@@ -138,7 +139,7 @@ def lookup(name: str, like: Any = None) -> Any:
     """The tree that is published under `name`, with its shardings. Nothing is copied.
 
     Dicts, ordered dicts, lists, tuples and named tuples come back as such, and other containers as
-    dicts. With `like`, a tree of the same structure, they are its own.
+    dicts. With `like`, a tree of the same structure, the result has `like`'s container types.
     """
     backend = cluster_backend("lookup")
     program = ask_proxy(backend, "lookup", {"name": _checked(name)})

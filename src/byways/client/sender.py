@@ -18,7 +18,7 @@ from byways.protocol.messages import Buffer
 from byways.transport.blocking import Link
 
 MAX_COPIED_BYTES = 256 << 20
-"""The most bytes of copies that wait to be sent. Beyond that, the program waits."""
+"""The limit on upload bytes that are copied and queued for sending. Beyond it, uploads block."""
 _PARTS_AT_ONCE = 16
 _POLL_MS = 100
 _CLOSED = "the connection is closed"
@@ -27,9 +27,9 @@ _CLOSED = "the connection is closed"
 class _Message(msgspec.Struct, gc=False):
     parts: list[Buffer]
     ends: list[int]
-    """The position after each part."""
+    """The offset within the message at which each of `parts` ends."""
     sent: list[int] = []
-    """The sizes that the socket has taken."""
+    """Byte counts of the writes so far. Their sum is how much of the message has been sent."""
     copied: int = 0
 
     @property
@@ -49,7 +49,10 @@ class _Message(msgspec.Struct, gc=False):
 
 
 class Sender:
-    """The calling thread writes what the socket takes at once, and a thread of ours the rest."""
+    """Sends uploads in order on one connection to the proxy.
+
+    The calling thread writes what the socket takes at once, and a background thread the rest.
+    """
 
     def __init__(self, link: Link, threads: Threads, on_close: Callable[[], None]) -> None:
         self._link, self._socket, self._on_close = link, link.socket, on_close
@@ -71,10 +74,11 @@ class Sender:
 
     @contextlib.contextmanager
     def sending(self, parts: list[Buffer], seconds: float | None) -> Iterator[None]:
-        """Queue `parts` now, and write them after the `with` block.
+        """Queue `parts` as one message now, and write them when the `with` block ends.
 
-        That goes on for up to `seconds`, and leaves a copy of the rest to the thread, so the caller
-        may change the parts afterwards. After an exception, the thread writes the parts themselves.
+        The caller's thread writes for up to `seconds` (None means to the end), and leaves a copy of
+        the rest to the background thread, so the caller may then change the parts. After an
+        exception, the background thread writes the parts themselves.
         """
         if self.closed:
             raise LinkError(_CLOSED)

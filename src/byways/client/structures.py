@@ -22,7 +22,7 @@ Path = tuple[Any, ...]
 
 
 def _encode(value: Any) -> Any:
-    """A key or a plain value as JSON. Of any other key only the text is kept."""
+    """Encode a dict key or a plain Python value for JSON. Other types are reduced to strings."""
     if isinstance(value, np.number | np.bool_):
         value = value.item()
     if isinstance(value, _PLAIN):
@@ -108,7 +108,10 @@ def build(described: list[Any], leaf: Callable[[Any], Any]) -> Any:
 
 
 def _namedtuple(module: str, name: str, fields: list[str]) -> Any:
-    """The named tuple class if loaded, or else a new one: published data causes no import."""
+    """The named tuple class `module.name` if it is already imported, or else a new one like it.
+
+    Looking up a published tree must never import a module.
+    """
     known = vars(sys.modules[module]).get(name) if module in sys.modules else None
     is_tuple = isinstance(known, type) and issubclass(known, tuple)
     if is_tuple and getattr(known, "_fields", None) == tuple(fields):
@@ -129,7 +132,10 @@ def _leaves(described: list[Any], path: Path = ()) -> Iterator[tuple[Path, list[
 
 
 def build_like(like: Any, described: list[Any], leaf: Callable[[Any], Any]) -> Any:
-    """The described tree's leaves, in the containers of `like`."""
+    """Rebuild the tree that `described` describes, with the container types of `like`.
+
+    `leaf` makes each array from its description. Raises if the two trees' paths differ.
+    """
     found, wanted = dict(_leaves(described)), dict(_leaves(describe(like, lambda _: None)))
     for lacking, others, own in (("tree", wanted, found), ("`like`", found, wanted)):
         if missing := [path for path in others if path not in own]:

@@ -26,20 +26,27 @@ from byways.transport.sockets import tune
 logger = logging.getLogger(__name__)
 
 LARGE_BYTES = 32 << 20
-"""An upload over this size is waited for instead of copied, to save time and memory."""
+"""An upload over this size blocks until it is sent, since a copy would cost time and memory."""
 _COPIED_BYTES_PER_SECOND = 1e9
-"""A smaller upload is waited for about as long as it would take to copy."""
+"""The assumed speed of a memory copy.
+
+An upload of up to `LARGE_BYTES` blocks for as long as copying it would take. Its unsent rest is
+then copied, and sent in the background.
+"""
 _NUMBERS_AT_ONCE = 1 << 24
 _SILENCE_SECONDS = 60.0
 _MAX_IDLE = 8
 
 upload_numbers = itertools.count(plugin.FIRST_UPLOAD, _NUMBERS_AT_ONCE)
-"""Yields the starts of ranges of unused numbers. One range is enough for any run's uploads."""
+"""Yields the first of a fresh range of upload numbers, which name shards' bytes to the proxy.
+
+One range is enough for all the uploads of one run of a built-in program.
+"""
 _all: "weakref.WeakSet[Transfers]" = weakref.WeakSet()
 
 
 def _give_up_in_child() -> None:
-    """A forked child must not use the connections or the upload numbers of its parent."""
+    """After a fork, stop the child from using its parent's transfer connections."""
     for transfers in _all:
         transfers.usable = False
 
@@ -53,17 +60,17 @@ def _close_unless_inherited(link: Link, owner: int) -> None:
 
 
 class Receiver:
-    """A connection for fetches, which one fetch at a time has. It closes once it is dropped."""
+    """A connection to the proxy that serves one fetch at a time. It closes once unreferenced."""
 
     def __init__(self, link: Link, tag: int) -> None:
         self._link, self.tag = link, tag
         self.asked = 0
-        """How many shards earlier fetches have asked for. Those that they left are skipped."""
+        """How many shards earlier fetches asked for here, so `read` can skip any left unread."""
         self.close = weakref.finalize(self, _close_unless_inherited, link, os.getpid())
         self.close.atexit = False
 
     def read(self, targets: list[memoryview]) -> None:
-        """Fill `targets` with the next shards."""
+        """Read the current fetch's shards from the connection, one into each of `targets`."""
         link, filled, missing = self._link, [0] * len(targets), len(targets)
         while missing:
             (chunk,) = link.receive(plugin.decode_transfers)
@@ -78,7 +85,10 @@ class Receiver:
 
 
 class Transfers:
-    """A method raises `OSError` if its connection fails. The stock client then takes over."""
+    """One client's connections for uploading and fetching arrays, each opened when first needed.
+
+    A method raises `OSError` if its connection fails, and the stock client then does the transfer.
+    """
 
     def __init__(self, join: Callable[[bool], tuple[Link, int]], threads: Threads) -> None:
         self._join, self._threads = join, threads
@@ -95,7 +105,11 @@ class Transfers:
         self.small_sender().send(frame(list(map(encode, uploads))))
 
     def sending(self, number: int, rows: Sequence[memoryview]) -> AbstractContextManager[None]:
-        """Upload `rows` after a block that makes the request, so that the proxy need not spill."""
+        """Return a context manager that uploads the shards `rows` when its block ends.
+
+        The block should send the request that uses them, so that the proxy need not buffer the
+        bytes. The shards are numbered from `number` up.
+        """
         parts: list[Buffer] = []
         size = len(rows[0])
         for at, row in enumerate(rows):
@@ -116,13 +130,13 @@ class Transfers:
         return receiver if receiver.close.alive else None
 
     def receiver(self) -> Receiver:
-        """A receiver for one fetch. Unless the fetch calls `give_back`, it is closed."""
+        """A connection for one fetch. It is closed afterwards, unless passed to `give_back`."""
         if (receiver := self.idle_receiver()) is None:
             receiver = Receiver(*self._open(uploads=False))
         return receiver
 
     def give_back(self, receiver: Receiver, shards: int) -> None:
-        """Take a receiver back from a fetch that has asked for this many shards."""
+        """Keep `receiver` for reuse. `shards` is how many its last fetch asked for, read or not."""
         receiver.asked += shards
         if self.usable and len(self._idle) < _MAX_IDLE:
             self._idle.append(receiver)

@@ -1,4 +1,4 @@
-"""`byways.load_safetensors`: published weights, which each worker reads for itself."""
+"""`byways.load_safetensors`, which has each worker read its own shards of safetensors files."""
 
 import os
 from typing import Any

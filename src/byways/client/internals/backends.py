@@ -7,7 +7,10 @@ from typing import Any
 from byways.client.channel import Channel
 
 channels: weakref.WeakKeyDictionary[Any, Channel | None] = weakref.WeakKeyDictionary()
-"""Each backend that is connected to Byways, with its channel (None if the versions differ)."""
+"""Maps each JAX backend that is connected to Byways to the plugin's connection to its proxy.
+
+The value is None if the proxy speaks another version of the plugin's protocol.
+"""
 
 
 def private(name: str) -> Any:

@@ -142,9 +142,10 @@ def _copying_across_backends(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _within(x64: bool, devices: set[int], callback: Callback) -> Callback:
-    """Wrap `callback` to run with its program's x64 setting, and with a limit on its waits.
+    """Wrap a host callback to run with its program's x64 setting, and to fail on a deadlock.
 
-    `jax.enable_x64` applies to one thread, and callbacks run on other threads.
+    `jax.enable_x64` applies to one thread, and callbacks run on other threads. `devices` are the
+    program's, and the callback may wait only a limited time for an array on them.
     """
 
     def call(*arguments: Any) -> Sequence[Any]:

@@ -1,7 +1,8 @@
-"""Takes over the host arguments of calls on jit's C++ path, and sees their results.
+"""Hooks jit's C++ fast path, to upload a call's NumPy arguments and to see its results.
 
-That path leaves an argument to Python if the argument has a layout, and it rebuilds its results
-with a tree that may have a node of ours. Calls with no argument on the host have neither.
+The fast path hands an argument back to Python if the argument has a layout, so each NumPy or scalar
+argument gets a fake one. It rebuilds the results with a pytree, so the plugin puts its own node at
+the root. Calls whose arguments are all `jax.Array`s get neither hook.
 """
 
 import contextlib
@@ -26,7 +27,7 @@ _HOST_VALUES = (np.ndarray, np.generic, int, float, complex)
 
 
 class _Call(threading.local):
-    """The small arguments of a thread's current call, until the last of them sends them all."""
+    """Collects the small uploads of this thread's current jit call, to send them in one write."""
 
     def __init__(self) -> None:
         self.uploads: list[SmallUpload] = []
@@ -37,16 +38,25 @@ _call = _Call()
 
 
 class HostArgument:
-    """The fake layout of an argument that is on the host."""
+    """A fake layout for a jitted function's NumPy or scalar argument.
+
+    A layout makes jit's C++ fast path hand the argument to Python, where the plugin uploads it.
+    """
 
     def __init__(self, program: ArgumentUpload | None, alone: bool) -> None:
         self.program, self.alone = program, alone
-        """`alone` is whether the function runs on one device."""
+        """`program` uploads the argument if it is small. `alone` means it goes to one device."""
         self.function: Pushable | None = None
-        """Set on the function's last small argument, which sends them all in one write."""
+        """The function that takes this argument, if this is its last small one, or else None.
+
+        Uploading that last argument sends all of the call's small arguments in one write.
+        """
 
     def upload(self, value: Any) -> Any:
-        """Returns the array to pass, or None if the argument is to be uploaded by itself."""
+        """Upload `value` together with the call's other small arguments, and return its array.
+
+        Returns None if that is not possible, and the caller must then upload `value` separately.
+        """
         if (program := self.program) is None:
             return None
         array, upload = program(value) or (None, None)
@@ -68,7 +78,10 @@ class HostArgument:
 
 
 class _Results:
-    """The root of a function's tree of results, which JAX rebuilds with `_returned`."""
+    """A pytree node around a jitted function's results, which lets the plugin see them.
+
+    JAX calls `_returned` to rebuild this node after every call.
+    """
 
     def __init__(self, function: Pushable, tree: Any) -> None:
         self.function, self.tree = function, tree
@@ -80,7 +93,7 @@ def _returned(node: _Results, results: Sequence[Any]) -> Any:
 
 
 def _changes_backend(argument: Any, sharding: Any) -> bool:
-    """Whether `argument` is on several devices, of another backend than the function's."""
+    """Whether `argument` is an array on several devices, of another backend than `sharding`."""
     if not (isinstance(argument, jax.Array) and argument.sharding.num_devices > 1):
         return False
     own: Any = argument.sharding  # A donated array has no `devices()`.
@@ -88,6 +101,8 @@ def _changes_backend(argument: Any, sharding: Any) -> bool:
 
 
 class Calls:
+    """Installs the plugin's hooks in the data that jit caches for its C++ fast path."""
+
     def __init__(self) -> None:
         self._describe, self._program = describer(), cache(ArgumentUpload, 256)
         self._canonical = private("dtypes").canonicalize_value
@@ -98,13 +113,18 @@ class Calls:
         )
 
     def take_over(self, fastpath: Any, arguments: Sequence[Any]) -> Any:
-        """Change `fastpath`, which jit reuses for later calls with arguments of the same types."""
+        """Return a copy of jit's cached `fastpath` data that has the plugin's hooks.
+
+        jit reuses that data for later calls with arguments of the same types. Returns None if such
+        calls must not take the fast path.
+        """
         if fastpath is None:
             return None
         every = zip([*fastpath.const_args, *arguments], fastpath.kept_var_bitvec, strict=True)
         kept = [argument for argument, is_kept in every if is_kept]
         if any(map(_changes_backend, kept, fastpath.in_shardings)):
-            return None  # The C++ path would pass it as it is, while Python's copies it.
+            # The C++ path would not copy that argument between backends, as the Python path does.
+            return None
         layouts, last = list(fastpath.in_device_local_layouts), None
         for at, (argument, sharding) in enumerate(zip(kept, fastpath.in_shardings, strict=True)):
             devices = sharding._device_assignment if isinstance(argument, _HOST_VALUES) else None

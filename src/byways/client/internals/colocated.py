@@ -1,4 +1,7 @@
-"""Sends the user's own modules with each colocated function, and again after a reload."""
+"""Patches JAX's colocated Python to send the user's own modules along with each function.
+
+The modules are sent again after the program reloads one of them.
+"""
 
 import functools
 import inspect
@@ -16,7 +19,10 @@ logger = logging.getLogger(__name__)
 
 class _Pickling(threading.local):
     roots: set[str] | None = None
-    """While this thread compiles a function for Byways, the modules that its pickle needs."""
+    """The names of the modules that the colocated function being pickled needs.
+
+    It is None unless this thread is compiling such a function for Byways.
+    """
 
 
 _pickling = _Pickling()
@@ -88,7 +94,7 @@ def _defining_module(value: Any) -> list[str]:
 class _Executable:
     """A compiled colocated function, which is compiled again after a module is reloaded.
 
-    So each executable carries all the modules that it needs, even for a sidecar that starts later.
+    Each executable carries all the modules that it needs, even for a sidecar that starts later.
     Pickling again also sends by value the functions and classes that the reload has replaced.
     """
 
@@ -97,7 +103,10 @@ class _Executable:
         self._lock = threading.Lock()
         self._version: int | None = None
         self._compiled: list[Any] = []
-        """All versions. A sidecar keeps an object only while a version that used it lives."""
+        """Every executable compiled for this function so far, oldest first.
+
+        Old ones are kept, since a sidecar drops an object once no executable that used it is alive.
+        """
         self._latest()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -29,13 +29,15 @@ class _Fetch(TaggedProgram):
 
 
 class Fetches:
+    """Decides which arrays to fetch over the plugin's transfer connections, and fetches them."""
+
     def __init__(self) -> None:
         self._describe, self._program = describer(), cache(_Fetch, 256)
         self._array_type = private("array").ArrayImpl
         _ = self._array_type._npy_value, require_tags().transfer_guard_device_to_host
 
     def leaf_of(self, array: Any) -> Leaf | None:
-        """The array's `Leaf`, if it is still to be fetched, and the plugin can do that."""
+        """Describe `array` for a fetch. Returns None if the plugin cannot or need not fetch it."""
         if type(array) is not self._array_type or array._npy_value is not None:
             return None
         if hasattr(array, _STARTED) or array.is_deleted():
@@ -44,7 +46,10 @@ class Fetches:
         return self._describe(array._sharding, aval.shape, aval.dtype, aval.weak_type)
 
     def choose(self, arrays: Iterable[Any]) -> dict[_Fetch, list[tuple[Any, Leaf]]]:
-        """The arrays that gain from a transfer connection, by the program that will fetch them."""
+        """Pick the arrays that are faster to fetch over a transfer connection than by gRPC.
+
+        Returns each with its description, grouped by the built-in program that will fetch it.
+        """
         chosen: dict[_Fetch, list[tuple[Any, Leaf]]] = {}
         for array in arrays:
             if leaf := self.leaf_of(array):
@@ -54,7 +59,10 @@ class Fetches:
         return chosen
 
     def fetch(self, chosen: dict[_Fetch, list[tuple[Any, Leaf]]]) -> None:
-        """Give each chosen array its value on the host, as JAX would keep it."""
+        """Fetch the arrays that `choose` has picked, and cache each value in its `jax.Array`.
+
+        After a failure the arrays have no cached value, so the stock client fetches them.
+        """
         transfers = next(iter(chosen)).transfers
         latest.learn(array for pairs in chosen.values() for array, _ in pairs)
         own = {each: pairs for each, pairs in chosen.items() if each.transfers is transfers}
@@ -66,7 +74,9 @@ class Fetches:
                     program.run(receiver.tag, [array for array, _ in pairs])
                 receive(transfers, receiver, list(arrays), list(leaves))
             except BaseException:
-                receiver.close()  # A traceback would keep it, and its unread bytes stall others.
+                # A traceback would keep the connection open, and its unread bytes stall other
+                # fetches.
+                receiver.close()
                 raise
 
 

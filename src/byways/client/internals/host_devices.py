@@ -17,14 +17,17 @@ from byways.client.internals.backends import channels, private
 
 
 def cpu_backends() -> tuple[Any, Any] | None:
-    """The cluster's backend and the client's own, if the cluster has CPU workers."""
+    """The cluster's JAX backend and the client's local CPU one, or None without CPU workers."""
     bridge = private("xla_bridge")
     cluster, own = bridge.get_backend(), bridge.backends().get("cpu")
     return (cluster, own) if own and cluster in channels and cluster.platform == "cpu" else None
 
 
 def _moved(sharding: Any, source: Any, target: Any) -> Any:
-    """`sharding` on the devices of `target` with the same ids, if it is on those of `source`."""
+    """Move `sharding` from the backend `source` to the devices of `target` with the same ids.
+
+    A sharding that is not on `source`, or that cannot be moved, is returned unchanged.
+    """
     if not getattr(sharding, "_is_concrete", False):
         return sharding
     by_id = {device.id: device for device in target.devices()}
@@ -42,7 +45,7 @@ def _moved(sharding: Any, source: Any, target: Any) -> Any:
 
 
 def _moved_beside(sharding: Any, other: Any, backends: tuple[Any, Any]) -> Any:
-    """`sharding` on whichever of the two backends has the sharding `other`."""
+    """Move `sharding` to whichever of the two `backends` the sharding `other` is on."""
     is_on_first = other._device_assignment[0].client is backends[0]
     return _moved(sharding, *(backends[::-1] if is_on_first else backends))
 
@@ -72,7 +75,10 @@ def _lowering_for_either(stock: Callable[..., Any], mismatch: type[Exception]) -
 
 
 def _checking_for_either(stock: Callable[..., None]) -> Any:
-    """Wrap the check of the arguments of a function that was compiled ahead of time."""
+    """Wrap JAX's check of the argument shardings of a function compiled ahead of time.
+
+    The wrapper treats the client's CPU devices and the workers' with the same ids as equal.
+    """
 
     def expected(argument: Any, sharding: Any, backends: tuple[Any, Any]) -> Any:
         is_array = isinstance(argument, jax.Array)

@@ -40,7 +40,10 @@ def describe(array: Any) -> dict[str, Any]:
 
 
 def handlers_for(backend: Any, leaves: list[dict[str, Any]]) -> list[Callable[..., Any]]:
-    """For each described leaf, a handler that turns a program's result into that `jax.Array`."""
+    """For each array description in `leaves`, a function that makes a `jax.Array` of a result.
+
+    The descriptions come from `describe`, and the functions are for `consume_with_handlers`.
+    """
     by_id = {device.id: device for device in backend._get_all_devices()}
     handlers = []
     for leaf in leaves:

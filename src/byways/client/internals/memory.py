@@ -1,4 +1,7 @@
-"""Patches `Device.memory_stats` to ask over the channel, since the stock client has no request."""
+"""Patches `Device.memory_stats` to ask the proxy over the plugin's own connection.
+
+The stock client has no request for memory statistics.
+"""
 
 from typing import Any
 

@@ -14,7 +14,10 @@ from byways.client.internals.backends import channels, private
 
 
 class _Grid:
-    """A grid of devices that `Mesh` can read, but in which `make_mesh` finds no slices."""
+    """Wraps an array of devices, to get it past `jax.make_mesh`'s check for several slices.
+
+    That check reads `flat`, which shows no device, while `Mesh` converts this to the real array.
+    """
 
     flat = (None,)
 
@@ -26,7 +29,10 @@ class _Grid:
 
 
 def _within_slice(shape: Sequence[int], size: int) -> tuple[int, ...]:
-    """The shape of one slice's `size` devices: the last axes that fit, and one for the rest."""
+    """The shape that one slice's `size` devices take within a mesh of `shape`.
+
+    It has as many of the mesh's last axes as fit in the slice, after one axis for the remainder.
+    """
     inner: list[int] = []
     for axis in reversed(shape):
         if size % axis:

@@ -1,7 +1,7 @@
 """Supports `custom_partitioning` and `inspect_array_sharding`, which call the client's Python.
 
-The compiler cannot make those calls. `protocol/partitioning.py` describes how it asks the plugin to
-make them, and how it gets the answers.
+The compiler runs on the head, and so cannot make those calls. `protocol/partitioning.py` describes
+how it asks the plugin to make them, and how it gets the answers.
 """
 
 import functools
@@ -48,7 +48,10 @@ def patch_partitioning() -> None:
 
 
 def _calls_in(module: Any) -> dict[tuple[str, bytes], list[Any]]:
-    """The module's custom calls into the client's Python, by target and configuration."""
+    """Find the ops of an MLIR module that call the client's Python during compilation.
+
+    They are grouped by the custom call's target name and its `backend_config`.
+    """
     ir = private("lib.mlir").ir
     known = {_CUSTOM: private("custom_partitioning")._sharding_callbacks, _INSPECT: _inspectors}
     calls: dict[tuple[str, bytes], list[Any]] = {}

@@ -1,7 +1,7 @@
-"""Describes arrays to the built-in programs that transfer them, and loads those that pay off.
+"""Base classes for the proxy's built-in programs that upload and fetch arrays.
 
-Loading a program costs three round trips. So arrays go the stock way until it would have saved
-about that much.
+Loading such a program costs three round trips. So the stock client transfers the arrays until the
+program would have saved about that much.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from byways.ifrt.dtypes import BY_NAME
 
 T = TypeVar("T")
 WORTH_LOADING = 32
-"""The total saving, in RPCs or MiB, from which a built-in program is loaded."""
+"""A built-in transfer program is loaded once it would have saved this many RPCs or MiB."""
 
 
 def cache(function: Callable[..., T], size: int) -> Callable[..., T]:
@@ -35,10 +35,11 @@ def cache(function: Callable[..., T], size: int) -> Callable[..., T]:
 
 @functools.cache
 def describer() -> Callable[[Any, tuple[int, ...], Any, bool], Leaf | None]:
-    """A function from a sharding, shape, dtype and weak type to a `Leaf`.
+    """Return a cached function that describes an array for the plugin's uploads and fetches.
 
-    It returns None unless such an array is on Byways, is not empty, and has plain numbers in
-    shards that are parts of it.
+    The function takes a sharding, shape, dtype and weak type, and returns a `Leaf`. It returns None
+    unless such an array is on Byways, is not empty, and has plain numbers in shards that are parts
+    of it.
     """
     spread_of = cache(Spread, 4096)
 
@@ -67,13 +68,16 @@ def describer() -> Callable[[Any, tuple[int, ...], Any, bool], Leaf | None]:
 
 
 class Program:
-    """A built-in program on some devices, which is loaded once that would pay off."""
+    """One of the proxy's built-in transfer programs, for one list of devices.
+
+    It is loaded only once it would have saved more time than loading it takes.
+    """
 
     def __init__(self, kind: str, devices: Sequence[Any]) -> None:
         self._kind, self._devices, self._savings = kind, devices, 0
 
     def request(self) -> dict[str, Any]:
-        """The fields of the program's request, other than its devices."""
+        """The fields of the request that loads this program, other than its devices."""
         raise NotImplementedError
 
     def is_worth(self, saving: int) -> bool:
@@ -94,7 +98,11 @@ class TaggedProgram(Program):
     transfers: Transfers
 
     def __init__(self, kind: str, devices: Sequence[Any], guard: Any) -> None:
-        """`guard` is the option of JAX's transfer guard, which only the stock way applies."""
+        """Prepare the built-in program `kind`, such as "upload", for `devices`.
+
+        `guard` is JAX's transfer guard option for this direction. Only the stock client enforces
+        it, so this program is not used while the guard is on.
+        """
         super().__init__(kind, devices)
         self._guard, self._has_channel = guard, False
         if channel := channels[devices[0].client]:
@@ -106,7 +114,7 @@ class TaggedProgram(Program):
         )
 
     def is_worth(self, saving: int) -> bool:
-        # A host callback's waits need the time limit that the stock way has.
+        # Only the stock client's transfers apply the guard, and a host callback's time limit.
         if self._guard.value not in (None, "allow") or in_callback():
             return False
         return self._has_channel and self.transfers.usable and super().is_worth(saving)
@@ -121,7 +129,10 @@ class TaggedProgram(Program):
 
 
 def require_tags() -> Any:
-    """Raise unless this jax has what a `TaggedProgram` needs. Returns JAX's private options."""
+    """Raise unless this jax can set a run's execution stream id, which carries a transfer's tag.
+
+    Returns the module `jax._src.config`.
+    """
     extension = private("lib")._jax
     _ = extension.get_execution_stream_id, extension.set_execution_stream_id
     return private("config")

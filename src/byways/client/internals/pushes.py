@@ -1,7 +1,8 @@
-"""Has a call's small results pushed to the client, if the program fetched those of the last call.
+"""Has the proxy send a jit call's small results before the program asks for them (a push).
 
-The fetch then needs no request. Only a call with a small argument from the host can ask for a push,
-since the plugin has no other means to name a run.
+A result is pushed if the program fetched the same result of an earlier call, and its fetch then
+needs no request. Only a call with a small NumPy or scalar argument can ask for a push, since that
+argument's upload is the plugin's only means to name a run.
 """
 
 import threading
@@ -21,7 +22,7 @@ _MAX_RESULTS = 16
 def receive(
     transfers: Transfers, receiver: Receiver, arrays: list[Any], leaves: list[Leaf]
 ) -> None:
-    """Read arrays from `receiver`, and give each its value on the host, as JAX would keep it.
+    """Read the values of `arrays` from `receiver`, and cache each in its `jax.Array`.
 
     After a failure no array has a value, and the receiver is not used again.
     """
@@ -48,16 +49,23 @@ def receive(
 
 
 class Pushable:
-    """Which results of one jitted function are worth pushing."""
+    """Records which results of one jitted function the program fetches, to have those pushed."""
 
     def __init__(self, transfers: Transfers, leaves: Sequence[Leaf | None], guard: Any) -> None:
-        """`leaves` describes the small results. `guard` is the option of JAX's transfer guard."""
+        """Begin with no result to push.
+
+        `leaves` describes each of the function's results, with None for one that cannot be pushed.
+        `guard` is JAX's transfer guard option for fetches.
+        """
         self.transfers, self.leaves, self.guard = transfers, leaves, guard
         self.wanted: dict[int, Leaf] = {}
         self.arguments: list[Any] = []
-        """A call's arguments, until its push is read. They are then freed with one request."""
+        """Arrays uploaded for the latest call, kept alive until its pushed results are read.
+
+        One request then frees them all.
+        """
         self.weak = weakref.ref(self)
-        """What a thread refers to, so that it does not keep a dropped backend connected."""
+        """A weak reference for thread-local state, which must not keep an old backend connected."""
 
 
 class _Push(NamedTuple):
@@ -69,18 +77,24 @@ class _Push(NamedTuple):
 
 
 class _Latest(threading.local):
-    """A thread's latest call that could have asked for a push."""
+    """Tracks each thread's latest jit call with a small argument, and the push of its results."""
 
     era: ClassVar[object] = None
-    """Changes whenever any array gets other contents, as the buffer of a `Ref` does."""
+    """A token that is replaced whenever any array's contents are, as happens to a `jax.Ref`.
+
+    A push that was asked for under an earlier token may be stale, and is not used.
+    """
     call: tuple[weakref.ref[Pushable], list[int]] | None = None
-    """The call's function, and the ids of its results."""
+    """The jitted function that this thread called last, and the `id` of each of its results."""
     asked: _Push | None = None
     """The push that a call has asked for, until that call returns."""
     push: _Push | None = None
 
     def ask(self, function: Pushable, arguments: list[Any]) -> plugin.Push | None:
-        """Begin a call. Returns the push to ask for with its last argument, if any."""
+        """Note that a call of `function` begins, and return a request to push its results, if any.
+
+        The caller sends that request with the upload of the call's last small argument.
+        """
         self.forget()
         wanted = function.wanted
         if not wanted or (receiver := function.transfers.idle_receiver()) is None:
@@ -97,7 +111,7 @@ class _Latest(threading.local):
             self.push = asked
 
     def forget(self) -> None:
-        """Give up a push that the program has not wanted."""
+        """Discard this thread's unread push, if any, and stop pushing that function's results."""
         push, self.push, self.asked = self.push, None, None
         if push is not None and (function := push.function()) is not None:
             function.wanted, function.arguments = {}, []
@@ -105,14 +119,17 @@ class _Latest(threading.local):
             function.transfers.give_back(push.receiver, shards)
 
     def learn(self, fetched: Iterable[Any]) -> None:
-        """Note arrays that are fetched by request. An id that was reused only costs a push."""
+        """Note which `fetched` arrays are results of the latest call, to push those next time.
+
+        Arrays are matched by `id`. One that Python has reused costs only a needless push.
+        """
         if self.call is not None and (function := self.call[0]()) is not None:
             for at in map(self.call[1].index, set(map(id, fetched)).intersection(self.call[1])):
                 if (leaf := function.leaves[at]) and len(function.wanted) < _MAX_RESULTS:
                     function.wanted = function.wanted | {at: leaf}
 
     def receive(self, array: Any) -> bool:
-        """Read the push that has `array`, if there is one. Returns whether it has its value now."""
+        """Read `array`'s value if the proxy has pushed it. Returns whether the value is cached."""
         if (push := self.push) is None or (function := push.function()) is None:
             return False
         results = [result() for result in push.results]

@@ -1,4 +1,4 @@
-"""Uploads and fetches many small arrays in packs."""
+"""Patches JAX to upload and fetch many small arrays together, as one byte array (a pack)."""
 
 import contextlib
 import functools
@@ -21,7 +21,10 @@ _BY_ROW = jax.P("row")  # type: ignore[no-untyped-call]
 
 
 class _Program(Program):
-    """Makes a pack of arrays like `leaves`, or takes one apart. `kind` is "pack" or "unpack"."""
+    """A built-in program that joins arrays into one byte array (a pack), or splits one up.
+
+    `kind` is "pack" or "unpack", and `leaves` describes the arrays.
+    """
 
     def __init__(self, kind: str, leaves: tuple[Leaf, ...]) -> None:
         super().__init__(kind, leaves[0].spread.devices)
@@ -117,7 +120,7 @@ class _Trees:
             saving = len(leaves[0].indices) * (len(leaves) - 1)
             if saving > 1 and (program := self._program("pack", leaves)).is_worth(saving):
                 under_way.append((members, *program([arrays[number] for number in members])))
-        # If one array has failed, so has its pack. The stock way then raises that array's error.
+        # If one array has failed, so has its pack. JAX's own fetch then raises the array's error.
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             while under_way:
                 batch, under_way = under_way[:_PACKS_AT_ONCE], under_way[_PACKS_AT_ONCE:]

@@ -45,13 +45,19 @@ class _Program(TaggedProgram):
 
 
 class Upload(_Program):
-    """Uploads an array with one request. `rows` says which distinct shard each device holds."""
+    """Uploads NumPy arrays of one shape, dtype and sharding, with one request for each array.
+
+    `rows` has, for each device, the index of the distinct shard that it holds.
+    """
 
     def __init__(self, leaf: Leaf, rows: tuple[int, ...], aval: Any, committed: bool) -> None:
         super().__init__(leaf, rows, aval, committed, 0)
 
     def __call__(self, shards: Sequence[Value]) -> Any:
-        """Returns the array, once `shards` may change again. None means to go the stock way."""
+        """Upload `shards` and return the `jax.Array`. The caller may then overwrite the shards.
+
+        Returns None if the stock client must upload them instead.
+        """
         size = self.leaf.shard_bytes
         if not self.is_worth(len(shards) * (1 + (size >> 20))):
             return None
@@ -81,14 +87,16 @@ class ArgumentUpload(_Program):
         self._own = threading.local()
 
     def __call__(self, value: Any) -> tuple[Any, SmallUpload] | None:
-        """Returns an array that only a run may take, and what to send for it before that run.
+        """Return a reserved `jax.Array` for `value`, and the message that carries its bytes.
 
-        None means to go the stock way.
+        The array may be used only as an argument of a run, and the caller must send the message
+        before that run. Returns None if the stock client must upload `value` instead.
         """
         indices = self.leaf.indices
         if not self.is_worth(len(indices)):
             return None
-        # The batch is taken out meanwhile. After Ctrl-C, its numbers could be out of step.
+        # The batch of reserved arrays is put back only on success, since Ctrl-C could leave its
+        # upload numbers out of step with its arrays.
         own = self._own.__dict__
         try:
             value = np.asarray(value, self.leaf.dtype)

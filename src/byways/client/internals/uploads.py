@@ -33,14 +33,17 @@ def _is_local(shard: Any) -> bool:
 
 
 def _watched_view(array: Any, owners: list[weakref.ref[Any]]) -> Any:
-    """A view of `array`. The weak reference added to `owners` dies once nothing can read it."""
+    """Return a view of `array`, and add to `owners` a weak reference that dies with the view."""
     flat = np.frombuffer(np.asarray(array).reshape(-1).view(np.uint8).data, array.dtype)
     owners.append(weakref.ref(flat.base))
     return flat.reshape(array.shape).view(type(array))
 
 
 def _distinct(shards: Sequence[Any]) -> tuple[list[Any], tuple[int, ...]]:
-    """The distinct shards, and which of them each is. Views of the same memory count as one."""
+    """Return the distinct shards, and for each of `shards` its index among them.
+
+    Views of the same memory count as one shard.
+    """
     places: list[Any] = list(map(id, shards))
     if len(set(places)) > 1 and all(isinstance(each, np.ndarray) for each in shards):
         places = [(each.ctypes.data, each.shape, each.strides) for each in shards]
@@ -50,9 +53,10 @@ def _distinct(shards: Sequence[Any]) -> tuple[list[Any], tuple[int, ...]]:
 
 
 def _detached(shards: list[Any], owners: list[weakref.ref[Any]]) -> list[Any]:
-    """Copies or watched views for the stock client to upload instead of `shards`.
+    """Return what the stock client should upload in place of `shards`: copies, or else views.
 
-    The originals may be overwritten once all the weak references in `owners` are dead.
+    Large shards are not copied. Each gets a view, with a weak reference in `owners`, and may be
+    overwritten once all those references are dead.
     """
     arrays = {
         at: np.asanyarray(shard)
@@ -115,7 +119,8 @@ class _Uploads:
         del shards, xs
         while any(owner() is not None for owner in owners):
             time.sleep(_POLL_SECONDS)
-            self._collect_garbage()  # jaxlib's threads leave their Python references for this.
+            # jaxlib's threads drop their Python references only in this call.
+            self._collect_garbage()
         return array
 
     def shard_args(
@@ -165,7 +170,10 @@ def patch_uploads() -> None:
 def _shard_in_python(
     stock: Callable[..., Any], shardings: Any, *args: Any, fallback: Callable[..., Any]
 ) -> Any:
-    """Shard in Python for Byways, since `jax_use_cpp_shard_args` would bypass the copy."""
+    """Shard arguments with the Python `fallback` if they go to Byways, or else with `stock`.
+
+    With `jax_use_cpp_shard_args`, the C++ code would bypass the plugin's safe upload.
+    """
     if any(sharding._device_assignment[0].client in channels for sharding in shardings):
         return fallback(shardings, *args)
     return stock(shardings, *args, fallback=fallback)

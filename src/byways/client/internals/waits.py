@@ -1,7 +1,7 @@
-"""Turns a deadlock into an error, where a host callback waits for the devices that wait for it.
+"""Raises an error, instead of deadlocking, when a host callback waits for its own devices.
 
-Only the client knows which thread is waiting for an array. It cannot know whether that array
-depends on the callback, so it limits the time of the wait.
+Those devices are waiting for the callback. Only the client knows which thread is waiting for an
+array. It cannot know whether that array depends on the callback, so it limits the time of the wait.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _LONGEST_PAUSE = 0.02
 
 class _Thread(threading.local):
     held: Collection[int] = ()
-    """The ids of the devices whose program waits for the callback that this thread runs."""
+    """While this thread runs a host callback, the ids of the devices that are waiting for it."""
 
 
 _thread = _Thread()
@@ -42,7 +42,10 @@ def in_callback() -> bool:
 
 
 def limiting_waits() -> Callable[[], None]:
-    """Return a function that installs the time limit, to call once a program has callbacks."""
+    """Return a function that patches JAX to limit how long a host callback waits for an array.
+
+    Call that function once a program has host callbacks, so that others pay nothing.
+    """
     kind, client = private("array").ArrayImpl, private("lib").xla_client
     read, wait, wait_for_all = (
         kind._value.fget,

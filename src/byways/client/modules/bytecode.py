@@ -1,4 +1,4 @@
-"""Reads from bytecode what it imports, and whether a loaded module was made from it."""
+"""Inspects bytecode, to find the modules that it imports and whether it matches a loaded module."""
 
 import bisect
 import dis
@@ -33,7 +33,7 @@ def direct_imports(code: CodeType, package: str | None) -> set[str]:
 
 
 def all_imports(code: CodeType, package: str | None) -> set[str]:
-    """What this code or a function in it may import, by a statement or by a call."""
+    """The modules that `code` or a function in it may import, by a statement or by a call."""
     found = set()
     for part in _nested(code):
         found |= direct_imports(part, package)

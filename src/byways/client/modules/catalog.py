@@ -15,18 +15,23 @@ from byways.platforms.sidecar import bundle
 
 
 class Catalog:
+    """The source and version of each of the user's own modules, for sending to sidecars."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._sources: dict[str, Source] = {}
         self._foreign: dict[str, ModuleSpec] = {}
         """Loaded modules that are known not to be the user's own."""
         self._reloaded: set[str] = set()
-        """Foreign modules that the program has reloaded. They may have been edited or upgraded."""
+        """Installed modules that the program has reloaded, and so may have edited or upgraded."""
         self._newest: ModuleSpec | None = None
         self._version = 0
 
     def version(self) -> int:
-        """A number that rises with each reload. This runs at every call, so it reads few files."""
+        """A number that rises whenever the program reloads a module.
+
+        This runs at every call of a colocated function, so it reads only new or changed modules.
+        """
         with self._lock:
             for name, source in list(self._sources.items()):
                 if source.was_reloaded():
@@ -47,7 +52,11 @@ class Catalog:
             )
 
     def _read_new_modules(self) -> None:
-        """Read new and reloaded modules. Both put a new spec at the end of `sys.modules`."""
+        """Read the files of the modules that were imported or reloaded since the last call.
+
+        Either puts a new spec at the end of `sys.modules`, so one comparison shows if there are
+        any.
+        """
         names = list(sys.modules)
         newest = next(filter(None, map(spec_of, reversed(names))))
         if newest is self._newest:
@@ -111,7 +120,7 @@ class Catalog:
         return importlib.util.find_spec(name)
 
     def _read(self, name: str) -> Source | None:
-        """Reads the module's file again. Returns None unless the module is the user's own."""
+        """Read and record the module's source. Returns None if sidecars do not need it sent."""
         spec, old, new = self._find(name), self._sources.pop(name, None), None
         if spec and (name in self._reloaded or is_own(name, spec)):
             with contextlib.suppress(OSError):  # The file is gone, or in an archive.

@@ -14,13 +14,15 @@ from byways.client.modules import bytecode
 from byways.platforms.sidecar import bundle
 
 MAX_BYTES = 16 << 20
-"""The most source that is sent with one function."""
+"""The most bytes of source code that are sent with one colocated function."""
 
 # A sidecar always uses its own copy of these packages, even if the client's are in a checkout.
 _RUNTIME = frozenset({"byways", "jax", "jaxlib", "jax_plugins", "numpy", "cloudpickle", "__main__"})
 
 
 class Source:
+    """The text of one of the user's own modules, with its version and what it imports."""
+
     def __init__(self, name: str, spec: ModuleSpec, version: int) -> None:
         self.name, self.version, self.file = name, version, bundle.source_file(spec)
         self.loaded_spec = spec_of(name)
@@ -37,7 +39,7 @@ class Source:
         self._codes = [(function, function.__code__) for function in functions]
         # Another loader, such as pytest's, may have rewritten the code.
         self.must_match = self._module is not None and type(spec.loader) is SourceFileLoader
-        """Whether `analyze` compares the text with the loaded module."""
+        """Whether `analyze` must check that the file's text matches the module as it was loaded."""
         self.imports: set[str] | None = None
         self.top_level_imports: set[str] = set()
 

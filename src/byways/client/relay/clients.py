@@ -1,4 +1,8 @@
-"""Clients' connections to the relay, which terminates HTTP/2 and forwards all else unchanged."""
+"""Handles local clients' connections to the relay.
+
+The relay decodes a gRPC connection and forwards each call separately. It forwards any other
+connection's bytes unchanged.
+"""
 
 import asyncio
 from typing import cast
@@ -60,7 +64,10 @@ class _Call(http2.Stream):
 
 
 class _Answered(_Call):
-    """A call that the relay answers itself: the link loses nothing, and the reply is empty."""
+    """A gRPC call that the relay forwards, but answers at once without waiting for the proxy.
+
+    That is safe because the reply is always empty, and the link to the proxy loses nothing.
+    """
 
     def ended(self) -> None:
         super().ended()
@@ -98,6 +105,8 @@ _CALLS = {b"HostBufferStore": _Store, b"HostBufferDelete": _Answered, b"HostBuff
 
 
 class GrpcConnection(http2.Connection):
+    """A JAX client's gRPC connection, whose calls each become a stream to the proxy."""
+
     def __init__(self, streams: Streams, port: int) -> None:
         super().__init__()
         self.streams, self.port = streams, port
@@ -119,6 +128,8 @@ class GrpcConnection(http2.Connection):
 
 
 class PlainConnection(asyncio.Protocol):
+    """A connection other than gRPC, such as plain HTTP, whose bytes are forwarded unchanged."""
+
     def __init__(self, streams: Streams, port: int) -> None:
         self._streams, self._port = streams, port
 

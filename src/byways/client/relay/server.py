@@ -65,6 +65,8 @@ class _NewConnection(asyncio.Protocol):
 
 
 class Relay:
+    """Accepts local clients, and carries all their connections over one link to the proxy."""
+
     def __init__(self, route: Route, tell: Callable[[str], None]) -> None:
         self._route, self._tell = route, tell
         self._streams: Streams | None = None

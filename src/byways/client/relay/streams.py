@@ -13,7 +13,7 @@ from byways.transport.relay_link import INLINE_BYTES, WINDOW, RelayLink
 
 
 class Sink(Protocol):
-    """Where a stream's bytes from the proxy go."""
+    """The receiver, in the relay, of the bytes that the proxy sends on one stream."""
 
     @property
     def backlog(self) -> int: ...
@@ -23,11 +23,11 @@ class Sink(Protocol):
     def finish(self, trailers: bytes) -> None: ...
 
     def hold(self, held: bool) -> None:
-        """Pause or resume reading the request, as the proxy has asked."""
+        """Pause (if `held`) or resume reading this stream from the client, as the proxy asks."""
 
 
 class _Pushed:
-    """Keeps a fetched buffer that the proxy has pushed, until the client looks it up."""
+    """Holds an array's bytes that the proxy has sent ahead, until the client asks for them."""
 
     def __init__(self, number: int, connection: int) -> None:
         self.number, self.connection, self.backlog = number, connection, 0
@@ -46,6 +46,8 @@ class _Pushed:
 
 
 class Streams:
+    """Multiplexes clients' calls and connections as numbered streams on the link to the proxy."""
+
     def __init__(self, tell: Callable[[str], None], on_idle: Callable[[], None]) -> None:
         self._tell, self._on_idle = tell, on_idle
         self.link = RelayLink(relay.decode_to_relay, self._hear)
@@ -81,7 +83,10 @@ class Streams:
         return number
 
     def claim(self, sink: Sink, session: int, handle: int) -> int | None:
-        """Give a lookup what the proxy has pushed for it. Returns that stream's number."""
+        """Hand `sink` the host buffer `handle`, if the proxy has sent it ahead of the request.
+
+        Returns the number of the stream that carries the buffer, or None if it was not sent ahead.
+        """
         if (pushed := self._pushed.pop((session, handle), None)) is None:
             return None
         for part in pushed.parts:
@@ -109,9 +114,10 @@ class Streams:
             self.link.post(relay.Cancel(number))
 
     def drained(self, number: int) -> None:
-        """A client has read from a stream. Resume the held streams that have caught up.
+        """Note that a client has read from stream `number`, and resume streams that caught up.
 
-        All of them resume once the total backlog is under half the window.
+        The proxy is asked to pause a stream whose client falls behind. All paused streams resume
+        once the total of unread bytes is under half the flow-control window.
         """
         if (sink := self._behind.get(number)) is None:
             return

@@ -1,4 +1,4 @@
-"""Connects the relay's link to the proxy, and reconnects it until the detach timeout."""
+"""Connects the relay to the proxy, and after a drop retries for the proxy's `--detach-timeout`."""
 
 import asyncio
 import concurrent.futures
@@ -30,6 +30,8 @@ class GoneError(BywaysError):
 
 @dataclass(frozen=True)
 class Route:
+    """How a relay reaches its proxy: a function that connects, and the token to present."""
+
     name: str
     """The proxy's name in messages to the user."""
     dial: Callable[[], socket.socket]
@@ -42,6 +44,8 @@ class Route:
 
 
 class Uplink:
+    """Keeps the relay connected to the proxy, and resumes the link after each drop."""
+
     def __init__(self, route: Route, link: RelayLink, tell: Callable[[str], None]) -> None:
         self._route, self._link, self._tell = route, link, tell
         self._welcome, self._direct = Welcome(), False
@@ -49,7 +53,10 @@ class Uplink:
         link.on_break = self._breaks.put_nowait
 
     async def keep(self) -> None:
-        """Keep the link up. Raises `GoneError` when it ends, or the first connection's error."""
+        """Connect to the proxy, and reconnect after every drop. This returns only by raising.
+
+        It raises the first connection's error if that fails, or `GoneError` once the proxy is gone.
+        """
         loop, name = asyncio.get_running_loop(), self._route.name
         await self._connect()
         while True:
@@ -78,7 +85,8 @@ class Uplink:
                 raise
             except FailureError as error:
                 raise GoneError(str(error)) from None
-            except BywaysError as error:  # A stranger may be a captive portal.
+            # A server that is not the proxy may be a captive portal, so keep trying.
+            except BywaysError as error:
                 raise LinkError(str(error)) from None
 
         def pause_after(error: OSError, elapsed: float) -> float:
@@ -111,7 +119,7 @@ class Uplink:
             raise
 
     async def _dial(self) -> socket.socket:
-        """Dial on a new thread, since the process would wait for asyncio's threads at exit."""
+        """Open a socket to the proxy, on a new thread: asyncio's own threads would delay exit."""
         future = concurrent.futures.Future[socket.socket]()
         future.set_running_or_notify_cancel()
         dialing = Threads(future.set_exception)

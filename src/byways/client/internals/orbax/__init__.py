@@ -1,4 +1,4 @@
-"""Patches that make Orbax safe on a cluster, where a change to the server cannot."""
+"""Patches Orbax in the client, so that checkpoints are saved and restored safely on a cluster."""
 
 import logging
 from typing import Any

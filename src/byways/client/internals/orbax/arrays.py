@@ -150,9 +150,10 @@ class _Handler:
         return [results[at] for at in range(len(infos))]
 
     def _like(self, info: Any, arg: Any, target: Any, saved: Any) -> Any:
-        """The shape, type and sharding for the workers to read, or None if Orbax must read it.
+        """The `ShapeDtypeStruct` in which the workers are to restore one array of a checkpoint.
 
-        Workers cannot pad or truncate an array, or fill in a missing chunk.
+        Returns None if Orbax must read the array in the client: workers cannot pad or truncate an
+        array, or fill in a missing chunk.
         """
         shape, dtype, sharding = self._as_key_data(arg, getattr(target, "sharding", target))
         if not (on_byways(sharding) and info.raise_array_data_missing_error):

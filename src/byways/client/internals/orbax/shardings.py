@@ -1,4 +1,7 @@
-"""Lets a checkpoint that names one machine's CPU device restore on CPU workers with no target."""
+"""Lets Orbax restore an array saved from a local CPU device onto the cluster's CPU device.
+
+This matters when the program gives no sharding, so that Orbax uses the one in the checkpoint.
+"""
 
 import re
 from typing import Any
@@ -11,7 +14,10 @@ _CPU = re.compile("(?:cpu:|TFRT_CPU_)([0-9]+)")
 
 
 def patch_shardings(module: Any) -> None:
-    """Orbax looks a single device up by its text, which is another for the cluster's devices."""
+    """Patch Orbax to map a saved device name such as `cpu:0` to the cluster's device of that id.
+
+    Orbax looks a device up by `str(device)`, which is different for the cluster's devices.
+    """
     kind = module.SingleDeviceShardingMetadata
     stock = kind.to_jax_sharding
 

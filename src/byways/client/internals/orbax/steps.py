@@ -21,13 +21,19 @@ from byways.client.internals.backends import channels
 logger = logging.getLogger(__name__)
 
 _witnesses: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
-"""For each manager, a one-byte array on every slice of its last save, lost with that slice."""
+"""For each checkpoint manager, a one-byte array ("witness") on every slice of its last save.
+
+A witness is lost with its slice, which shows that the save has failed without waiting for it.
+"""
 _beginning: dict[Any, list[Any]] = {}
-"""The witnesses so far of each manager that is inside `save`. Handlers may run on other threads."""
+"""For each checkpoint manager now inside `save`, the one-byte arrays that `watch` has made.
+
+This is not thread-local, since Orbax's array handlers may run on other threads.
+"""
 
 
 def watch(arrays: Sequence[Any]) -> None:
-    """Put a witness on each slice of `arrays`, which are about to be saved.
+    """Put a one-byte array on each slice of `arrays`, to detect a lost slice during their save.
 
     This raises if one of the arrays has failed, as a save through the client would.
     """

@@ -16,12 +16,14 @@ from byways.client.internals.backends import channels, private
 
 @dataclass(frozen=True, slots=True)
 class Item:
+    """One array that the workers write to storage, or read from it."""
+
     location: str
     name: str
     array: Any
     """The array to write, or the `ShapeDtypeStruct` of one to read."""
     fingerprint: bytes = b""
-    """That of the safetensors file at `location`, if it is one."""
+    """For a safetensors file, a hash by which a worker checks that it sees the client's file."""
 
 
 def on_byways(sharding: Any) -> bool:

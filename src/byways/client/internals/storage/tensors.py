@@ -29,7 +29,7 @@ _FIXABLE = Code.INVALID_ARGUMENT.name, Code.FAILED_PRECONDITION.name
 
 
 def locate(path: str | os.PathLike[str]) -> str:
-    """A path as the workers need it, since they have another folder and home than the client."""
+    """Make a local path absolute, since workers have other working and home folders. URLs stay."""
     text = os.fspath(path)
     return read_location(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
 
@@ -37,7 +37,10 @@ def locate(path: str | os.PathLike[str]) -> str:
 def load_tensors(
     path: object, catalog: Catalog, wanted: list[tuple[str, Any]], sharding: Placement, upload: bool
 ) -> list[Any]:
-    """An array for each name and abstract array in `wanted`. All are checked before any is read."""
+    """Load a `jax.Array` for each pair of tensor name and abstract array in `wanted`.
+
+    All names, shapes and shardings are checked before any tensor is read.
+    """
     if missing := [name for name, _ in wanted if name not in catalog]:
         more = f", nor {len(missing) - 1:,} more that you asked for" * (len(missing) > 1)
         nearest = ", ".join(map(repr, difflib.get_close_matches(missing[0], catalog, 3, 0)))
@@ -121,7 +124,7 @@ def _read_on_workers(items: list[requests.Item]) -> list[Any]:
 
 
 def _read_here(items: list[requests.Item]) -> list[Any]:
-    """Read and place one tensor after another, so that this process holds one at a time."""
+    """Read the tensors in the client and upload them, one at a time to limit its memory."""
     arrays: dict[int, Any] = {}
     ordered = sorted(items, key=lambda item: item.location)
     for path, group in itertools.groupby(ordered, lambda item: item.location):
