@@ -22,6 +22,8 @@ _STOP_SECONDS = 30.0
 
 
 class Status(enum.StrEnum):
+    """The state of a workload, as `byways job list` shows it."""
+
     PENDING = "Pending"
     RUNNING = "Running"
     SUCCEEDED = "Succeeded"
@@ -35,6 +37,8 @@ ENDED = frozenset({Status.SUCCEEDED, Status.FAILED, Status.CANCELLED})
 
 @dataclass(frozen=True)
 class Report:
+    """What `byways job list` shows about one workload."""
+
     name: str
     status: Status
     headless: bool
@@ -56,14 +60,17 @@ class Logs(ABC):
 
     @abstractmethod
     def files(self, last: bool) -> dict[Path, str]:
-        """Maps each log file to its component. With `last`, the files are complete up to now."""
+        """Maps each log file to the component that writes it, such as "proxy" or "worker-0-1".
+
+        `last` marks the caller's final call, after which the files must hold all output so far.
+        """
 
     def close(self) -> None:  # noqa: B027
         pass
 
 
 class Tunnel(ABC):
-    """Opens connections to a headless workload's proxy."""
+    """Opens connections to the proxy of a headless workload, which is one with no command."""
 
     token: str | None = None
 
@@ -76,6 +83,8 @@ class Tunnel(ABC):
 
 
 class Engine(ABC):
+    """Runs and manages workloads in one way: locally, over SSH, on Slurm or on Kubernetes."""
+
     def __init__(self, settings: Workload) -> None:
         self.settings = settings
 
@@ -103,9 +112,9 @@ class Engine(ABC):
 
     @abstractmethod
     def resume(self, name: str) -> str:
-        """Asks for a suspended workload's slices, or starts an ended one that has `--resume`.
+        """Resumes a suspended workload, or restarts an ended one that has `--resume`.
 
-        It does not wait for the slices. Returns what to tell the user.
+        This requests the slices, but does not wait for them. Returns a message for the user.
         """
 
     @abstractmethod
@@ -114,7 +123,7 @@ class Engine(ABC):
 
     @abstractmethod
     def released(self, name: str) -> bool:
-        """Whether the workload holds no machine and waits for none."""
+        """Whether the workload has given back all its machines, and has none queued."""
 
     @abstractmethod
     def tunnel(self, name: str) -> Tunnel: ...
@@ -141,7 +150,7 @@ class Engine(ABC):
 
 
 def stop_seconds(workload: Workload) -> float:
-    """The longest that a head takes to end its command, its proxy and its slices."""
+    """The most seconds that a workload may take to stop its command, its proxy and its slices."""
     saving = 0.0 if workload.resume is None else LAST_SNAPSHOT_SECONDS
     return workload.termination_grace + saving + _STOP_SECONDS
 

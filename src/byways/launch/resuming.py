@@ -1,4 +1,4 @@
-"""What `job resume` says, which is the same on every engine."""
+"""The messages and errors of `byways job resume`, which are the same on every engine."""
 
 from byways.base.errors import BywaysError
 from byways.launch.engine import Report

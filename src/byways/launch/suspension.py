@@ -1,4 +1,4 @@
-"""The proxy's part in suspending a workload, which is the same on every engine."""
+"""Asks a workload's proxy to suspend or resume, in the same way on every engine."""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The Slurm cluster with TPU slices that Cluster Director is asked to make."""
+"""Builds the request that has Google's Cluster Director create a Slurm cluster with TPUs."""
 
 import re
 from dataclasses import dataclass
@@ -25,7 +25,10 @@ _FORMS = {
 
 
 def checked(what: str, text: str) -> str:
-    """Validates a name, which becomes part of a URL or of a resource's name."""
+    """Returns `text` stripped, or raises if it is not valid for the argument `what` ("--zone").
+
+    The value becomes part of a URL or of a resource's name.
+    """
     pattern, form = _FORMS[what]
     if not re.fullmatch(pattern, text := text.strip()):
         raise BywaysError(f"{what} is {text[:80]!r}: give {form}")
@@ -34,6 +37,8 @@ def checked(what: str, text: str) -> str:
 
 @dataclass(frozen=True)
 class Blueprint:
+    """The settings of a Slurm cluster to create on Google Cloud, and the API request for it."""
+
     name: str
     project: str
     zone: str
@@ -89,7 +94,8 @@ class Blueprint:
         tpus = node_set("tpu", self.slices * self.tpu.hosts, {"type": "hyperdisk-balanced"})
         tpus["resourcePolicyConfig"] = {"acceleratorTopology": self.tpu.sides}
         login = {"count": "1", "zone": self.zone, "machineType": _LOGIN, "enableOsLogin": True}
-        # No `requeueExitCodes`: Slurm would requeue a mistyped job for ever. Ours ask for it.
+        # `requeueExitCodes` is left out, since Slurm would requeue a mistyped job for ever. Byways'
+        # own jobs ask for a requeue when they need one.
         return {
             "loginNodes": {**login, "bootDisk": disk, **shared},
             "nodeSets": [tpus, node_set("cpu", 1, {"image": IMAGE})],

@@ -50,6 +50,8 @@ def _pauses() -> Iterator[float]:
 
 
 class Director:
+    """Creates, finds and deletes the Cluster Director clusters of one project and region."""
+
     def __init__(self, project: str, zone: str) -> None:
         try:
             import google.auth

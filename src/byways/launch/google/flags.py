@@ -1,6 +1,7 @@
-"""The flags and variables that xpk, PathwaysJob and Slurm scripts give to Google's containers.
+"""Translates the flags and variables of Google's Pathways containers into Byways' own flags.
 
-They are turned into our own flags before a role's parser sees them.
+xpk, PathwaysJob and Google's Slurm scripts pass these. They are translated before the parser of the
+proxy, the resource manager or the worker sees them.
 """
 
 import argparse
@@ -63,7 +64,7 @@ def warn(role: str, text: str) -> None:
 
 
 def ignore(role: str, words: Sequence[str]) -> None:
-    """Warns of unknown flags. Raises if one may decide a role or an address."""
+    """Warns that the unknown flags `words` are ignored. Raises if one may set a role or address."""
     for flag in (word.partition("=")[0] for word in words if word.startswith("-")):
         if _DECISIVE.fullmatch(flag.lstrip("-").replace("-", "_")):
             raise BywaysError(
@@ -93,7 +94,11 @@ def _has(arguments: Sequence[str], *flags: str) -> bool:
 
 
 def _take_roles(theirs: dict[str, str]) -> dict[str, str]:
-    """Gives older flags their newer names. Returns the roles that flags name, with those flags."""
+    """Finds which roles (proxy, resource manager or worker) Google's flags in `theirs` imply.
+
+    Returns each role with the flag that implies it. This also removes the flags that only name a
+    role from `theirs`, and gives older flags their newer names.
+    """
     roles = {}
     if (kind := theirs.pop("node_type", None)) is not None:
         if kind.replace("_", "-") not in ROLES:
@@ -116,7 +121,11 @@ def _take_roles(theirs: dict[str, str]) -> dict[str, str]:
 
 
 def _choose_role(program: str, theirs: dict[str, str]) -> str:
-    """Finds the role, which a container's entry point may not name. Raises if flags disagree."""
+    """Decides whether to run the proxy, the resource manager or a worker.
+
+    Google's entry point `program` may not say, so its flags `theirs` count too. Raises if they
+    disagree.
+    """
     roles = _take_roles(theirs)
     if named := program if program in ROLES else _PROGRAMS.get(program):
         roles[named] = f"`byways {program}`"
@@ -130,7 +139,7 @@ def _choose_role(program: str, theirs: dict[str, str]) -> str:
 
 
 def _instances(theirs: dict[str, str]) -> list[str]:
-    """Takes the instance flags out of `theirs`, and returns one topology for each slice."""
+    """Removes `--instance_type` and its kin from `theirs`, and returns each slice's topology."""
     listed, kind = theirs.pop("expected_instances", ""), theirs.pop("instance_type", "")
     count = theirs.pop("instance_count", "1") if kind else "1"
     check_count("--instance_count", int(count) if count.isdecimal() else 0, 1, MAX_SLICES)
@@ -145,7 +154,10 @@ def _first(variables: Mapping[str, str], *names: str) -> str | None:
 
 
 class Translation:
-    """Translates a command line for Google's containers. `arguments` is the result."""
+    """Translates a command line that was written for Google's Pathways containers.
+
+    `arguments` is the result, and `foreign` says whether it used Google's flags or program names.
+    """
 
     def __init__(self, arguments: Sequence[str], variables: Mapping[str, str] = os.environ) -> None:
         self.arguments, self.foreign = list(arguments), False
@@ -183,7 +195,11 @@ class Translation:
             warn(role, f"ignoring the variables {', '.join(unused)}")
 
     def _proxy_flags(self, flags: list[str], variables: Mapping[str, str]) -> list[str]:
-        """The flags that make our proxy, like Google's, exit on losses and serve the network."""
+        """The extra flags that make the proxy behave like Google's.
+
+        With `--elastic-slices`, it exits when too many slices are lost. With a token or
+        `--allow-anyone`, it listens on all addresses.
+        """
         added = ["--batch"] * _has(flags, "--elastic-slices")
         if variables.get(TOKEN_VARIABLE) or _has(flags, "--token-file", "--allow-anyone"):
             added.append("--listen=0.0.0.0")
@@ -196,7 +212,11 @@ class Translation:
         return added
 
     def settle_shapes(self, options: argparse.Namespace, stack: contextlib.ExitStack) -> None:
-        """Has the manager publish the slices' shapes, and the other roles ask it for them."""
+        """Fills in the slices' shapes, which Google's manifests give only to the resource manager.
+
+        The manager serves them until `stack` closes. A proxy or worker that was given no shape asks
+        the manager, and stores the answer in `options`.
+        """
         if not self.foreign:
             return
         spellings, role = self._instances, self._role

@@ -1,4 +1,4 @@
-"""Tells the roles the slices' shapes, when only the resource manager was given them.
+"""Passes the slices' shapes from the resource manager to the proxy and the workers.
 
 Manifests for Google's containers name the shapes once, on the resource manager. It then serves them
 on the port after its own, to whoever proves the cluster secret.
@@ -26,6 +26,8 @@ _ATTEMPTS = 5
 
 
 class Shapes(Message):
+    """The resource manager's answer to a proxy or worker that asks for the slices' shapes."""
+
     spellings: list[str]
     """One topology for each slice."""
 

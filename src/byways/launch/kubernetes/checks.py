@@ -24,7 +24,7 @@ _OLDEST = (1, 29)
 
 
 def check_location(workload: Workload) -> None:
-    """Raises if `--resume` names a folder that ends with a pod, or that a role cannot write."""
+    """Raises if `--resume` names a folder that is lost with its pod, or that is read-only."""
     if (folder := workload.resume_folder) is None:
         return
     jobs = [item for item in Manifests(workload, "").as_jobs() if item["kind"] == "Job"]
@@ -39,7 +39,10 @@ def check_location(workload: Workload) -> None:
 
 
 def check_network(workload: Workload) -> None:
-    """Says what a `hostNetwork` patch exposes. Raises if that is a proxy which admits anyone."""
+    """Warns about what a pod patch with `hostNetwork` exposes to the node's network.
+
+    Raises if that is a proxy which admits any client.
+    """
     parts = Manifests(workload, "").on_host_network()
     if HEAD in parts and workload.server_image and not workload.headless:
         raise BywaysError(

@@ -1,4 +1,4 @@
-"""What a workload's Jobs and pods need to outlast evictions, preemptions and lost nodes."""
+"""Settings that let a workload's Jobs and pods survive evictions, preemptions and lost nodes."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ LEAVE_DEAD_NODES = [
     }
     for taint in ("not-ready", "unreachable")
 ]
-"""Tolerations that replace Kubernetes' own, which wait 5 minutes for a node to answer."""
+"""Tolerations that evict a pod from an unresponsive node sooner than the default 5 minutes."""
 
 
 def head_policy(resumes: bool) -> dict[str, Any]:

@@ -53,6 +53,8 @@ def _happens(condition: Callable[[], bool], seconds: float) -> bool:
 
 
 class KubernetesEngine(Engine):
+    """Runs each workload on Kubernetes, as a JobSet or as plain Jobs, through kubectl."""
+
     def __init__(self, settings: Workload) -> None:
         super().__init__(settings)
         self._kubectl = Kubectl(settings)
@@ -170,7 +172,10 @@ class KubernetesEngine(Engine):
         return reports
 
     def _cancelled(self, name: str | None, known: set[str]) -> list[Report]:
-        """The reports of workloads that have only their records, for `job resume`."""
+        """Reports on cancelled workloads of which only the ConfigMap for `job resume` is left.
+
+        Workloads whose names are in `known` are skipped.
+        """
         reports = []
         for found in self._records.find(name):
             try:
@@ -192,7 +197,8 @@ class KubernetesEngine(Engine):
         selector = f"--selector={WORKLOAD_LABEL}={name}"
         flags = ["--ignore-not-found", "--wait=false", "--output=name"]
         deleted = self._kubectl.run("delete", self._kinds(plain), selector, *flags)
-        # Only its kubelet would remove such a pod, and it ends the pod if it ever returns.
+        # Force the deletion of pods on unresponsive nodes, which would otherwise stay listed. If
+        # such a node returns, its kubelet ends the pod.
         pods = status.pods_of(self._resources(name))
         if pods := [pod for pod in pods if status.is_unanswered(pod) or status.is_stranded(pod)]:
             self._kubectl.run("delete", "--force", *flags, objects=pods)
@@ -214,7 +220,7 @@ class KubernetesEngine(Engine):
             self._records.delete(name)
 
     def _stop_head(self, name: str, resources: list[Object]) -> None:
-        """Ends the head's pod while the workers live, for the command's and the proxy's saves."""
+        """Ends the head's pod while the workers still run, so its command and proxy can save."""
 
         def stopped() -> bool:
             return not any(map(status.is_live, status.pods_of(self._resources(name), HEAD)))
@@ -250,7 +256,10 @@ class KubernetesEngine(Engine):
         return resuming.carries_on(name)
 
     def _start_if_ended(self, name: str, record: Record) -> str | None:
-        """Returns what to tell the user, or None if the workload has not ended."""
+        """Starts the workload again from its stored settings, if it has failed or was cancelled.
+
+        Returns a message for the user, or None if the workload has not ended.
+        """
 
         def settled() -> bool:
             return not status.head_is_stopping(self._resources(name))
@@ -306,7 +315,10 @@ class KubernetesEngine(Engine):
         self._kubectl.run("patch", kind, name, "--type=merge", "-p", json.dumps(patch))
 
     def _scale_workers(self, name: str, wanted: bool) -> None:
-        """Scales the workers' Jobs to all pods or none. A JobSet would undo `suspend` on them."""
+        """Scales the workers' Jobs up to all their pods if `wanted`, or else down to none.
+
+        Setting the Jobs' `suspend` field would not work, since a JobSet resets it.
+        """
         for job in status.worker_jobs(self._resources(name)):
             if not status.is_removed(job):
                 self._patch(job, {"spec": {"parallelism": job["spec"]["completions"] * wanted}})

@@ -13,6 +13,8 @@ JOBSETS = "jobsets.jobset.x-k8s.io"
 
 
 class Kubectl:
+    """Runs kubectl in a workload's context and namespace."""
+
     def __init__(self, settings: Workload) -> None:
         scope = {"context": settings.context, "namespace": settings.namespace}
         self._scope = [f"--{name}={value}" for name, value in scope.items() if value]

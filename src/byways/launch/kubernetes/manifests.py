@@ -30,15 +30,18 @@ COMMAND_CONTAINER, PROXY_CONTAINER = "workload-container", "pathways-proxy"
 MANAGER_CONTAINER, WORKER_CONTAINER = "pathways-rm", "pathways-worker"
 _NODE_POOL = "cloud.google.com/gke-nodepool"
 _MOUNT = re.compile(r"([a-z0-9][a-z0-9.-]*):(/[^:]*)(?::(ro|rw))?")
-# Pods may wait a long time for nodes, and it is for Kubernetes to end the workers.
+# Workers wait long for the resource manager, since its pod may wait long for a node. Kubernetes
+# ends them when the workload ends.
 _PATIENCE = ["--startup-timeout=86400", "--grace-period=600"]
 _LEAVING_SECONDS = 5
-# A pod's containers see each other's processes, and each container has a root of its own.
+# A script that kills its own container's processes after $1 seconds. It tells them from those of
+# the pod's other containers by their root directory.
 _KILL_LATER = (
     '(sleep "$1"; set --; for p in /proc/[0-9]*; do [ "$p/root" -ef / ] && '
     '! [ "$p" -ef /proc/self ] && set -- "$@" "${p#/proc/}"; done; kill -9 "$@") >/dev/null 2>&1 &'
 )
-# GKE mounts NVIDIA's driver there. A plain variable would replace the image's own path.
+# A script that appends GKE's folder for NVIDIA's driver to the library path. Setting the variable
+# in the manifest would replace the image's own path.
 _WITH_DRIVER = (
     'export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64"; '
     'exec "$@"'
@@ -52,6 +55,8 @@ _MAX_RETRIES = 2**31 - 1
 
 
 class Mount(NamedTuple):
+    """One `--mount`: a PersistentVolumeClaim, and the path at which containers see it."""
+
     claim: str
     path: str
     read_only: bool
@@ -87,6 +92,8 @@ def _listening(port: int, period: int, failures: int) -> Object:
 
 
 class Manifests:
+    """Builds the Kubernetes objects of one workload."""
+
     def __init__(self, workload: Workload, image: str) -> None:
         self._workload, self._image, self._name = workload, image, workload.name
         self._cluster, self._mounts = workload.cluster, mounts(workload)
@@ -145,7 +152,7 @@ class Manifests:
         return [*self._shared(), self._object("v1", "Service", "", spec=service), *jobs, *reaper]
 
     def on_host_network(self) -> list[str]:
-        """The components that a patch has put on their nodes' network."""
+        """Which of the head and the workers have `hostNetwork`, through the user's pod patches."""
         jobs = {HEAD: self._head_job(0), WORKER: self._worker_job(None)}
         return [part for part, job in jobs.items() if job["template"]["spec"].get("hostNetwork")]
 
@@ -282,7 +289,11 @@ class Manifests:
         }
 
     def _command(self) -> Object:
-        """The kubelet signals only a container's first process, and has one grace for the pod."""
+        """The container that runs the user's command.
+
+        The kubelet signals only a container's first process, and has one grace period for the whole
+        pod. So a wrapper, or else a preStop hook, enforces the command's own grace period.
+        """
         workload, grace = self._workload, str(self._workload.termination_grace)
         variables = {"TF_CPP_MIN_LOG_LEVEL": "2", "PYTHONUNBUFFERED": "1", **workload.env}
         variables |= client_variables(Address("127.0.0.1", PROXY_PORT))
@@ -290,7 +301,8 @@ class Manifests:
             guarded = [workload.python or "python3", "-Pm", "byways.base.guard", *workload.argv]
             variables[GRACE_VARIABLE] = grace
             return self._container(COMMAND_CONTAINER, self._image, guarded, variables)
-        # This image may lack the guard. If it lacks `sh` too, the kubelet only logs that.
+        # With --server-image, the command's image may lack Byways and so `byways.base.guard`. If it
+        # lacks `sh` too, the kubelet only logs that the hook failed.
         command = self._container(COMMAND_CONTAINER, self._image, workload.argv, variables)
         hook = {"exec": {"command": ["sh", "-c", _KILL_LATER, "sh", grace]}}
         return command | _given(lifecycle=workload.resume and {"preStop": hook})
@@ -392,7 +404,7 @@ class Manifests:
         return {"podAffinity": terms({"matchLabels": own}), "podAntiAffinity": terms(*others)}
 
     def _reaper(self, jobs: list[str]) -> list[Object]:
-        """The reaper's objects. It is a small pod that ends the workers' Jobs with the head's."""
+        """The Job and RBAC objects of the reaper, a pod that ends the workers with the head."""
         name, rbac = f"{self._name}-{REAPER}", "rbac.authorization.k8s.io"
         rule = {"apiGroups": ["batch"], "resources": ["jobs"], "resourceNames": jobs}
         arguments = [str(self._workload.needed), *jobs]

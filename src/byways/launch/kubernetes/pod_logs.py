@@ -87,6 +87,8 @@ class _RunLog:
 
 
 class PodLogs(Logs):
+    """Copies the logs of a workload's containers into local temporary files."""
+
     def __init__(
         self, kubectl: Kubectl, name: str, wanted: Callable[[str], bool], follow: bool
     ) -> None:

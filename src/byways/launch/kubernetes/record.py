@@ -1,7 +1,7 @@
-"""The ConfigMap from which `job resume` starts a workload with `--resume` again.
+"""Stores a `--resume` workload's settings in a ConfigMap, so that `job resume` can restart it.
 
-It outlives the workload's other objects. It holds settings and not manifests, so that whoever may
-edit it cannot have a more powerful user create just any object.
+The ConfigMap outlives the workload's other objects. It holds settings and not manifests, so that
+whoever may edit it cannot have a more powerful user create just any object.
 """
 
 import contextlib
@@ -32,6 +32,8 @@ _POLL_SECONDS = 1.0
 
 
 class Record(msgspec.Struct, frozen=True):
+    """All that `job resume` needs to create a workload's Kubernetes objects again."""
+
     format: int
     workload: Workload
     image: str
@@ -55,7 +57,10 @@ class Record(msgspec.Struct, frozen=True):
 
     @contextlib.contextmanager
     def settings(self, where: Workload) -> Iterator[Workload]:
-        """The workload, in the context and namespace of `where`, with its patches in files."""
+        """Yields the stored workload, moved to the kubectl context and namespace of `where`.
+
+        Its pod patches are in temporary files, which last until the `with` block ends.
+        """
         with tempfile.TemporaryDirectory(prefix="byways-patches-") as folder:
             paths = {name: Path(folder, name) for name in _PATCHES if name in self.patches}
             for name, path in paths.items():
@@ -82,18 +87,23 @@ def _decode(found: Object) -> Record:
 
 
 def report_of(found: Object) -> Report:
-    """The report of a workload of which only the record is left."""
+    """The report of a cancelled workload, of which only the ConfigMap `found` is left."""
     workload, created = _decode(found).workload, found["metadata"]["creationTimestamp"]
     shape = workload.headless, workload.slices
     return Report(workload.name, Status.CANCELLED, *shape, created)
 
 
 class Records:
+    """Reads, changes and locks the ConfigMaps that store workloads' settings for `job resume`."""
+
     def __init__(self, kubectl: Kubectl) -> None:
         self._kubectl = kubectl
 
     def find(self, name: str | None) -> list[Object]:
-        """The records of all workloads, or of one. Only `--resume` needs access to ConfigMaps."""
+        """The ConfigMaps of all workloads, or of the one called `name`.
+
+        Returns none to a user who may not read ConfigMaps, since only `--resume` needs that right.
+        """
         selector = f"{WORKLOAD_LABEL}={name}" if name else WORKLOAD_LABEL
         try:
             found = self._kubectl.find("configmaps", selector)
@@ -121,7 +131,7 @@ class Records:
 
     @contextlib.contextmanager
     def locked(self, name: str) -> Iterator[None]:
-        """Keeps other `job resume` commands waiting."""
+        """Locks the workload's ConfigMap in a `with` block, so that other `job resume`s wait."""
         while not self._try_lock(name):
             time.sleep(_POLL_SECONDS)
         try:

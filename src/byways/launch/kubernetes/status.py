@@ -65,7 +65,11 @@ def _has_ended(pod: Object) -> bool:
 
 
 def is_unanswered(pod: Object) -> bool:
-    """Kubernetes marks a silent node's pods as not ready. A kubelet would mark containers too."""
+    """Whether the pod's node has stopped answering.
+
+    Kubernetes then marks the pod as not ready, but leaves its containers marked as ready. A live
+    kubelet would change both.
+    """
     marked = not condition(pod, "Ready") and condition(pod, "ContainersReady") is not None
     return marked and not pod["spec"].get("readinessGates")
 

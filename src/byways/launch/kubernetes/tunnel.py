@@ -41,7 +41,10 @@ copy(proxy.fileno(), 1)
 
 
 def _await_copier(sock: socket.socket) -> bool:
-    """Waits for `_COPIER`'s zero byte. Skips what a wrapper around Python may print before it."""
+    """Waits for the zero byte that the script in the pod sends once it has reached the proxy.
+
+    Returns whether that byte came. Earlier output, as from a wrapper around Python, is skipped.
+    """
     sock.settimeout(_OPEN_SECONDS)
     with contextlib.suppress(OSError):
         while byte := sock.recv(1):
@@ -51,6 +54,8 @@ def _await_copier(sock: socket.socket) -> bool:
 
 
 class ExecTunnel(StdioTunnel):
+    """Connects to a workload's proxy by running a small copying script in the proxy's container."""
+
     def __init__(self, kubectl: Kubectl, name: str) -> None:
         super().__init__()
         self._kubectl, self._name = kubectl, name
@@ -60,7 +65,7 @@ class ExecTunnel(StdioTunnel):
     def dial(self) -> socket.socket:
         command = self._command()
         with tempfile.TemporaryFile() as errors:
-            # A session of its own keeps Ctrl-C, which is for the user's program, from kubectl.
+            # In its own session, kubectl does not get the Ctrl-C that is for the user's program.
             sock = self._spawn(command, stderr=errors, own_session=True)
             if _await_copier(sock):
                 return sock

@@ -1,4 +1,7 @@
-"""Clusters and workloads on this machine. The SSH and Slurm engines reuse the folder and head."""
+"""Runs clusters and workloads on this machine.
+
+The SSH and Slurm engines reuse its code for a workload's state folder and head process.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

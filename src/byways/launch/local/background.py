@@ -30,7 +30,10 @@ logger = logging.getLogger("byways.launch.local.background")
 
 
 def _alive(folder: Folder) -> bool:
-    """Whether the head still holds its lock on the pid file. A pid alone may have been reused."""
+    """Whether the workload's head process is running.
+
+    This tests the head's lock on its pid file, since the pid itself may have been reused.
+    """
     try:
         with (folder.path / "pid").open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -50,6 +53,8 @@ class _Direct(Tunnel):
 
 
 class LocalEngine(FolderEngine):
+    """Runs each workload as a background process on this machine, which is its head."""
+
     head_module = "byways.launch.local.background"
 
     def _command(self, folder: Path) -> list[str]:

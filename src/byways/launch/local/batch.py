@@ -32,7 +32,10 @@ def run_command(cluster: Cluster, command: Sequence[str]) -> int:
 
 
 def _starts_surely(spec: ClusterSpec) -> bool:
-    """Whether no role can refuse a setting, and all roles will start before a client gives up."""
+    """Whether the cluster is sure to start quickly, so that the command need not wait for it.
+
+    That is so if it has few workers, and no setting that one of its processes might refuse.
+    """
     may_refuse = spec.platform != CPU or spec.has_storage or spec.xla_flags or spec.preload
     return not may_refuse and spec.workers <= _QUICK_WORKERS
 

@@ -32,7 +32,7 @@ _Fields = ParamSpec("_Fields")
 def _with_arguments_of(
     spec: Callable[_Fields, object],
 ) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, _Fields], None]]:
-    """Shows the spec's fields as a method's own arguments, to type checkers and to `help`."""
+    """A decorator that gives a method the signature of `spec`, for type checkers and `help`."""
 
     def decorate(method: Any) -> Any:
         this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -78,7 +78,7 @@ class Cluster:
         self.stop()
 
     def start(self) -> Self:
-        """Returns once every slice is ready."""
+        """Starts the cluster, and returns it once every slice is ready."""
         self.begin()
         try:
             self.wait_until_ready()
@@ -90,7 +90,10 @@ class Cluster:
         return self
 
     def begin(self) -> None:
-        """The first half of `start`. Clients may connect already, and are kept waiting."""
+        """Starts the cluster's processes, and returns without waiting for them to be ready.
+
+        Clients may connect at once, and the proxy keeps them waiting until all workers have joined.
+        """
         if self._running is not None:
             raise BywaysError("this cluster is already running")
         spec = self.spec
@@ -114,7 +117,10 @@ class Cluster:
         self._cleanup.callback(supervisor.stop)
 
     def wait_until_ready(self, wanted: Callable[[], bool] = lambda: True) -> None:
-        """The second half of `start`. Raises if the cluster has failed to start."""
+        """After `begin`, waits until every slice is ready, or until `wanted()` is false.
+
+        Raises if the cluster has failed to start.
+        """
         supervisor, workers = self._state()[0], self.spec.workers
         patience = _START_SECONDS + _START_SECONDS_PER_WORKER * workers
         deadline = time.monotonic() + patience
@@ -144,7 +150,7 @@ class Cluster:
 
     @property
     def env(self) -> dict[str, str]:
-        """The variables that point a client here."""
+        """The environment variables that make a JAX program use this cluster."""
         return client_variables(self.address) | (
             {TOKEN_VARIABLE: self._token} if self._token else {}
         )

@@ -23,7 +23,10 @@ DEFAULT_STATE_DIR = ".local/state/byways"
 SUSPEND = "SUSPEND"
 """The file whose presence asks the head to keep the workload suspended."""
 RESIZE = "RESIZE"
-"""The file that asks the head to resize: a `Size` with the new total, and the slices to add."""
+"""The file that asks the workload's head process to change the number of slices.
+
+It holds a `Size` in JSON, with the new total and the slices to add.
+"""
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -60,7 +63,7 @@ class State(msgspec.Struct, frozen=True):
     refusal: str = ""
     """Why the head last failed to suspend or resize the workload."""
     idle_limits: int = 0
-    """How many time limits in a row a Slurm head has met with nothing new computed."""
+    """How many Slurm time limits in a row the workload has reached with nothing new computed."""
 
 
 _Stored = TypeVar("_Stored", Record, State, Size)
@@ -82,6 +85,8 @@ def first_size(workload: Workload) -> Size:
 
 
 class Folder:
+    """Reads and writes one workload's folder, which its head process and `byways job` share."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.logs = path, path / "logs"
 
@@ -171,9 +176,10 @@ class Folder:
         return ""
 
     def report(self, head: Status | None, reason: str) -> Report:
-        """The workload's report, given the engine's view of the head (None if the head is gone).
+        """The workload's report, from its stored state and from the status of its head process.
 
-        The caller asks the engine first, so that a head which ends meanwhile has left its outcome.
+        `head` and `reason` are what the engine has seen of that process, and `head` is None if it
+        is gone. The caller looks first, so that a head which ends meanwhile has stored its outcome.
         """
         record, state, cancelled = self.record(), self.state(), self.read("CANCELLED")
         completed = state.completed

@@ -32,14 +32,17 @@ class _Files(Logs):
 
 
 def serving_elsewhere(settings: Workload) -> list[str]:
-    """The other engines that have a workload whose folder is marked READY."""
+    """The names of the engines, other than `settings.on`, that have a ready workload."""
     engines = {path.parent.parent.name for path in state_dir(settings).glob("*/*/READY")}
     return sorted(engines - {settings.on})
 
 
 @contextlib.contextmanager
 def _one_at_a_time(folder: Folder) -> Iterator[None]:
-    """Keeps other `job resume` commands waiting. The kernel drops the lock of one that dies."""
+    """Locks the folder within a `with` block, so that other `job resume` commands wait.
+
+    The kernel drops the lock if this process dies.
+    """
     with contextlib.ExitStack() as stack:
         try:
             fcntl.flock(stack.enter_context((folder.path / "lock").open("w")), fcntl.LOCK_EX)
@@ -52,7 +55,7 @@ def _one_at_a_time(folder: Folder) -> Iterator[None]:
 
 
 class FolderEngine(Engine):
-    """An engine whose workloads each have a folder."""
+    """The base of the local, SSH and Slurm engines, which keep a workload's state in a folder."""
 
     @property
     def root(self) -> Path:
@@ -74,7 +77,10 @@ class FolderEngine(Engine):
         return super().unknown(name)
 
     def readable(self, name: str | None) -> list[Folder]:
-        """The folders that can be read. In a listing, a damaged folder only causes a warning."""
+        """The readable folders of all workloads, or of the one called `name`.
+
+        A damaged folder raises an error if it was named, and otherwise only causes a warning.
+        """
         folders = []
         for folder in self.folders(name):
             try:
@@ -161,7 +167,7 @@ class FolderEngine(Engine):
 
     @abstractmethod
     def _head_is_stopping(self, folder: Folder) -> bool:
-        """Whether the head still runs, but only to take its last snapshot and end its parts."""
+        """Whether the workload's head process is shutting down, and has not exited yet."""
 
     @abstractmethod
     def _start_again(self, folder: Folder) -> str:
@@ -194,7 +200,7 @@ class FolderEngine(Engine):
         return slices
 
     def _require_running(self, name: str) -> None:
-        """Raises unless the head is running, since only then does it act on SUSPEND and RESIZE."""
+        """Raises unless the workload's head process runs, and so can act on a suspend or resize."""
         report = self.report(name)
         if report.status is not Status.RUNNING and report.reason != suspension.REASON:
             reason = f" ({report.reason})" if report.reason else ""

@@ -27,7 +27,10 @@ def list_gpus(environment: Mapping[str, str]) -> list[str]:
 def share_gpus(
     spec: ClusterSpec, environment: Mapping[str, str]
 ) -> dict[tuple[int, int], dict[str, str]]:
-    """The variables of each worker, by slice and host. A GPU that is listed twice is shared."""
+    """Assigns GPUs to workers. Returns each worker's environment variables, by slice and host.
+
+    Raises if there are too few GPUs. One that `CUDA_VISIBLE_DEVICES` lists twice is shared.
+    """
     if spec.platform != CUDA:
         return {}
     gpus, counts = list_gpus(environment), spec.shape.counts * spec.physical_slices

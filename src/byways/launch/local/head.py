@@ -1,4 +1,4 @@
-"""A local, SSH or Slurm workload's head: it waits for the slices, and then runs the command."""
+"""The head process of a local, SSH or Slurm workload. It awaits slices, and runs the command."""
 
 import contextlib
 import functools
@@ -45,7 +45,11 @@ class Service(ABC):
 
     @abstractmethod
     def check(self, ready: bool) -> str:
-        """Raises if the cluster cannot go on. Returns what the cluster is waiting for, or ""."""
+        """Checks on the cluster's processes, and raises if the cluster cannot go on.
+
+        Returns what the cluster is waiting for, or "". `ready` says whether it has finished
+        starting.
+        """
 
     @abstractmethod
     def start(self) -> None: ...
@@ -61,7 +65,7 @@ class Service(ABC):
         """Ends these slices' workers, whose absence is then no failure until `start_slices`."""
 
     def keep_alive(self) -> None:  # noqa: B027
-        """Tells the workers' machines that the head lives, while it is too busy for `check`."""
+        """Sends a heartbeat to the workers' machines, for use while `check` is not being called."""
 
     @property
     def proxy(self) -> Address:
@@ -70,6 +74,8 @@ class Service(ABC):
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one attempt at a workload ended."""
+
     exit_code: int | None
     """The command's exit status, if it exited by itself."""
     reason: str
@@ -85,6 +91,8 @@ def abandon(folder: Folder, index: int, reason: str) -> None:
 
 
 class Head:
+    """Supervises one workload: runs its command, and acts on requests to suspend or resize it."""
+
     def __init__(self, folder: Folder) -> None:
         self.folder, self.record = folder, folder.record()
         self.workload, self.token = folder.workload(), folder.read("token")
@@ -152,7 +160,10 @@ class Head:
         return True
 
     def _awaited_slices(self, service: Service) -> str:
-        """Says which slices a repair waits for. The proxy is asked about once a second."""
+        """A message that names the lost slices that await replacement, or "" if there are none.
+
+        The proxy is asked at most once a second.
+        """
         if time.monotonic() >= self._next_ask:
             self._next_ask, self._awaited = time.monotonic() + _ASK_SECONDS, ""
             with contextlib.suppress(BywaysError):
@@ -229,7 +240,8 @@ class Head:
             return Outcome(child.returncode or None, str(error))
         finally:
             child.terminate()
-            while not child.exits_within(_POLL_SECONDS):  # Its guard ends it after the grace.
+            # `byways.base.guard` kills the command once the grace period is over.
+            while not child.exits_within(_POLL_SECONDS):
                 service.keep_alive()
         code = child.status()
         return Outcome(code, f"its command exited with status {code}" if code else "")

@@ -1,4 +1,4 @@
-"""The resource manager and the proxy of a head whose workers are on other machines."""
+"""Runs the resource manager and the proxy of a workload whose workers are on other machines."""
 
 import os
 import socket
@@ -49,7 +49,11 @@ class HeadRoles:
     def save(
         self, seconds: float = LAST_SNAPSHOT_SECONDS, meanwhile: Callable[[], None] = lambda: None
     ) -> None:
-        """With `--resume`, has the proxy take its last snapshot and exit. It needs the workers."""
+        """With `--resume`, has the proxy store its last snapshot and exit, and waits for that.
+
+        Call this while the workers still run. It waits up to `seconds`, and calls `meanwhile` about
+        once a second.
+        """
         if self._head.workload.resume is None or (proxy := self._roles.get("proxy")) is None:
             return
         deadline = time.monotonic() + seconds
@@ -58,7 +62,7 @@ class HeadRoles:
             meanwhile()
 
     def stop(self) -> None:
-        """Ends the proxy first, so that it does not report the other roles as lost."""
+        """Ends the proxy and then the manager, so that the proxy reports no lost manager."""
         for role in reversed(self._roles.values()):
             role.end(_STOP_SECONDS)
 

@@ -12,12 +12,14 @@ class Box(msgspec.Struct, frozen=True):
 
     host: str
     devices: int
-    """How many devices the machine has. 0 means that it has yet to be asked."""
+    """How many devices the machine has, or 0 if that is not known until the machine is checked."""
     head: str = ""
     """The address at which this machine reaches the head."""
 
 
 class Size(msgspec.Struct, frozen=True):
+    """A workload's current slices, as stored in `size.json`."""
+
     format: int
     slices: int
     """How many slices clients see. Any further physical slices are spares."""

@@ -46,6 +46,8 @@ TEMPLATE = "template"
 
 @dataclass(eq=False)
 class Role:
+    """One supervised process: the proxy, the resource manager, a worker or the template."""
+
     name: str
     process: Child | Fork
     restart: Callable[[], None] | None
@@ -61,7 +63,10 @@ class Role:
 
 
 Event = Role | mem.Census | Callable[[], None] | None
-"""A child that has exited, a census from the manager, a function to call, or None to stop."""
+"""An item in the supervisor's queue.
+
+It is a child that has exited, the manager's list of workers, a function to call, or None to stop.
+"""
 
 
 def _refuses(address: Address) -> bool:
@@ -90,7 +95,11 @@ class Supervisor:
         gated: bool = False,
         physical: Collection[int] | None = None,
     ) -> None:
-        """With `gated`, the proxy keeps its first clients waiting until every worker is there."""
+        """Starts the cluster's processes, on a background thread.
+
+        With `gated`, the proxy keeps its first clients waiting until every worker has joined.
+        `physical` has the numbers of the slices to start, which by default are all those of `spec`.
+        """
         self._spec, self._log_level, self._log_dir = spec, log_level, log_dir
         self._proxy_listener, self._token, self._gated = proxy_listener, token, gated
         self._first = range(spec.physical_slices) if physical is None else physical
@@ -101,7 +110,10 @@ class Supervisor:
         }
         self._gpus = share_gpus(spec, self._environment)
         self._gpu_rows: dict[int, int] = {}
-        """Each running slice's index in `_gpus`. After a resize, slices' numbers may have gaps."""
+        """Maps a running slice's number to the slice number under which `_gpus` has its GPUs.
+
+        The two may differ, since a resize can leave gaps in the slices' numbers.
+        """
         # We keep this socket, so that a restarted manager has the same port.
         self._manager_listener = listen(Address("127.0.0.1", 0))
         self._manager = Address.of(self._manager_listener)
@@ -121,7 +133,10 @@ class Supervisor:
         self._threads.start("byways-supervisor", self._run)
 
     def establish(self) -> None:
-        """Marks the cluster as started and all workers as joined, perhaps ahead of the census."""
+        """Marks the cluster as started, after which a child that dies is restarted if it can be.
+
+        All workers count as joined from now on, even if the manager has not listed them yet.
+        """
         for child in self.children.copy().values():
             child.joined, child.absent = True, 0.0
         self.established = True
@@ -305,7 +320,8 @@ class Supervisor:
 
     def _report_abandoned(self) -> None:
         if link := self._watch_link:
-            with contextlib.suppress(OSError):  # The next census shows what the manager missed.
+            # If this is lost, it is sent again after the manager's next list of workers.
+            with contextlib.suppress(OSError):
                 link.send(*(mem.Abandon(*each) for each in self._abandoned.items()))
 
     def _on_census(self, census: mem.Census) -> None:
@@ -353,7 +369,7 @@ class Supervisor:
                         self._events.put(census)
 
     def _end_children(self) -> None:
-        """Ends the proxy first, so that it does not report the other roles as lost."""
+        """Ends all the cluster's processes, the proxy first so that it reports no other as lost."""
         saving = 0.0 if self._spec.resume is None else LAST_SNAPSHOT_SECONDS
         for name, patience in ("proxy", _STOP_SECONDS + saving), (TEMPLATE, _STOP_SECONDS):
             if (child := self.children.get(name)) and isinstance(child.process, Child):

@@ -1,4 +1,8 @@
-"""What a workload's Slurm jobs run: `head FOLDER`, `slice FOLDER INDEX` or `sweep FOLDER`."""
+"""The entry point of a workload's Slurm jobs.
+
+`head FOLDER` runs the head, `slice FOLDER INDEX` runs one slice's workers, and `sweep FOLDER`
+cancels the slices after the head has died.
+"""
 
 import logging
 import sys

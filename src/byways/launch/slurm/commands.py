@@ -12,11 +12,16 @@ from byways.protocol.hardware import CUDA
 # xpk's levels. Slurm lets users only lower their priority, so the highest is the usual one.
 _NICE = {"very-high": 0, "high": 100, "medium": 200, "low": 300, "very-low": 400}
 ENDED_STATUS = 3
-"""The status of every job that does not succeed. Some clusters, such as those from Google's guide,
-requeue without end on 1, 2 and the statuses of signals. Our jobs ask when they want a requeue."""
+"""The exit status of every Byways job on Slurm that does not succeed.
+
+Some clusters, such as those from Google's guide, requeue a job without end if it exits with 1, 2 or
+a signal's status. Byways' jobs ask for a requeue when they want one.
+"""
 
 
 class Commands:
+    """Builds the names and `sbatch` command lines of one workload's Slurm jobs."""
+
     def __init__(self, record: Record, folder: Path) -> None:
         self._workload, self._folder, self._run = record.workload, folder, record.run
         self.head_name, self.sweep_name = self._name("head"), self._name("sweep")
@@ -72,7 +77,10 @@ class Commands:
         return self._sbatch(self.slice_name(index), f"slice-{index}", flags, "slice", str(index))
 
     def sweep(self, head_id: str) -> list[str]:
-        """The job that ends the slices if the head dies. A head that exits cleanly cancels it."""
+        """The `sbatch` command of a cleanup job, which cancels the slices if the head's job dies.
+
+        A head that exits cleanly cancels this job.
+        """
         flags = [
             "--nodes=1",
             *_given(partition=self._workload.head_partition),

@@ -26,7 +26,10 @@ def _commands(folder: Folder) -> Commands:
 
 
 def _stop_in_order(folder: Folder) -> None:
-    """Has a running head end its command first. `scancel` would end all its processes at once."""
+    """Signals a running head job to stop, and waits, so that it can end its command first.
+
+    A plain `scancel` would end all of the job's processes at once.
+    """
     commands = _commands(folder)
     deadline = time.monotonic() + stop_seconds(folder.record().workload)
     for job in queue.jobs(commands.head_name):
@@ -49,6 +52,8 @@ def _head_status(job: queue.Job | None) -> tuple[Status | None, str]:
 
 
 class SlurmEngine(FolderEngine):
+    """Runs each workload as Slurm jobs: one for its head, which submits one for each slice."""
+
     def _record(self) -> Record:
         if set(str(self.root)) & set("%\\"):
             raise BywaysError(

@@ -64,7 +64,11 @@ class _Jobs(Service):
             logger.info("slice %d is job %s", index, self._wanted[index])
 
     def end_slices(self, indices: Collection[int]) -> None:
-        """Cancels the slices' jobs. A requeue and hold would use up a restart, and resume late."""
+        """Cancels the slices' jobs, and waits until they have ended.
+
+        Requeueing and holding a job instead would use up one of its restarts, and be slow to
+        resume.
+        """
         if not (names := list(map(self._commands.slice_name, indices))):
             return
         self._wanted = {index: job for index, job in self._wanted.items() if index not in indices}
@@ -149,7 +153,10 @@ def _requeues() -> int:
 
 
 def _requeue(head: Head, outcome: Outcome, **changes: object) -> int:
-    """Changes the state and requeues this job. If Slurm refuses, it ends with `outcome`."""
+    """Stores `changes` in the workload's state, and asks Slurm to requeue the head's job.
+
+    If Slurm refuses, the workload ends with `outcome`. Returns the status to exit with.
+    """
     head.folder.update(ready=False, **changes)
     try:
         queue.slurm("scontrol", "requeue", os.environ["SLURM_JOB_ID"])

@@ -16,6 +16,8 @@ _USABLE = re.compile(r"(idle|mixed|allocated|completing|planned|reserved)[~#%!+-
 
 
 class Job(NamedTuple):
+    """A Slurm job, as `squeue` lists it."""
+
     id: str
     state: str
     reason: str
@@ -31,6 +33,8 @@ class Job(NamedTuple):
 
 
 class Partition(NamedTuple):
+    """A Slurm partition and its nodes, as `sinfo` lists them."""
+
     name: str
     default: bool
     availability: str

@@ -84,7 +84,10 @@ def chosen_partitions(settings: Workload) -> list[queue.Partition]:
 
 
 def check(settings: Workload, partition: queue.Partition) -> str:
-    """Runs the shared Python on one node, which must also see the state folder."""
+    """Checks that a node of `partition` can run the shared Python and see the state folder.
+
+    Returns a summary for the user, or raises with the remedy.
+    """
     problem = trouble(partition)
     if partition.availability != "up" or not partition.usable:
         raise BywaysError(f"{problem}: choose another, or ask the cluster's operator")

@@ -28,6 +28,8 @@ class _Ssh(StdioTunnel):
 
 
 class SshTunnel(_Ssh):
+    """A tunnel to a Slurm workload's proxy, from a machine that can read the workload's folder."""
+
     def __init__(self, settings: Workload, folder: Folder) -> None:
         super().__init__(settings)
         self._folder, self.token = folder, folder.read("token")

@@ -1,4 +1,4 @@
-"""When the jobs of a workload with `--resume` stop, ahead of their time limits."""
+"""Decides how long before Slurm's time limit a workload with `--resume` must begin to stop."""
 
 import math
 import os
@@ -12,20 +12,23 @@ from byways.launch.spec.workload import Workload
 HEAD_SIGNAL = signal.SIGUSR1
 EARLY_SECONDS = 60
 """Slurm may send a signal this much earlier than it was asked to."""
-# Beyond its command's grace and a worker's, the head has to wait for unfinished work.
+# The head's time to wait for unfinished work, on top of the command's and a worker's grace periods.
 _HEAD_SECONDS = 30
 _MAX_LEAD_SECONDS = 65_535
 _TIME = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})")
 
 
 def head_lead(workload: Workload) -> int:
-    """How long before its limit the head is signalled. Slices with that limit hear later."""
+    """How many seconds before its time limit Slurm is to signal the head's job to stop.
+
+    Slices' jobs with the same limit are signalled later, so their workers can still save.
+    """
     graces = workload.termination_grace + math.ceil(workload.preemption_grace)
     return min(graces + _HEAD_SECONDS, _MAX_LEAD_SECONDS)
 
 
 def seconds_of(time: str) -> float:
-    """Reads a time as Slurm writes it. Anything else, such as UNLIMITED, is infinite."""
+    """Converts a Slurm time such as `1-12:00:00` to seconds. Other text (UNLIMITED) is infinite."""
     if not (match := _TIME.fullmatch(time.strip())):
         return math.inf
     fields = [int(field) for field in match[2].split(":")]
@@ -43,7 +46,7 @@ def seconds_left() -> float:
 
 
 def check_limit(workload: Workload) -> None:
-    """Raises if the head could get its signal as soon as it starts."""
+    """Raises if `--time-limit` is so short that the head could be told to stop as it starts."""
     if workload.resume is None or workload.time_limit is None:
         return
     lead = head_lead(workload)

@@ -317,7 +317,10 @@ class ClusterSpec:
         return not self.elastic and (apart or self.scratch is not None)
 
     def arguments(self, role: str, manager: Address | str | None = None) -> list[str]:
-        """The arguments of `byways` that start `role`. A worker also needs `--slice`, `--host`."""
+        """The arguments of `byways` that start `role`: the proxy, resource manager or a worker.
+
+        For a worker, the caller must add `--slice` and `--host`.
+        """
         named = self.tpu is not None and (role == PROXY or self.platform == TPU)
         derived = {
             "slices": self.slices,

@@ -100,7 +100,10 @@ def _convert(kind: Kind, value: object, base: Path) -> object:
 
 
 def make_layer(items: Iterable[tuple[str, object]], base: Path = Path()) -> Layer:
-    """Converts given values to their settings' types. Relative paths start from `base`."""
+    """Converts (key, value) pairs from one source, such as a file, to a dict of typed settings.
+
+    Relative paths are resolved against `base`.
+    """
     layer: Layer = {}
     for key, value in items:
         name = setting_named(key)

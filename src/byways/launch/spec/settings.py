@@ -20,6 +20,8 @@ MIN_TIMEOUT, MAX_TIMEOUT = 2.0, 86_400
 
 
 class Kind(enum.Enum):
+    """The type of a setting's value. Each member's text describes that type in error messages."""
+
     TEXT = "one line of text"
     PATH = "a path"
     LOCATION = "a folder or a bucket"
@@ -28,23 +30,25 @@ class Kind(enum.Enum):
     SWITCH = "true or false"
     WORDS = "a list, or words as a shell would split them"
     ITEMS = "a list, or items as a shell would split them"
-    """A list to which each use of the flag adds one item. WORDS would split that item."""
+    """A list to which each use of the flag adds one whole item, where WORDS splits it at spaces."""
     PAIRS = "a table, or a list of KEY=VALUE"
     COMMAND = "a shell command, or a list of arguments"
 
 
 @dataclass(frozen=True)
 class Setting:
+    """The declaration of one setting: its flag, help text, default and checks."""
+
     kind: Kind
     metavar: str
     about: str
     default: Any = None
     roles: tuple[str, ...] = ()
-    """The roles that have the flag, and to which every launcher passes it."""
+    """The processes (proxy, resource manager or worker) to which launchers pass this flag."""
     engines: tuple[str, ...] = ENGINES
     """The engines on which the setting has an effect."""
     aliases: str = ""
-    """The setting's names in xpk and gcluster, separated by spaces."""
+    """Other names for the flag, from Google's xpk and gcluster tools, separated by spaces."""
     limits: tuple[int, int] | None = None
     choices: tuple[str, ...] | None = None
     parse: Callable[[Any], object] | None = None
@@ -52,7 +56,7 @@ class Setting:
     locate: Callable[[Any], object] | None = None
     """Like `parse`, for a value such as a path, which only the machine that uses it can check."""
     internal: bool = False
-    """Whether launchers choose the value, so that only the roles have the flag."""
+    """Whether launchers set the value themselves, so that users' commands have no such flag."""
     flag: str = ""
     """The command-line flag. By default, the field's name with hyphens."""
 
@@ -76,7 +80,7 @@ class Setting:
         return self.parse(value) if self.parse else value
 
     def words(self, value: Any) -> list[str]:
-        """The command-line arguments that give a role this value."""
+        """The command-line arguments that set this setting to `value`."""
         if value is None:
             return []
         if self.kind is Kind.SWITCH:

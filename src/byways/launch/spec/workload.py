@@ -174,7 +174,10 @@ class Workload(ClusterSpec):
 
     @property
     def shape_name(self) -> str | None:
-        """The shape's name, which gcluster splits into `--compute-type` and `--topology 2x4`."""
+        """The name of a slice's shape, such as `v6e:2x4`, from `--topology` and `--compute-type`.
+
+        Either flag may hold the whole name, or they may hold a half each, as in Google's gcluster.
+        """
         if self.compute_type is None or self.topology is None:
             return self.topology or self.compute_type
         if not _GRID.fullmatch(self.topology):
@@ -192,7 +195,7 @@ class Workload(ClusterSpec):
 
     @property
     def device_resource(self) -> str | None:
-        """The Kubernetes resource of which a worker's pod asks for `device_count`."""
+        """The Kubernetes resource for a worker's accelerators, such as `nvidia.com/gpu`, if any."""
         return self.accelerator or _RESOURCES.get(self.platform)
 
     @property
@@ -232,14 +235,18 @@ class Workload(ClusterSpec):
         return {name: values[name] for name in SETTINGS if values[name] != plain[name]}
 
     def resized(self, slices: int) -> Self:
-        """A copy with this many slices, of which as many as before may be missing at first."""
+        """A copy with `slices` slices. `min_slices`, if set, changes by the same amount."""
         least = self.min_slices and max(self.min_slices + slices - self.slices, 1)
         return dataclasses.replace(self, slices=slices, min_slices=least)
 
     @cached_property
     def cluster(self) -> ClusterSpec:
-        """The roles' checked settings. Unless headless, the proxy exits after too many losses."""
-        # Such a slice returns after its time limit, whatever `max_slice_restarts` says.
+        """The validated settings from which the proxy, resource manager and workers are started.
+
+        Unless the workload is headless, they make the proxy exit when too many slices are lost.
+        """
+        # On Slurm with --resume, a slice is started again after its time limit, whatever
+        # `max_slice_restarts` says.
         renewed = self.on == SLURM and self.resume is not None
         return dataclasses.replace(self, batch=not self.headless, restarted=renewed).checked()
 

@@ -28,14 +28,20 @@ ENVIRONMENT = f"{DEFAULT_STATE_DIR}/environment"
 UNREACHABLE = 255
 _OPTIONS = "BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=4"
 LOGINS_AT_ONCE = 8
-"""By default sshd starts to drop logins when 10 are under way, and a jump host sees them all."""
+"""The most SSH logins under way at once.
+
+By default sshd starts to drop logins when 10 are under way, and a jump host sees them all.
+"""
 _CHECK_SECONDS = 90.0
 _SETUP = "run `byways ssh setup`, or name its Python with --python"
 _PROBE = "import os, sys; print(); print(os.access(sys.argv[1], os.R_OK | os.W_OK | os.X_OK))"
 
 
 def python_command(settings: Workload, host: str, *arguments: str, own: bool = True) -> list[str]:
-    """The `ssh` command that runs Python on `host`: with `own`, the Python that has Byways."""
+    """The `ssh` command that runs Python with `arguments` on `host`.
+
+    With `own`, that is the Python that has Byways, and otherwise the machine's `python3`.
+    """
     python = (settings.python if own else None) or "python3"
     quoted = (
         f'"$HOME"/{shlex.quote(python[2:])}' if python.startswith("~/") else shlex.quote(python)
@@ -108,7 +114,10 @@ def check_boxes(settings: Workload, groups: list[list[Box]]) -> list[list[Box]]:
 
 
 def _check_shared(settings: Workload, boxes: Sequence[Box], folder: str) -> None:
-    """Raises unless every machine can write in a private folder made here, at or above `folder`."""
+    """Raises unless every machine shares the `--resume` folder with this one, and can write it.
+
+    The test is a private temporary folder, made in `folder` or its nearest existing parent.
+    """
     nearest = next(path for path in (Path(folder), *Path(folder).parents) if os.path.exists(path))
     try:
         probe = tempfile.TemporaryDirectory(prefix=".byways-", dir=nearest)

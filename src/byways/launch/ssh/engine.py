@@ -1,4 +1,4 @@
-"""Runs workloads on plain machines. A workload's head is a background process on this one."""
+"""The SSH engine, which runs workloads on the machines of a hostfile."""
 
 import dataclasses
 import shlex
@@ -29,6 +29,8 @@ def sized_by_hostfile(settings: Workload) -> Workload:
 
 
 class SshEngine(LocalEngine):
+    """Runs each workload's head as a background process here, and its workers over SSH."""
+
     head_module = "byways.launch.ssh.head"
 
     def render(self) -> str:
@@ -48,7 +50,10 @@ class SshEngine(LocalEngine):
         return self._start_head(folder)
 
     def _check_again(self, folder: Folder) -> None:
-        """Also asks the machines anew for this one's address, which a reboot may have changed."""
+        """Repeats `submit`'s checks of the machines, and stores what they report.
+
+        That includes the address at which each reaches the head, which a reboot may have changed.
+        """
         size = folder.size()
         groups = check_boxes(folder.workload(), list(size.physical.values()))
         physical = dict(zip(size.physical, groups, strict=True))
