@@ -1,3 +1,5 @@
+"""`byways chaos`: kills or freezes a slice's workers, to rehearse a fault."""
+
 import argparse
 
 from byways.base.errors import BywaysError

@@ -1,3 +1,5 @@
+"""`byways check`: tries a cluster's devices and links, and names any that is wrong or slow."""
+
 import argparse
 import dataclasses
 import functools
@@ -51,7 +53,7 @@ def run(options: argparse.Namespace) -> int:
             if not options.json:
                 print(finding, flush=True)
 
-    # A host that seems slow is a reason to measure, and not to stop.
+    # A "slow-host" finding would stop the check, but it is a reason to go on and measure.
     tell(found for found in check_cluster(ask("/status"), ask) if found.name != "slow-host")
     if not any_problem(findings):
         connect(str(target), token)

@@ -1,3 +1,5 @@
+"""`byways cluster`: creates, shows and deletes Slurm clusters with TPUs on Google Cloud."""
+
 import argparse
 import json
 import os

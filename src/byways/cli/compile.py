@@ -1,3 +1,5 @@
+"""`byways compile`: runs a command with no workers, to compile its programs into the cache."""
+
 import argparse
 import asyncio
 import os

@@ -1,3 +1,5 @@
+"""`byways config`: sets and shows the user's saved defaults for workloads."""
+
 import argparse
 import json
 import shlex

@@ -1,3 +1,5 @@
+"""`byways connect`: runs a local relay to a cluster's proxy, and points a client at it."""
+
 import argparse
 import contextlib
 import os
@@ -54,7 +56,8 @@ def _route_to_workload(options: argparse.Namespace, stack: contextlib.ExitStack)
     name, settings = options.workload, resolve(options)
     check_name(name)
     engine = open_engine(settings)
-    can_ask = not (settings.on == SLURM and settings.login)  # From outside, Slurm cannot be asked.
+    # With --login, this machine is outside the Slurm cluster and cannot ask for the status.
+    can_ask = not (settings.on == SLURM and settings.login)
     if can_ask:
         _await_running(engine, name)
     tunnel = stack.enter_context(contextlib.closing(engine.tunnel(name)))

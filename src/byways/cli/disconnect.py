@@ -1,3 +1,5 @@
+"""`byways disconnect`: ends a client's session, and frees its arrays."""
+
 import argparse
 
 from byways.cli import options as shared

@@ -1,3 +1,5 @@
+"""`byways doctor`: finds out why a client cannot use a cluster, and says how to mend that."""
+
 import argparse
 import dataclasses
 import json

@@ -14,12 +14,15 @@ _TYPES = {Kind.NUMBER: int, Kind.TIMEOUT: float}
 
 
 def named(*names: str, role: str | None = None) -> Settings:
-    """The cluster settings called `names`, and all the settings that `role` takes."""
+    """The cluster settings called `names`, and those that `role` (such as "proxy") takes."""
     return {n: it for n, it in settings_of(LocalSpec).items() if n in names or role in it.roles}
 
 
 def add_flag(parser: argparse._ActionsContainer, name: str, it: Setting, **more: Any) -> None:
-    """Adds a setting's flag. Its value is None when not given, unless `more` has a default."""
+    """Adds the flag of the setting `it`. `more` has further options for `add_argument`.
+
+    A flag that the user does not give parses as None, unless `more` has a default.
+    """
     default = more.get("default", it.default)
     about = it.about if default in (None, False, "", ()) else f"{it.about} (default: {default})"
     options: dict[str, Any] = {"metavar": it.metavar or None, "choices": it.choices}

@@ -1,4 +1,7 @@
-"""Ignores or refuses the xpk and gcluster flags that match no Byways setting, and says why."""
+"""Handles the flags of Google's launchers, xpk and gcluster, that match no Byways setting.
+
+Such a flag is either ignored with a warning, or refused with advice on what to use instead.
+"""
 
 import argparse
 from collections.abc import Sequence

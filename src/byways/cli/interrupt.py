@@ -1,3 +1,5 @@
+"""`byways interrupt`: cancels a client's running and queued programs."""
+
 import argparse
 
 from byways.cli import options as shared

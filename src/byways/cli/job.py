@@ -1,3 +1,5 @@
+"""`byways job`: submits workloads, and lists, follows, suspends, resizes or cancels them."""
+
 import argparse
 import dataclasses
 import json
@@ -26,7 +28,7 @@ from byways.launch.spec.workload import SETTINGS, Workload, check_name
 TIMED_OUT = 124
 _THEIR_ACTIONS = {"submit": ["create-pathways"], "cancel": ["delete"]}
 _STATUSES = {status.lower(): {status} for status in Status} | {
-    # xpk's words.
+    # The statuses that xpk, Google's workload launcher, accepts as filters.
     "everything": set(Status),
     "queued": {Status.PENDING, Status.SUSPENDED},
     "successful": {Status.SUCCEEDED},
@@ -165,7 +167,11 @@ def _submit(options: argparse.Namespace) -> int:
 
 
 def _with_log_format(workload: Workload, flag: str | None) -> Workload:
-    """Puts the log format in `env` for pods, and in this process's environment for a head."""
+    """Passes the chosen log format on to the workload's processes, and returns the workload.
+
+    Kubernetes pods get the format from the workload's `env`. On other engines the head inherits it
+    from this process's environment.
+    """
     variable = logs.FORMAT_VARIABLE
     if not (name := flag or workload.env.get(variable) or os.environ.get(variable)):
         return workload

@@ -1,4 +1,4 @@
-"""Flags that several commands share, and that are no settings of a cluster."""
+"""Flags that several commands share, other than the cluster settings in `flags.py`."""
 
 import argparse
 from typing import Any

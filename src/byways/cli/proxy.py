@@ -1,3 +1,5 @@
+"""`byways proxy`: starts the proxy, which clients connect to."""
+
 import argparse
 import logging
 import os
@@ -100,7 +102,7 @@ def run(options: argparse.Namespace) -> int:
             spec.platform,
             repair,
             None if spec.client_memory is None else parse_size(spec.client_memory),
-            # Memory accounting does not know of the arrays that such a copy needs meanwhile.
+            # Memory accounting does not count the temporary arrays of a direct GPU-to-GPU copy.
             direct_moves=spec.platform == CUDA
             and not (memory or spec.client_memory)
             and os.environ.get("BYWAYS_DIRECT_COPIES") != "0",
@@ -115,6 +117,7 @@ def run(options: argparse.Namespace) -> int:
         detach_timeout=spec.detach_timeout,
         resume=None if spec.resume is None else os.fspath(spec.resume),
     )
-    if options.log_level == "warning":  # What a run skips is news even where little else is logged.
+    # Log what a resumed run skips, even though other INFO messages are hidden.
+    if options.log_level == "warning":
         progress.logger.setLevel(logging.INFO)
     return uvloop.run(serve(config, inherit_or_listen(Address(spec.listen, spec.port))))

@@ -1,3 +1,5 @@
+"""`byways resource-manager`: starts the process that tracks workers and leases out slices."""
+
 import argparse
 
 import uvloop

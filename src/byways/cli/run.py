@@ -1,3 +1,5 @@
+"""`byways run`: runs a command against a local cluster that ends when the command does."""
+
 import argparse
 import signal
 import sys

@@ -1,3 +1,5 @@
+"""`byways share`: sets the weight that decides a client's share of the devices' time."""
+
 import argparse
 
 from byways.base.weights import parse_weight

@@ -1,3 +1,5 @@
+"""`byways slurm setup`: builds the nodes' shared Python environment, and checks the partitions."""
+
 import argparse
 from collections.abc import Sequence
 from pathlib import Path

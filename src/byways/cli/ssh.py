@@ -1,3 +1,5 @@
+"""`byways ssh setup`: installs Byways on every machine of a hostfile."""
+
 import argparse
 
 from byways.base.logs import tell

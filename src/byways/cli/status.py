@@ -1,3 +1,5 @@
+"""`byways status`: shows a cluster's slices, workers and clients, once or continuously."""
+
 import argparse
 import json
 import math
@@ -26,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _show(text: str) -> None:
-    """Redraws a terminal in place. Any other output gets one report after another."""
+    """Prints `text`. On a terminal it replaces what is on the screen, instead of scrolling."""
     if sys.stdout.isatty():
         width, height = shutil.get_terminal_size()
         lines = [line[: width - 1] + _CLEAR_LINE for line in text.splitlines()[: height - 1]]

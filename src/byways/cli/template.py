@@ -1,4 +1,7 @@
-"""The template: the process from which local CPU workers and compilers fork. It is no command."""
+"""The template: a process that imports jax once, and forks local CPU workers and compilers.
+
+The local launcher runs this module. It is not a subcommand of `byways`.
+"""
 
 import importlib
 import os
@@ -16,7 +19,11 @@ _MODULES = (
 
 
 def _load() -> Callable[[], None]:
-    """Imports what the forks need, without making an XLA client or having XLA read its flags."""
+    """Imports the modules that forked workers and compilers need, but makes no XLA client.
+
+    XLA's flags stay unread too. Returns the function that each fork calls to set its variables for
+    JAX and XLA.
+    """
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # No role computes with NumPy's OpenBLAS.
     from byways.ifrt.versions import own_jaxlib
     from byways.platforms.xla import environment

@@ -1,3 +1,5 @@
+"""`byways up`: starts a local cluster that serves clients until it is stopped."""
+
 import argparse
 import shlex
 import signal

@@ -1,3 +1,5 @@
+"""`byways worker`: starts the worker process that owns one host's devices."""
+
 import argparse
 import logging
 import os

@@ -1,4 +1,4 @@
-"""Builds a workload from flags and saved defaults, and opens the engine that it names."""
+"""Builds a workload from flags and saved defaults, and picks the engine that will run it."""
 
 import argparse
 import dataclasses
@@ -15,7 +15,7 @@ from byways.launch.spec.settings import ENGINES, KUBERNETES, SLURM, SSH, Kind
 from byways.launch.spec.workload import SETTINGS, Workload
 
 WHERE = ("on", "state_dir", "context", "namespace")
-"""The settings that say where workloads are."""
+"""The settings with which a command finds existing workloads, such as the engine (`--on`)."""
 
 
 def add_settings(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
@@ -45,7 +45,7 @@ def given(options: argparse.Namespace) -> Layer:
 
 
 def resolve(options: argparse.Namespace, *below: Layer) -> Workload:
-    """Builds the workload. Flags win over the layers `below`, which win over saved defaults."""
+    """Builds the workload. Flags override the layers `below`, which override saved defaults."""
     flags = given(options)
     workload = combine(load_defaults(), *below, flags)
     for name in flags:
@@ -55,7 +55,10 @@ def resolve(options: argparse.Namespace, *below: Layer) -> Workload:
 
 
 def open_engine(settings: Workload) -> Engine:
-    """Imports only the chosen engine, so that Kubernetes can be used from any operating system."""
+    """Returns the engine that `--on` names: local, SSH, Slurm or Kubernetes.
+
+    Only that engine is imported, so that Kubernetes can be used from any operating system.
+    """
     if settings.on == KUBERNETES:
         from byways.launch.kubernetes.engine import KubernetesEngine
 

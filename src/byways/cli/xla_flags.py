@@ -15,7 +15,11 @@ def _is_xla(word: str) -> bool:
 
 
 def parse_for_job(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argparse.Namespace:
-    """Takes only unrecognized words as XLA flags, since values such as --command may hold some."""
+    """Parses the arguments of `job` or `connect`, and collects any XLA flags in `xla_flags`.
+
+    Only words that the parser does not recognize count as XLA flags, since the value of a flag such
+    as `--command` may look like one.
+    """
     options, rest = parser.parse_known_args(arguments)
     if rest and not (hasattr(options, "xla_flags") and all(map(_is_xla, rest))):
         is_command = hasattr(options, "trailing") and not rest[0].startswith("-")
