@@ -67,7 +67,7 @@ def chat(
 def fine_tune(
     config: model.Config, weights: model.Weights, text: np.ndarray, options: argparse.Namespace
 ) -> model.Weights:
-    """Each step trains on one window of `text`, at a random place."""
+    """Train on the tokens `text`, one random window in each step, and return the new weights."""
     optimizer, size = optax.adamw(options.learning_rate), min(options.window + 1, len(text))
     state = optimizer.init(weights)
 

@@ -1,4 +1,4 @@
-"""A model's folder: its configuration, its tokenizer and its chat template."""
+"""Finds, reads and saves a model's files: its configuration, tokenizer and chat template."""
 
 import datetime
 import json
@@ -46,6 +46,8 @@ def save_model(weights: Weights, original: Path, folder: Path) -> None:
 
 
 class Tokenizer:
+    """Converts between text and a model's tokens, and applies the model's chat template."""
+
     def __init__(self, folder: Path) -> None:
         try:
             self._tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json").compile()
@@ -70,7 +72,7 @@ class Tokenizer:
         return str(self._tokenizer.decode(tokens))
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
-        """A model without a chat template simply continues the last message."""
+        """Encodes a chat as a prompt. Without a chat template, only the last message is used."""
         if not isinstance(self._template, str):
             return self.encode(messages[-1]["content"])
         jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)

@@ -18,6 +18,8 @@ PROMPT_CHUNK = 32
 
 
 class Rope(msgspec.Struct, frozen=True):
+    """The settings of rotary position embeddings (RoPE), as `config.json` has them."""
+
     rope_type: Literal["default", "llama3"]
     rope_theta: float | None = None
     factor: float = 1
@@ -58,12 +60,15 @@ class Config(msgspec.Struct, frozen=True):
 
 
 def _split(mesh: Mesh, count: int) -> str | None:
-    """The mesh axis that splits `count` things. If they do not divide, each device has them all."""
+    """The mesh axis to shard a dimension of size `count` on, or None if it does not divide."""
     return None if count % mesh.size else AXIS
 
 
 def abstract_weights(config: Config, mesh: Mesh, dtype: Any) -> Weights:
-    """Each device has some of the heads, some of the MLP and some of the vocabulary."""
+    """The shape, dtype and sharding of each weight, by name.
+
+    The attention heads, the MLP's inner dimension and the vocabulary are split across devices.
+    """
     width, inner = config.hidden_size, config.intermediate_size
     queries, keys = (n * config.head_size for n in (config.num_attention_heads, config.key_heads))
     heads, mlp, words = (_split(mesh, n) for n in (config.key_heads, inner, config.vocab_size))
@@ -109,7 +114,10 @@ def _rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
 
 
 def _attend(q: jax.Array, k: jax.Array, v: jax.Array, positions: jax.Array) -> jax.Array:
-    """`q` is by token and head, and `k` and `v` by head and position."""
+    """Causal grouped-query attention for the tokens at `positions`.
+
+    `q` has the axes (token, head, feature), and `k` and `v` have (key head, position, feature).
+    """
     grouped = q.reshape(len(q), len(k), -1, q.shape[-1]) * q.shape[-1] ** -0.5
     scores = jnp.einsum("thgf,hpf->hgtp", grouped, k).astype(np.float32)
     scores = jnp.where(jnp.arange(k.shape[1]) <= positions[:, None], scores, -jnp.inf)
@@ -125,7 +133,10 @@ def _normalize(config: Config, scale: jax.Array, x: jax.Array) -> jax.Array:
 def forward(
     config: Config, weights: Weights, tokens: jax.Array, start: Any = 0, caches: Any = None
 ) -> tuple[jax.Array, Any]:
-    """Each token's features, and the caches with its keys and values from position `start` on."""
+    """Run the transformer on `tokens`, the first of which is at position `start`.
+
+    Returns each token's final features, and the key-value `caches` with these tokens added.
+    """
     positions = start + jnp.arange(len(tokens))
     angles, updated = positions[:, None] * _frequencies(config).astype(np.float32), []
     x = weights["model.embed_tokens.weight"][tokens]
@@ -156,7 +167,7 @@ def logits_of(weights: Weights, features: jax.Array) -> jax.Array:
 
 
 class Decoder:
-    """Continues texts with the likeliest tokens, and reads only what is new in each text."""
+    """Generates text greedily, and reuses its key-value cache for a prompt's unchanged start."""
 
     def __init__(self, config: Config, weights: Weights, mesh: Mesh, context: int) -> None:
         whole = NamedSharding(mesh, P())
@@ -179,7 +190,7 @@ class Decoder:
         self._cached: list[int] = []
 
     def continuation(self, prompt: list[int]) -> Iterator[int]:
-        """Yields tokens until the context is full."""
+        """Yields the tokens that follow `prompt`, until the context is full."""
         same = [a == b for a, b in zip(self._cached, prompt[:-1], strict=False)]
         known = [*same, False].index(False)
         del self._cached[known:]
