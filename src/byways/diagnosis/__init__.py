@@ -44,7 +44,10 @@ def examine(
 
 
 def doctor(target: str | None = None, token: str | None = None) -> bool:
-    """What `byways doctor` prints, for this very process. Returns whether it found no problem."""
+    """Runs the checks of `byways doctor` for the calling process, and prints each finding.
+
+    Returns True if no check found a problem.
+    """
     token = token or read_credential(None, TOKEN_VARIABLE)
     findings, others = [], examine(remote.target_address(target), token, sys.executable)
     for finding in itertools.chain(variables.check_this_process(), others):

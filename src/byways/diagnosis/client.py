@@ -62,6 +62,8 @@ def _run(python: str, script: str, *arguments: str, **variables: str) -> str:
 
 
 class Client:
+    """The checks of one Python interpreter that is meant to be a client of the cluster."""
+
     def __init__(self, python: str) -> None:
         self._python, output = python, _run(python, _PACKAGES)
         try:
@@ -86,7 +88,11 @@ class Client:
             yield problem("versions", f"jax {jax} has no `proxy` backend of its own", fix)
 
     def check_orbax(self) -> Iterator[Finding]:
-        """Orbax deadlocks before it sends a request, so the proxy can neither cure nor see it."""
+        """Warns if this client's setup makes a save with Orbax's v1 API hang.
+
+        Orbax deadlocks before it sends a request, so the proxy can neither see nor prevent the
+        hang.
+        """
         has_persistence = os.environ.get("ENABLE_PATHWAYS_PERSISTENCE") == "1"
         if has_persistence and "orbax-checkpoint" in self._packages and not self.has_plugin:
             yield warning(

@@ -7,6 +7,8 @@ from byways.base.logs import printable
 
 
 class Level(enum.StrEnum):
+    """How serious a finding is."""
+
     OK = "ok"
     WARNING = "warning"
     PROBLEM = "problem"
@@ -14,6 +16,8 @@ class Level(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, with advice in `fix` if something is wrong."""
+
     level: Level
     name: str
     """A stable name, for programs and for looking the finding up in `docs/troubleshooting.md`."""

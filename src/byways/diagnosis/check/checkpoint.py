@@ -31,7 +31,11 @@ def _run(
 
 
 def try_checkpoint(ids: list[int], location: str, timeout: float) -> Figures:
-    """Saves an array and restores it on the devices in reverse, to test for shared storage."""
+    """Tests that all workers share the storage at `location`.
+
+    It saves an array from the devices `ids`, and restores it on the same devices in reverse order,
+    so that hosts read what others wrote.
+    """
     values, readers = random_integers(len(ids), 256), ids[::-1]
     array = jax.device_put(values, by_rows(ids))
     _run("persistence_write_request", location, ids, values.shape, timeout, array)

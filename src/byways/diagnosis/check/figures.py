@@ -14,15 +14,19 @@ _NOTICEABLE_SECONDS = 0.005  # Waking a thread can add nearly this much to a hea
 
 @dataclass(frozen=True)
 class Host:
+    """A worker's host, or the head, as `byways check` names and groups it."""
+
     name: str
     machine: str
     slice: int | None = None
-    """The host's slice. None for the head, which also stands for the client."""
+    """The index of the host's slice. It is None for the head, which also stands for the client."""
     rank: int | None = None
     devices: tuple[int, ...] = ()
 
 
 class Quantity(enum.StrEnum):
+    """A kind of figure that `byways check` measures. Its value is the field's name in JSON."""
+
     CALL = "call_seconds"
     SPEED = "flops_per_device"
     BANDWIDTH = "bytes_per_second"
@@ -47,6 +51,8 @@ class Quantity(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Measure:
+    """What one figure measures: a quantity, on certain hosts."""
+
     quantity: Quantity
     hosts: tuple[Host, ...]
     """The hosts measured: one host, a link's sender and receiver, or a collective's members."""
@@ -57,7 +63,10 @@ class Measure:
 
     @property
     def peer_group(self) -> tuple[object, ...]:
-        """A key shared by comparable measures. Loopback, in-slice and cross-slice links differ."""
+        """A key that is equal for measures whose figures can fairly be compared.
+
+        Links within a machine, within a slice and between slices get different keys.
+        """
         machines, slices = ({getattr(h, n) for h in self.hosts} for n in ("machine", "slice"))
         sizes = tuple(len(host.devices) for host in self.hosts)
         return self.quantity, sizes, len(machines) == 1, len(slices) == 1
@@ -72,9 +81,10 @@ def keep_best(figures: Figures, new: Mapping[Measure, float]) -> None:
 
 
 def find_slow(figures: Mapping[Measure, float]) -> Figures:
-    """The measures that are far worse than their peers, each with its peers' figure.
+    """Finds the measures whose figures are far worse than those of comparable measures.
 
-    The peers' figure is their best quartile, since one bad host of three spoils most of the links.
+    Returns the usual figure for each of them. That is the best quartile of the comparable figures
+    and not their median, since one bad host of three spoils most of the links.
     """
     groups = defaultdict(list)
     for measure, value in figures.items():
@@ -93,7 +103,10 @@ def find_slow(figures: Mapping[Measure, float]) -> Figures:
 
 
 def common_causes(measures: Iterable[Measure], slow: Iterable[Measure]) -> list[Host]:
-    """The hosts whose every link to another worker is slow, where they have several."""
+    """Finds the hosts to blame for slow links.
+
+    A host is blamed if links to several other workers were measured, and all of them are slow.
+    """
     tried, bad = _neighbours(measures), _neighbours(slow)
     return [host for host, others in bad.items() if len(others) > 1 and others == tried[host]]
 

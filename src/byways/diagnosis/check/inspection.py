@@ -17,7 +17,8 @@ from byways.diagnosis.cluster import Status, name_of
 from byways.diagnosis.findings import Finding, ok, warning
 
 MIN_SIZE = 64 << 10
-_SHARE_OF_FREE_MEMORY = 32  # A trial holds up to four arrays, so an eighth of what is free.
+# A trial holds up to four arrays, and so uses at most an eighth of a device's free memory.
+_SHARE_OF_FREE_MEMORY = 32
 _THROUGH_THE_HEAD = 32 << 20
 _REMEASUREMENTS = 3
 
@@ -33,6 +34,8 @@ def _fitting_size(status: Status, size: int) -> int:
 
 
 class Inspection:
+    """One run of `byways check`. `run` yields the findings, and fills in `figures`."""
+
     def __init__(self, ask: Callable[[], Status], size: int, timeout: float) -> None:
         self._ask, self._status, self._timeout = ask, ask(), timeout
         self._size = _fitting_size(self._status, size)

@@ -57,7 +57,11 @@ def _best_time(work: Work, samples: int = _SAMPLES) -> float:
 
 
 def _rate(prepare: Callable[[int], Work], first: int, most: int, round_trip: float) -> float:
-    """Measures an amount per second, growing the amount until `round_trip` is a small part."""
+    """Measures how many units of work, such as bytes, are done per second.
+
+    `prepare(amount)` returns the work to time. The amount grows from `first` up to `most`, until
+    the work takes long enough that a call's `round_trip` hardly counts.
+    """
     shortest, longest = _BUSY_SECONDS
     enough, amount = min(max(shortest, 5 * round_trip), longest), min(first, most)
     while (seconds := _best_time(prepare(amount), 2)) < enough and amount < most:
@@ -80,7 +84,10 @@ def _squares(x: Any) -> list[Any]:
 
 @jax.jit
 def _powers(x: Any, count: Any) -> Any:
-    """Multiplies by `x` `count` times. `x` is all 1 / side, so nothing overflows or vanishes."""
+    """Multiplies the matrix `x` by itself `count` times, to keep a device busy.
+
+    Every element of `x` is 1 / its side, so the product neither overflows nor vanishes.
+    """
     return jax.lax.fori_loop(0, count, lambda _, y: y @ x, x)
 
 
@@ -142,7 +149,10 @@ def _differs(x: Any, seed: Any) -> Any:
 
 
 def _send(sender: Host, receiver: Host, size: int, round_trip: float) -> Figures:
-    """Measures one way of a link. The devices make and check the data, so it crosses no other."""
+    """Tests and measures transfers from `sender` to `receiver`.
+
+    The devices make and check the data themselves, so that it crosses no other link.
+    """
     source, target = _first_device(sender), _first_device(receiver)
     seed = jax.device_put(np.uint32(source.id), source)
 

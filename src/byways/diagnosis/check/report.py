@@ -1,4 +1,4 @@
-"""The figures of `byways check`, for people and for programs."""
+"""Formats the figures that `byways check` measured, as text tables or as JSON."""
 
 from collections import defaultdict
 from typing import Any

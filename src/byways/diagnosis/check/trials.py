@@ -15,13 +15,19 @@ _MAX_FOR_ALL_PAIRS = 8
 
 @dataclass(frozen=True)
 class Trial:
+    """One test of `byways check`: its name in findings, the hosts that it uses, and its code."""
+
     subject: str
     hosts: tuple[Host, ...]
     run: Callable[[], Figures]
 
 
 def choose_pairs(hosts: Sequence[Host]) -> list[tuple[Host, Host]]:
-    """The links to test: all pairs, or in a large cluster each host's next and a distant one."""
+    """Chooses the pairs of hosts whose links to test.
+
+    In a small cluster that is every pair. In a large one, each host is paired with the next host
+    and with a distant one.
+    """
     count = len(hosts)
     if count <= _MAX_FOR_ALL_PAIRS:
         return list(itertools.combinations(hosts, 2))
@@ -49,7 +55,11 @@ def plan_rounds(trials: Iterable[Trial]) -> list[list[Trial]]:
 
 
 def run_round(trials: Sequence[Trial], timeout: float) -> Iterator[Figures | BaseException]:
-    """Yields each trial's figures or error. A late trial runs on, since JAX cannot be stopped."""
+    """Runs `trials` in parallel, and yields each one's figures or error, in order.
+
+    A trial that exceeds `timeout` yields `TimeoutError` but keeps running, since a JAX call cannot
+    be stopped.
+    """
     outcomes: list[Future[Figures]] = [Future() for _ in trials]
     for trial, outcome in zip(trials, outcomes, strict=True):
         Threads(outcome.set_exception).start("trial", _run, trial, outcome)

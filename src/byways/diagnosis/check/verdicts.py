@@ -18,6 +18,8 @@ _SLOW = {
 
 
 class WrongError(Exception):
+    """A test computation gave wrong values on some devices."""
+
     def __init__(self, what: str, devices: Sequence[int]) -> None:
         listed = abridge(", ".join(map(str, devices)), 100)
         super().__init__(f"{what} gave wrong values on device{'s' * (len(devices) > 1)} {listed}")
@@ -44,7 +46,10 @@ def explain_failure(trial: Trial, error: BaseException, timeout: float) -> Findi
 
 
 def explain_slowness(figures: Figures, slow: Figures, shared: bool) -> Iterator[Finding]:
-    """Yields a finding for each slow host or link: only a warning if other clients had work."""
+    """Yields a finding for each slow host or link.
+
+    If the cluster was `shared` with other busy clients, the findings are only warnings.
+    """
 
     def finding(name: str, text: str, fix: str) -> Finding:
         if shared:
