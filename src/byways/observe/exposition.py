@@ -1,4 +1,7 @@
-"""Metrics in Prometheus's text format. This module imports slowly, so import it on first use."""
+"""Writes metrics in Prometheus's text format.
+
+This module is slow to import, so import it on first use.
+"""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence

@@ -14,6 +14,8 @@ MAX_EVENTS = 200
 
 
 class History:
+    """The proxy's record of what has happened to its slices: recent events, counts and times."""
+
     def __init__(self) -> None:
         self.started = time.time()
         self.events: deque[dict[str, Any]] = deque(maxlen=MAX_EVENTS)
@@ -21,13 +23,13 @@ class History:
         self.placements: Counter[int] = Counter()
         self.recoveries = Histogram()
         self.causes: dict[int, str] = {}
-        """Why each slice that is lost now was lost."""
+        """The cause of the loss of each slice that is still lost, by the slice's index."""
         self.obstacles: dict[int, str] = {}
-        """Why the proxy could not use the workers that a slice was last given."""
+        """By slice index: why the proxy could not use the workers that the slice was last given."""
         self._lost_at: dict[int, float] = {}
         self._last_loss: dict[int, float] = {}
         self.repairs = Histogram()
-        """The repairs that succeeded."""
+        """A histogram of how long each successful repair took, from the start of the outage."""
         self.failures = self.arrays_lost = self.bytes_lost = 0
         self.last_failure: str | None = None
         self._noted = 0

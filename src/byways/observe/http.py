@@ -37,6 +37,8 @@ _STATUSES = {
 
 @dataclass(frozen=True)
 class Request:
+    """An HTTP request, with the addresses of both ends of its connection."""
+
     method: str
     path: str
     headers: Mapping[bytes, bytes]
@@ -72,13 +74,18 @@ class Request:
         return (host := self.host) is not None and is_loopback(host.host)
 
     def check_host_is_loopback(self) -> None:
-        """Refuse DNS rebinding: a web page that has pointed its own name at this machine."""
+        """Refuse the request unless its Host header names a loopback address.
+
+        This stops DNS rebinding, in which a web page points its own name at this machine.
+        """
         if not self.names_loopback:
             raise refusal("address this proxy as localhost or 127.0.0.1", Code.PERMISSION_DENIED)
 
 
 @dataclass(frozen=True)
 class Response:
+    """An HTTP response: its body, content type and status."""
+
     body: bytes
     content_type: str
     status: HTTPStatus = HTTPStatus.OK
@@ -89,6 +96,8 @@ class Response:
 
 
 class HttpConnection(asyncio.Protocol):
+    """Reads one HTTP request from a connection, answers it with `serve`, and closes."""
+
     def __init__(self, serve: Callable[[Request], Coroutine[Any, Any, Response]]) -> None:
         import h11
 

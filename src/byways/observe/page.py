@@ -1,4 +1,7 @@
-"""The status page's files. They hold no data: the page asks for that with the reader's token."""
+"""Serves the static files of the status page.
+
+The files hold no data about the cluster. The page fetches that with the reader's token.
+"""
 
 from importlib import resources
 

@@ -22,13 +22,18 @@ Ask = Callable[[str, Any], dict[str, Any]]
 
 
 class RefusedError(BywaysError):
+    """The proxy refused a request. `status` is the HTTP status code."""
+
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
 
 
 def target_address(target: str | None) -> Address:
-    """The proxy that a user means: `target`, else `JAX_BACKEND_TARGET`, else `byways up`'s."""
+    """The address of the proxy to contact.
+
+    That is `target` if given, else `JAX_BACKEND_TARGET`, else where `byways up` listens by default.
+    """
     return Address.parse(target or os.environ.get("JAX_BACKEND_TARGET") or "127.0.0.1", PROXY_PORT)
 
 
@@ -50,7 +55,10 @@ def _open(target: Address, token: str | None, dial: Dial) -> tuple[socket.socket
 def call(
     target: Address, token: str | None, path: str, body: Any = None, dial: Dial | None = None
 ) -> dict[str, Any]:
-    """GET `path`, or POST `body` to it. If given, `dial` connects to `target` through a tunnel."""
+    """GET `path` from the proxy at `target`, or POST `body` to it, and return its JSON answer.
+
+    `dial` opens the socket in place of a direct connection, such as through a tunnel.
+    """
     import http.client  # Imported late, since most commands never call a proxy.
 
     dial = dial or functools.partial(socket.create_connection, target, _TIMEOUT_SECONDS)

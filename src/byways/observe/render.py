@@ -1,4 +1,4 @@
-"""The cluster's status, for a terminal."""
+"""Formats the cluster's status as text for a terminal."""
 
 import time
 from collections.abc import Sequence
@@ -241,7 +241,10 @@ def _work(status: dict[str, Any]) -> list[Sequence[object]]:
 
 
 def render_activity(status: dict[str, Any], before: dict[str, Any] | None) -> str:
-    """What `--watch` adds: the dispatch rate since `before`, latencies, and the last events."""
+    """The text that `byways status --watch` adds to the status.
+
+    It has the rate of calls since the earlier status `before`, the latencies and the last events.
+    """
     rate = "-"
     if before is not None and before["proxy"] == status["proxy"]:
         calls, seconds = (status[name] - before[name] for name in ("dispatches", "time"))
