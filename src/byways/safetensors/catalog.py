@@ -17,7 +17,7 @@ SUFFIX, INDEX_SUFFIX = ".safetensors", ".index.json"
 _READERS = 16
 
 Catalog = dict[str, Header]
-"""For each tensor's name, the header of its file."""
+"""Maps each tensor's name to the header of the safetensors file that holds the tensor."""
 
 
 class _Index(msgspec.Struct):
@@ -25,7 +25,10 @@ class _Index(msgspec.Struct):
 
 
 def find_tensors(path: str) -> Catalog:
-    """`path` is a safetensors file, an index of several, or a folder with either."""
+    """Finds every tensor of the model at `path`, and reads the headers of its files.
+
+    `path` is a safetensors file, an index of several files, or a folder that holds either.
+    """
     if path.endswith(INDEX_SUFFIX):
         return _indexed(path)
     if path.endswith(SUFFIX) if BUCKET.fullmatch(path) else not os.path.isdir(path):

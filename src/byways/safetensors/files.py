@@ -1,4 +1,4 @@
-"""Ranges of the bytes of a file, in a folder or a bucket."""
+"""Reads byte ranges of a file, which may be in a folder or in a bucket."""
 
 import errno
 import os
@@ -14,15 +14,18 @@ BUCKET_SECONDS = 600.0
 
 
 class File(Protocol):
-    """Any number of threads may read at once. A missing file raises `FileNotFoundError`."""
+    """A file whose byte ranges any number of threads may read at once.
+
+    Opening or reading a missing file raises `FileNotFoundError`.
+    """
 
     read_bytes: int
-    """How many bytes one read should take."""
+    """The best size in bytes for one read from this kind of storage."""
     readers: int
     """How many reads should be under way at once."""
 
     def read_into(self, target: memoryview, start: int) -> bool:
-        """Fill `target`. Returns false if the file ends first."""
+        """Fill `target` with the bytes at offset `start`. Returns False if the file ends first."""
 
 
 class _InFolder:
@@ -73,6 +76,6 @@ def open_file(path: str) -> File:
 
 
 def read(file: File, start: int, size: int) -> bytes | None:
-    """These bytes of `file`, or None if it ends first."""
+    """Reads `size` bytes of `file` from offset `start`. Returns None if the file ends first."""
     data = bytearray(size)
     return bytes(data) if not size or file.read_into(memoryview(data), start) else None

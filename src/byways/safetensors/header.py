@@ -34,7 +34,7 @@ _DTYPES = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 _AGAIN = "Download or copy it again"
-# What people have in place of the file, by its first bytes.
+# Files that are often mistaken for a safetensors file, by their first bytes.
 _MISTAKES = {
     b"version ": "a Git LFS pointer. Run `git lfs pull` in its folder",
     b"<": f"a web page. {_AGAIN}",
@@ -46,18 +46,22 @@ _Size = Annotated[int, Meta(ge=0, lt=1 << 62)]
 
 
 class Tensor(msgspec.Struct, frozen=True, gc=False):
+    """One tensor's entry in a safetensors header: its type, shape and range of bytes."""
+
     type_name: str = msgspec.field(name="dtype")
     shape: Annotated[tuple[_Size, ...], Meta(max_length=MAX_RANK)]
     data_offsets: tuple[_Size, _Size]
 
     @property
     def dtype(self) -> np.dtype | None:
-        """None for a type that NumPy cannot hold, such as one with two elements in a byte."""
+        """The tensor's NumPy type, or None if NumPy has none, as for two elements in a byte."""
         return np.dtype(_DTYPES[self.type_name]) if self.type_name in _DTYPES else None
 
 
 @dataclass(frozen=True, slots=True)
 class Header:
+    """The checked header of one safetensors file. Tensors' offsets count from `data_start`."""
+
     path: str
     tensors: dict[str, Tensor]
     data_start: int
@@ -66,7 +70,10 @@ class Header:
 
 
 def read_header(file: File, path: str) -> Header:
-    """Every size is checked against the file before memory of that size is allocated."""
+    """Reads the header of a safetensors file, and raises if the file is damaged or truncated.
+
+    Every size is checked against the file before memory of that size is allocated.
+    """
     opening = read(file, 0, 9)
     if opening is None:
         raise refusal(f"{path} is empty or truncated. {_AGAIN}")
@@ -114,7 +121,7 @@ def _decode(text: bytes, path: str) -> dict[str, Tensor]:
 
 
 def _data_bytes(tensors: dict[str, Tensor], path: str) -> int:
-    """The size of all tensors, each of which must begin where the one before it ends."""
+    """The total bytes of all tensors. Raises if tensors overlap, leave gaps or have wrong sizes."""
     position = 0
     for name, tensor in sorted(tensors.items(), key=lambda item: item[1].data_offsets):
         start, stop = tensor.data_offsets

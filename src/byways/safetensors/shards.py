@@ -17,9 +17,10 @@ from byways.safetensors.header import Header
 def plan_reads(
     file: File, header: Header, name: str, shards: dict[Box, np.ndarray]
 ) -> Iterator[Callable[[], None]]:
-    """The reads that fill `shards`, which may run in any order and on any thread.
+    """Plans the reads that fill `shards` with their boxes of the tensor `name`.
 
-    Each takes one range of at most `file.read_bytes`, and serves every shard that has a part in it.
+    Each read is a function, and they may run in any order and on any thread. A read takes one range
+    of at most `file.read_bytes`, and fills every shard that has a part in that range.
     """
     tensor = header.tensors[name]
     dtype, start = tensor.dtype, header.data_start + tensor.data_offsets[0]
@@ -52,7 +53,10 @@ def plan_reads(
 
 
 def _grid(shape: Shape, itemsize: int, limit: int) -> tuple[Shape, Shape]:
-    """A tensor's strides in bytes, and the shape of its largest ranges of up to `limit` bytes."""
+    """Returns a tensor's strides in bytes, and the shape of the cells in which to read it.
+
+    A cell is the largest box that is contiguous in the file and has at most `limit` bytes.
+    """
     strides, cell, stride = [], [], itemsize
     for size in reversed(shape):
         strides.append(stride)
