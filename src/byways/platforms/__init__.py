@@ -52,10 +52,10 @@ class DeviceShard(Protocol):
     itemsize: int
 
     def share(self) -> "DeviceShard":
-        """A reference for another holder. While a shard has several, donating it makes a copy."""
+        """A new reference to this shard. While a shard has several, donating it makes a copy."""
 
     def pending(self) -> Callable[[], None] | None:
-        """A function that waits until the shard has been written, or None if it has been."""
+        """A function that waits until the shard is written, or None if it is written already."""
 
     def to_host(self, box: Box | None = None) -> Callable[[], Shard]:
         """A function that returns a host copy of `box`, or of the whole shard, and may wait.
@@ -79,42 +79,60 @@ class Draft(Protocol):
     """A shard that one thread is assembling on a device, piece by piece."""
 
     def write(self, source: AnyShard, box: Box | None, into: Box | None) -> None:
-        """Queue a copy: of a dense shard from the host, or of a box from any local device.
+        """Queue a copy of `source` into the box `into` of the draft.
+
+        `source` is a dense shard in host memory, or a shard on any local device, of which only
+        `box` is copied. A box of None means the whole shard.
 
         This waits while many earlier copies are unfinished.
         """
 
     def finish(self) -> DeviceShard:
-        """The shard. It has zeros wherever nothing was written."""
+        """Return the assembled shard, which has zeros wherever nothing was written."""
 
 
 class Port(Protocol):
     """A parameter or result of a loaded program."""
 
     fit: object
-    """Identifies the layout. A result can be passed as it is to a parameter with the same `fit`."""
+    """Identifies the layout that the port's arrays have.
+
+    A result can be passed without conversion to a parameter with the same `fit`.
+    """
     copies: bool
     """Whether `view` has to copy the shard, and so is slow."""
 
     def place(self, shards: Sequence[AnyShard]) -> DeviceArray:
-        """Make an argument from `shards`. Their other holders keep them even if it is donated."""
+        """Make a program's argument from this host's `shards` of an array.
+
+        Other holders of the shards can still use them, even if the program donates the argument.
+        """
 
     def view(self, array: DeviceArray, position: int) -> AnyShard:
         """One local shard of `array`. It stays valid whatever later happens to the array."""
 
 
 class Loaded(Protocol):
+    """A program that is loaded on this host's devices, and ready to launch."""
+
     parameters: Sequence[Port]
     results: Sequence[Port]
 
     def reserve(self) -> None:
-        """Set aside what the first run needs, or raise. A member calls this before it votes."""
+        """Reserve what the program's first run needs, such as file descriptors, or raise.
+
+        Each member of the gang calls this before it votes on whether the run can go ahead.
+        """
 
     def launch(self, arguments: list[DeviceArray], launch: int) -> Launched:
         """Start a run. Every member of the gang passes the same id as `launch`."""
 
     def fault(self, results: list[DeviceArray]) -> Exception | None:
-        """The error of a local device that the others would wait for. Another thread calls this."""
+        """The error of a local device on which the run with these `results` has failed, or None.
+
+        The gang's other devices would wait for that device for ever. So another thread calls this
+        while the lane's thread waits for the run.
+        """
 
 
 class Activity(enum.Enum):
@@ -139,13 +157,16 @@ class Runner(Protocol):
         """Release what `Loaded.reserve` set aside, since the program will not run."""
 
     def watch(self, endpoints: Collection[Address], timeout: float) -> None:
-        """Make the run fail if the network is silent for `timeout`. Another thread calls this."""
+        """Make the current run fail if the network to `endpoints` is silent for `timeout` seconds.
+
+        The caller is not the thread that runs the program.
+        """
 
     def activity(self) -> Activity:
         """What the current run is doing. Another thread asks about once a second."""
 
     def abort(self, endpoints: Collection[Address]) -> None:
-        """Make the run fail. Another thread calls this repeatedly, until the run has ended."""
+        """Make the current run fail. Another thread calls this repeatedly, until the run ends."""
 
     def close(self) -> None:
         """Release the runner's resources, once none of its programs is running."""
@@ -158,7 +179,7 @@ class Meeting:
     members: Sequence[tuple[int, int]]
     """For each device of the gang: its host's rank, and its index on that host."""
     hosts: Sequence[int]
-    """For each rank, the virtual host."""
+    """The virtual host number of each of the gang's hosts, in the order of their ranks."""
     rank: int
     name: tuple[int, ...]
     """The formation's id, which is the same on every member and is never reused."""
@@ -168,7 +189,7 @@ class Meeting:
 
 
 class Platform(Protocol):
-    """A worker's devices."""
+    """The interface to a worker's devices, which each of CPU, CUDA and TPU implements."""
 
     hardware: Hardware
     ordered: bool
@@ -183,18 +204,24 @@ class Platform(Protocol):
     """Whether the worker must restart before it can serve another lease."""
 
     def enlist(self, host: int, devices: Sequence[int], ip: str) -> None:
-        """Become virtual host `host`. `devices` has the number of devices of every virtual host."""
+        """Tell the platform that this worker is virtual host number `host` of a new lease.
+
+        `devices` has the number of devices of every virtual host.
+        """
 
     def runner(self, meeting: Meeting) -> Runner: ...
 
     def draft(self, device: int, dtype: str, shape: Shape) -> Draft:
-        """Begin a new shard on a device. This may wait, and needs a platform with `own_memory`."""
+        """Begin assembling a shard on a device. This may wait. Only for `own_memory` platforms."""
 
     def collect(self) -> None:
         """Free the buffers and clients whose release the runtime has deferred."""
 
     def fatal_error(self) -> str | None:
-        """Why this process cannot use its devices any more, or None. Needs `own_memory`."""
+        """Why this process can no longer use its devices, or None if it can.
+
+        Workers ask only platforms that have `own_memory`.
+        """
 
 
 @runtime_checkable
@@ -204,7 +231,7 @@ class SlicePlatform(Protocol):
     runtime_ports: tuple[int, ...]
 
     def start_runtime(self, start: StartRuntime) -> int:
-        """Start the runtime, and return which host's chips in the slice this host has.
+        """Start the runtime, and return this host's position in the slice, as its chips tell.
 
         This waits for the slice's other hosts, perhaps for ever.
         """
@@ -214,7 +241,10 @@ class Builder(Protocol):
     """Compiles programs on the head, which has none of the devices that they will run on."""
 
     target: str
-    """Names what a compiled program depends on, beyond its source and options."""
+    """Identifies what a compiled program depends on besides its source and options.
+
+    Examples are the jaxlib version and the processor's features.
+    """
 
     def compile(self, source: Source) -> tuple[Binary, Description]: ...
 

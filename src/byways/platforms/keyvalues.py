@@ -17,7 +17,10 @@ class KeyValues:
         self.put, self._get = put, get
         self._readers: dict[str, list[Reader]] = {}
         self._parts: dict[str, list[bytes]] = {}
-        """The parts of each value that this host has a part in. Empty until the proxy answers."""
+        """By key: all parts of each value to which this host has added a part with `put_part`.
+
+        A list is empty until the proxy sends the parts.
+        """
         self._lock = threading.Lock()
         self._closed = False
 

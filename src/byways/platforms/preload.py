@@ -14,7 +14,10 @@ from byways.base.errors import BywaysError
 
 
 def preload(modules: Sequence[str]) -> None:
-    """Import `modules` once the platform is loaded. A template must not: they may start threads."""
+    """Import the `--preload` modules, by name or by path. Call this after loading the platform.
+
+    The template process must not call this, since it forks and the modules may start threads.
+    """
     for module in modules:
         try:
             if module.endswith(".py"):
@@ -36,7 +39,7 @@ def loaded_files() -> set[Path]:
 
 
 def hash_files(paths: Iterable[Path]) -> str:
-    """A hash of the files' contents, wherever they are."""
+    """One hash of the contents of these files, which does not depend on their paths or order."""
     digests = []
     for path in paths:
         with path.open("rb") as file:

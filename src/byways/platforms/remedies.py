@@ -6,7 +6,7 @@ from byways.base.errors import Code, Failure, FailureError
 from byways.ifrt.versions import if_untested
 
 CHANGED_INTERFACE = (AttributeError, ImportError, TypeError)
-"""The errors that using a private JAX name raises once it has moved, or takes other arguments."""
+"""The errors from using a private JAX name that has moved, or now takes other arguments."""
 _BY_WORDS = [
     (
         re.compile("[Gg]loo|NCCL operation"),

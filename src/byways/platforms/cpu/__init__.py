@@ -1,1 +1,1 @@
-"""CPU workers, with Gloo between hosts."""
+"""The platform for CPU workers, which use Gloo for collectives between hosts."""

@@ -31,8 +31,8 @@ func.func @main() -> tensor<ui32> {
 class Connector:
     """Connects Gloo groups by running one tiny all-reduce in each.
 
-    The all-reduce is over all replicas, however many. So it is compiled once for a process, and
-    then loaded with a group as the replicas of each partition.
+    The all-reduce is over all replicas, however many there are. So a process compiles it once, and
+    then loads it with one partition for each group, whose replicas are the group's devices.
     """
 
     def __init__(self) -> None:
@@ -62,7 +62,10 @@ def _place(grid: Any) -> tuple[Any, Any]:
 
 
 def rounds(divisions: list[list[Group]], connected: set[Group]) -> Iterator[list[Group]]:
-    """The groups that are not connected yet, in batches that can be connected at once."""
+    """Yields the groups of devices that are not yet `connected`, in batches.
+
+    The groups of a batch are disjoint and of one size, so one program can connect them all.
+    """
     seen = set(connected)
     for groups in divisions:
         by_size = defaultdict(list)

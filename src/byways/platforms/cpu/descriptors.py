@@ -14,7 +14,7 @@ class Descriptors:
     """The process's reservations of file descriptors, which all gangs share as they form."""
 
     def __init__(self, reclaim: Callable[[], None]) -> None:
-        """`reclaim` closes the descriptors that only garbage keeps open."""
+        """`reclaim` is called when descriptors run short, to close those that garbage holds."""
         self._reclaim = reclaim
         self._promised: dict[int, int] = {}
         self._lock = threading.Lock()
@@ -41,7 +41,8 @@ class Descriptors:
         self._promised.pop(id(holder), None)
 
     def _taken(self, limit: int) -> int:
-        promised = sum(self._promised.copy().values())  # Before the listing, so none is missed.
+        # Sum the reservations before listing, or descriptors opened in between would be missed.
+        promised = sum(self._promised.copy().values())
         try:
             return min(limit, len(os.listdir("/proc/self/fd")) + promised + _SPARE)
         except OSError:  # No descriptor is left even for the listing.

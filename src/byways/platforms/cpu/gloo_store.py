@@ -18,7 +18,11 @@ _WORD = np.dtype("<u8")
 
 
 def member_of(key: str) -> tuple[str, int, int] | None:
-    """For a Gloo member's key: a short name for its group, its rank, and the group's size."""
+    """Parses the key under which a member of a Gloo group stores its address.
+
+    Returns a short name for the group, the member's rank and the group's size, or None for any
+    other key.
+    """
     if (match := _MEMBER.search(key)) is None:
         return None
     group = hashlib.sha256(key[: match.end(1)].encode()).hexdigest()[:32]

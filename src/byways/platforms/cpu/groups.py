@@ -28,14 +28,20 @@ _PART = re.compile(r"'(.*?)'(?::\(([0-9]+)\)([0-9]+))?")
 
 
 def groups_of(hlo_text: str, replicas: int, partitions: int) -> list[list[Group]]:
-    """Each distinct way in which the program divides its devices, in loops and branches too."""
+    """Finds the groups of devices that a program's collectives use, in loops and branches too.
+
+    Returns a list of groups for each distinct way in which a collective divides the devices.
+    """
     grid = np.arange(replicas * partitions).reshape(replicas, partitions)
     kinds = dict.fromkeys(_kinds(hlo_text))
     return [list(_devices(mode, _read(notation), grid)) for mode, notation in kinds]
 
 
 def _kinds(hlo_text: str) -> Iterator[tuple[str, str]]:
-    """For each collective: what its groups' numbers mean, and those groups as written."""
+    """Yields each collective's mode, and its `replica_groups` as they are written in the HLO.
+
+    The mode says what the numbers in the groups count, such as replicas, partitions or devices.
+    """
     for opcode, rest in _COLLECTIVE.findall(hlo_text):
         attributes = rest.partition(", metadata={")[0]
         if "channel_id=" not in attributes:
@@ -73,7 +79,11 @@ def _read(notation: str) -> list[list[int]]:
 
 
 def _along(mesh: str, order: str | None, named: str) -> npt.NDArray[np.intp]:
-    """The groups along some axes of a mesh. `'x':(2)4` is a sub-axis of size 4, after one of 2."""
+    """Expands XLA's mesh notation for `replica_groups` into one row of ids for each group.
+
+    A group runs along the `named` axes of `mesh`. There `'x':(2)4` means a sub-axis of `x` that has
+    size 4 and follows one of size 2.
+    """
     sizes = {name: int(size) for name, size in _AXIS.findall(mesh)}
     parts = [
         (name, int(before or 1), int(before or 1) * int(size or sizes[name]))

@@ -42,16 +42,19 @@ from byways.transport.sockets import tune
 
 _DEVICES_PER_RANK = 2048
 _FORMING_DESCRIPTORS = 16
-"""File descriptors to form a gang: the rendezvous, Gloo's listener and loop, and gRPC's own."""
+"""How many file descriptors to reserve for forming a gang that spans hosts.
+
+They are for the rendezvous, Gloo's listener and event loop, and gRPC.
+"""
 _PATIENCE = "--xla_cpu_collective_timeout_seconds=2000000000"
 
 
 def _target() -> str:
-    """Names what a compiled program depends on, beyond its source and options."""
+    """Identifies the jaxlib version and processor features that a compiled program depends on."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     target = f"cpu {version.__version__} {hashlib.sha256(features.encode()).hexdigest()[:16]}"
-    # The suffix keeps out cached programs that were compiled without our pass.
+    # The suffix keeps out cached programs that were compiled without our reduce-scatter pass.
     return f"{target} without reduce-scatter" if reduce_scatter.BROKEN else target
 
 
@@ -65,10 +68,13 @@ def _compile(client: Any, source: Source, devices: Sequence[Any]) -> Any:
 
 
 class CpuPlatform:
+    """The `Platform` of a CPU worker. On the head, it is also the `Builder` for CPUs."""
+
     hardware = Hardware()
     ordered = own_memory = spent = False
     disposable = True
-    in_flight = 1  # With several devices on a host, XLA deadlocks when there are more.
+    # With several devices on a host, XLA deadlocks if more than one run is in flight.
+    in_flight = 1
 
     def __init__(self, devices: int) -> None:
         xla.configure()
@@ -126,7 +132,8 @@ class CpuPlatform:
         _jax.collect_garbage()
         if self._untidy and not self._collecting.locked():
             self._reclaim()
-            process.return_freed_memory()  # The next gang's threads may get other arenas.
+            # The next gang's threads may get other malloc arenas, and so not reuse this memory.
+            process.return_freed_memory()
 
     def _reclaim(self) -> None:
         with self._collecting:
@@ -150,6 +157,8 @@ class _Hold:
 
 
 class CpuRunner:
+    """The `Runner` for CPUs. A gang of several devices gets a PJRT client of its own."""
+
     # Collectives within a process meet by launch id, whichever client they belong to.
     _local_launches = itertools.count()
 
@@ -247,7 +256,10 @@ class CpuRunner:
         self._platform.descriptors.release(self)
 
     def connect_groups(self, divisions: list[list[Group]]) -> None:
-        """Connect the new groups. All members take them in the same order, so none deadlocks."""
+        """Connect the Gloo groups in `divisions` that are not connected yet.
+
+        All members of the gang connect them in the same order, so that none deadlocks.
+        """
         try:
             for batch in rounds(divisions, self._connected):
                 if own := [group for group in batch if self._own.intersection(group)]:
@@ -286,7 +298,7 @@ class CpuRunner:
 
 
 class GlooLoaded(xla.XlaLoaded):
-    """A program with collectives between hosts."""
+    """A loaded CPU program with collectives between hosts. Its first launch connects Gloo."""
 
     def __init__(self, runner: CpuRunner, divisions: list[list[Group]], *loaded: Any) -> None:
         super().__init__(*loaded)
@@ -303,6 +315,8 @@ class GlooLoaded(xla.XlaLoaded):
 
 
 class CpuPort(xla.XlaPort):
+    """A parameter or result of a program on CPUs, whose shards are NumPy arrays."""
+
     def __init__(self, runner: CpuRunner, slot: Slot) -> None:
         super().__init__(slot, runner.sharding, runner.local)
         self.fit = runner.fit(slot.order)
@@ -317,7 +331,7 @@ class CpuPort(xla.XlaPort):
         return self._put(values)
 
     def _view(self, array: DeviceArray, position: int) -> Shard:
-        """A NumPy view of a shard. While it lives, XLA copies the buffer and donates nothing."""
+        """A NumPy view of a shard. While the view lives, a donation of the shard copies it."""
         shard = array._arrays[position]
         if self.copies:  # JAX would keep the copy, or its failure, for as long as the array lives.
             shard = _jax.ArrayImpl(shard.aval, shard.sharding, [shard], True, _skip_checks=True)

@@ -27,22 +27,27 @@ _OPCODE = "reduce-scatter"
 _LINE = re.compile(rf'^ +(?:ROOT )?%?(\S+) = [^"\n]* {_OPCODE}\(.*', re.MULTILINE)
 _BEFORE_SCHEDULING = 0
 _interfaces: dict[int, bytes] = {}
-"""The shapes and donations of each rewritten module that is not yet described, by its id."""
+"""The original shapes and donations of each module that the pass has rewritten, by module id.
+
+An entry stays until `restore_interface` puts it back into the compiled module.
+"""
 
 Instruction = pb.HloGraph.Instruction
 
 
 @functools.cache
 def replace_if_broken() -> None:
-    """Adds the pass to every later compilation for CPUs in this process."""
+    """If this jaxlib's reduce-scatter is broken, replace it in all later CPU compilations."""
     if BROKEN:
         _xla.register_xla_transform("byways-reduce-scatter", _BEFORE_SCHEDULING, _replace_all)
 
 
 def restore_interface(module: pb.HloModule) -> bool:
-    """Puts back what jaxlib forgets after a pass: memory kinds, and in 0.10.2 also donations.
+    """Puts back in `module` what jaxlib dropped when our pass replaced its reduce-scatters.
 
-    The compiled code needs neither: CPUs have one memory, and workers free donated arguments.
+    That is the memory kinds, and in jaxlib 0.10.2 also the donations. Returns whether the pass had
+    rewritten this module. Only the module's description needs them, and not its compiled code: CPUs
+    have one memory, and workers free donated arguments.
     """
     interface = _interfaces.pop(module.id, None)
     if interface is not None:
@@ -53,7 +58,10 @@ def restore_interface(module: pb.HloModule) -> bool:
 
 
 def refuse_if_broken(hlo_text: str) -> None:
-    """Keeps an executable that was compiled elsewhere, and so missed the pass, away from Gloo."""
+    """Raises if a program still has a reduce-scatter that this jaxlib would compute wrongly.
+
+    That happens when the executable was compiled elsewhere, without the pass that replaces it.
+    """
     if BROKEN and _LINE.search(hlo_text):
         raise refusal(
             "this executable has a reduce-scatter (psum_scatter), which gives wrong values between "

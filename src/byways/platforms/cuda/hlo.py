@@ -39,7 +39,10 @@ def aliased_results(hlo_text: str) -> set[int]:
 
 
 def callback_results(hlo_text: str) -> dict[int, tuple[Shard | None, ...]]:
-    """For each host callback, zeros in the shapes of its results. They take no memory."""
+    """Zeros in the shapes of each host callback's results, by the callback's index.
+
+    The arrays are broadcast from one element, and so take no memory.
+    """
     results = {}
     for line in hlo_text.splitlines():
         if call := CALLBACK.search(line):

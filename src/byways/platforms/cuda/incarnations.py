@@ -1,5 +1,8 @@
 """Tells XLA's GPU client which gang launches next, so that it uses that gang's NCCL cliques.
 
+XLA keys a clique by its hosts' *incarnations*, and Byways gives each formation of a gang an
+incarnation of its own (see `coordination.py`).
+
 A launch takes its incarnations from the last answer to `GetAliveTasks`. Before jaxlib 0.12.1, each
 GPU's launch then writes them to one map of the whole client, with no lock, while other launches
 read that map. A launch with no incarnations leaves the map as it is. So on those releases, an empty
@@ -20,7 +23,10 @@ from byways.platforms.cuda.coordination import Coordinator
 
 SHARES_ONE_MAP = version.__version_info__ < (0, 12, 1)
 _READING_SECONDS = 1.0
-"""The time allowed for a launch to read its incarnations. The launch itself may last far longer."""
+"""How long a launch is assumed to need to read XLA's shared map of incarnations.
+
+The map is not changed during that time. The launch itself may last far longer.
+"""
 _EMPTY = b"""
 func.func @main() -> tensor<ui32> {
   %zero = stablehlo.constant dense<0> : tensor<ui32>
@@ -30,14 +36,17 @@ func.func @main() -> tensor<ui32> {
 
 
 class Incarnations:
-    """Selects the next launch's incarnation, on a jaxlib that gives each launch its own map."""
+    """Selects which gang's NCCL cliques the next launch uses, on jaxlib 0.12.1 or later.
+
+    XLA finds the cliques by an *incarnation*, which here is the id of one formation of a gang.
+    """
 
     def __init__(self, coordinator: Coordinator, store: Any) -> None:
         self._coordinator, self._store = coordinator, store
         self._selected = 0
 
     def select(self, incarnation: int, device: Any) -> None:
-        """Make later launches use `incarnation`.
+        """Make later launches use the NCCL cliques of the gang formation `incarnation`.
 
         The caller must have the turn in the launch order, for `device` and for collectives.
         """
@@ -50,11 +59,20 @@ class Incarnations:
         return contextlib.nullcontext()
 
     def _tell(self, device: Any) -> None:
-        """Give XLA the incarnation for every host, since launches warn of a host without one."""
+        """Make XLA fetch the selected incarnation from the coordinator.
+
+        It is fetched for every host, since a launch warns of any host that has none.
+        """
         self._store.get_live_nodes(self._coordinator.hosts)
 
 
 class SharedIncarnations(Incarnations):
+    """Selects which gang's NCCL cliques launches use, on a jaxlib before 0.12.1.
+
+    There all launches share one unlocked map of incarnations. An empty program sets that map, once
+    the launches in progress have had time to read it.
+    """
+
     def __init__(
         self, coordinator: Coordinator, store: Any, empty_program: Callable[[Any], Any]
     ) -> None:

@@ -22,7 +22,10 @@ _ALIGNMENT = 256
 _MOST_BLOCKS = 16
 """Small buffers are checked together, in blocks of about 1/_MOST_BLOCKS of the total size."""
 _MOST_FRAGMENTS = 1024
-"""jaxlib 0.10 does not report the largest free block, so assume at most this many fragments."""
+"""The most fragments that a GPU's free memory is assumed to be split into.
+
+It serves to estimate the largest free block, which jaxlib 0.10 does not report.
+"""
 
 
 def buffer_sizes(executable: Any, signature: Signature, aliased: set[int]) -> list[int]:
@@ -46,7 +49,10 @@ def _largest_free_block(device: Any) -> int:
 
 
 def merge_small(sizes: Sequence[int]) -> list[int]:
-    """The sizes of a few blocks that hold all these buffers, largest first, as XLA allocates."""
+    """Merges small buffer sizes into a few larger ones, so that a check needs few allocations.
+
+    The sizes are aligned, and taken largest first, which is the order in which XLA allocates.
+    """
     aligned = sorted((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), reverse=True)
     blocks, large_enough = aligned[:1], sum(aligned) // _MOST_BLOCKS
     for size in aligned[1:]:
@@ -68,6 +74,8 @@ def _allocator(device: Any) -> Any:
 
 
 class MemoryCheck:
+    """A check, called before a launch, that each of `devices` has room for buffers of `sizes`."""
+
     def __init__(self, sizes: Sequence[int], devices: Sequence[Any]) -> None:
         self._blocks, self._devices = merge_small(sizes), devices
         self._total = sum(self._blocks)

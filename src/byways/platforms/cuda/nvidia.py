@@ -57,7 +57,11 @@ def load_plugin() -> None:
 
 
 def probe(devices: int) -> Hardware:
-    """Describe the GPUs from a child process: a worker's one PJRT client must wait for a lease."""
+    """Describe this worker's GPUs, or raise if it cannot use `devices` of them.
+
+    A child process looks at the GPUs, since the worker can make only one PJRT client, and has to
+    wait for a lease before it does.
+    """
     environment.show_warnings()
     load_plugin()
     command = [sys.executable, "-Pm", __name__, str(devices)]
@@ -96,7 +100,10 @@ def _client_options(devices: int) -> dict[str, Any]:
 
 
 def make_client(host: int, devices: Sequence[int], store: Any, ip: str) -> Any:
-    """Make the worker's PJRT client. `ip` is unused: NCCL chooses by NCCL_SOCKET_IFNAME."""
+    """Make the worker's PJRT client, as virtual host `host`.
+
+    `ip` is unused, since NCCL chooses its network interface by NCCL_SOCKET_IFNAME.
+    """
     options = _client_options(devices[host]) | {
         "node_id": host,
         "num_nodes": len(devices),

@@ -42,7 +42,10 @@ def check_versions() -> None:
 
 
 def _check_driver(driver: int, major: int) -> None:
-    """Raise if the driver is for a CUDA before version `major`. 0 means that there is no driver."""
+    """Raise if the driver supports only CUDA versions before `major`.
+
+    `driver` is its CUDA version, as 1000 * major + 10 * minor, or 0 if there is no driver.
+    """
     if 0 < driver // 1000 < major:
         first = f" to {_FIRST_DRIVERS[major]} or later" if major in _FIRST_DRIVERS else ""
         other = ", or install 'byways[cuda12]' in place of 'byways[cuda]'" * (driver // 1000 == 12)

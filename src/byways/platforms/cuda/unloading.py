@@ -11,10 +11,12 @@ from collections.abc import Sequence
 from typing import Any
 
 BACKLOG = 16
-"""With this many executables to unload, a launch first lets its GPUs become idle."""
+"""Once this many executables wait to be unloaded, a launch first lets its GPUs become idle."""
 
 
 class Unloader:
+    """Holds unused executables, and unloads each only when all of its GPUs are idle."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._latest_run: dict[Any, object] = {}

@@ -12,19 +12,23 @@ _PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 
 
 class Module(NamedTuple):
+    """One of the user's Python modules, as the client sends it to a sidecar."""
+
     version: int
-    """Rises when the client reloads this module, or one that it imports at its top level."""
+    """A number that rises when the client reloads this module, or one of its top-level imports."""
     file: str | None
     """The module's path on the client, or None for a namespace package."""
     folders: list[str] | None
-    """A package's `__path__`."""
+    """The `__path__` of a package on the client, or None if the module is not a package."""
     source: bytes
 
 
 class Bundle(NamedTuple):
+    """The user's modules that the client sends along with one colocated function."""
+
     modules: dict[str, Module]
     versions: dict[str, tuple[int, bytes]]
-    """The version and SHA-256 of each of the user's modules, even if this function omits it."""
+    """The version and SHA-256 of each of the user's modules, even those not in `modules`."""
 
 
 def pack(bundle: Bundle, pickled: bytes) -> bytes:

@@ -26,11 +26,15 @@ _WIDE = ("int64", "uint64", "float64", "complex128")
 
 
 class ResultError(Exception):
-    """A function returned something other than what was declared."""
+    """A colocated function returned something other than what its output specs declare."""
 
 
 def become_host(host: int, devices: Sequence[int], first: int) -> None:
-    """Make JAX list every device under the client's id, with only this host's addressable."""
+    """Set up the sidecar's JAX as host number `host` of the cluster.
+
+    JAX then lists every CPU device under the id that the client knows it by, counting from `first`.
+    Only this host's devices are addressable. `devices` has each host's number of devices.
+    """
     hosts = dict(enumerate((at for at, count in enumerate(devices) for _ in range(count)), first))
     own = {device for device, at in hosts.items() if at == host}
     jax.extend.backend.register_backend_factory(
@@ -58,6 +62,8 @@ def collect() -> None:
 
 
 class Function:
+    """An unpickled colocated function, with the specs of its arguments and results."""
+
     def __init__(self, code: bytes) -> None:
         parts = serialization._deserialize(code)
         self._function, self._in_tree, self._inputs, self._out_tree, self._outputs, _ = parts

@@ -29,7 +29,7 @@ def _field(number: int, content: bytes) -> bytes:
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
-    """For each field: its number, its start, the start of its content, and its end."""
+    """Yields each field's number, and the offsets of its start, its content and its end."""
     end = 0
     while (start := end) < len(message):
         tag, at = read_varint(message, start)

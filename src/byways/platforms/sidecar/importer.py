@@ -38,9 +38,12 @@ class Importer:
         self._versions: dict[str, tuple[int, bytes]] = {}
         self._sent: dict[str, bundle.Module] = {}
         self._imported: dict[str, ModuleType] = {}
-        """The sent modules by first import. A new version runs in the same module object."""
+        """The modules from the client that have been imported, in the order of their first import.
+
+        A new version of a module runs in the same module object.
+        """
         self._from_disk: dict[str, _File] = {}
-        """Imported modules that were neither sent nor installed."""
+        """The files of imported modules that the client did not send and that are not installed."""
         self._fix = _USE_THE_PLUGIN
 
     def add(self, new: bundle.Bundle) -> None:
@@ -88,7 +91,8 @@ class Importer:
     ) -> ModuleSpec | None:
         found = self._find_on_host(name, path, target)
         file, sent = bundle.source_file(found) if found else None, self._sent.get(name)
-        if sent is None or (sent.file is None and file):  # A bare folder hides no real package.
+        # A namespace package from the client must not hide a real package on this host.
+        if sent is None or (sent.file is None and file):
             if file and not bundle.is_installed(file) and os.path.exists(file):
                 self._from_disk[name] = _read(file)
                 self._check_file(name)
@@ -105,7 +109,10 @@ class Importer:
         return spec
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
-        """Reuse the module object, so that live objects see the new globals, as after a reload."""
+        """Returns the object of the module's earlier version, or None for a first import.
+
+        Reusing it lets live objects see the new globals, as after `importlib.reload`.
+        """
         return self._imported.get(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
@@ -129,11 +136,11 @@ class Importer:
         return importlib.util.decode_source(b"\n".join(self._sent[name].source.splitlines()))
 
     def get_data(self, path: str) -> bytes:
-        """For `pkgutil.get_data`."""
+        """Reads a package's data file from this host's disk, for `pkgutil.get_data`."""
         return Path(path).read_bytes()
 
     def get_resource_reader(self, name: str) -> Any:
-        """For `importlib.resources`."""
+        """A reader of the files beside module `name` on this host, for `importlib.resources`."""
         file = getattr(sys.modules[name], "__file__", None)
         return file and SourceFileLoader(name, file).get_resource_reader(name)
 
@@ -146,7 +153,10 @@ class Importer:
         return None
 
     def _check_file(self, name: str) -> None:
-        """Raise if an imported file differs from the client's, or else has changed on disk."""
+        """Raise if the file from which module `name` was imported differs from the client's copy.
+
+        If the client sent no hash for it, raise if the file has changed since the import.
+        """
         if (file := self._from_disk.get(name)) is None:
             return
         if name in self._versions:

@@ -31,7 +31,7 @@ class LostError(Exception):
 
 
 class UnsavableError(Exception):
-    pass
+    """The state of a colocated object cannot be saved."""
 
 
 class _Call(threading.local):
@@ -44,10 +44,12 @@ _call = _Call()
 
 
 class Origins:
-    """Which of an object's iterators and datasets its constructor made, and would make again.
+    """Records how one colocated object got its iterators and datasets, so it can be rebuilt.
 
-    A constructor gets no arrays, so a loader may leave that to a method, as MaxText's does. Its
-    first calls, up to the one that adds an attribute with a state, are then its setup.
+    Those that the constructor made need not be pickled, since it would make them again. But a
+    constructor gets no arrays, so a data loader may make them in a method instead, as MaxText's
+    does. The object's first calls, up to the one that adds an attribute with `get_state`, are
+    therefore recorded as its `setup`, to be repeated in a rebuild.
     """
 
     def __init__(self, target: Any) -> None:
@@ -58,12 +60,12 @@ class Origins:
         self._constructed = set(_stateful(target))
         self.setup: tuple[bytes, ...] = ()
         self.recording = not _keeps_state(target)
-        """Whether `setup` still lacks its last call."""
+        """True while method calls are still being recorded in `setup`."""
 
     def _note(self, target: Any, wanted: Callable[[Any], bool]) -> None:
         for name, value in getattr(target, "__dict__", {}).items():
             if wanted(value):
-                with contextlib.suppress(TypeError):  # It cannot be referred to weakly.
+                with contextlib.suppress(TypeError):  # The value cannot be referred to weakly.
                     self._made[name] = value
 
     def call(self, target: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +91,11 @@ class Origins:
         return self._made.get(name) is value
 
     def sample(self, name: str, iterator: Any) -> tuple[Any, bytes]:
-        """A state of an iterator that a method has made, and a digest of the element after it."""
+        """Returns a state of `iterator`, and a digest of the element that follows that state.
+
+        A rebuild uses the pair to check that it has made the same iterator. The pair is taken once
+        for each iterator, and leaves the iterator's position as it was.
+        """
         if self._sampled.get(name) is not iterator:
             state = iterator.get_state()
             self._samples[name] = state, (digest := _digest_of_next(iterator))
@@ -100,7 +106,7 @@ class Origins:
 
 
 def _pickle_call(method: str, args: Any, kwargs: Any) -> bytes:
-    """Empty if the arguments are too large, or cannot be pickled."""
+    """Pickles a method call. Returns b"" if its arguments are too large or cannot be pickled."""
     with contextlib.suppress(Exception), _saving():
         if sum(leaf.nbytes for leaf in jax.tree.leaves((args, kwargs))) <= MAX_SETUP_BYTES:
             return serialization._serialize((method, args, kwargs))
@@ -108,7 +114,10 @@ def _pickle_call(method: str, args: Any, kwargs: Any) -> bytes:
 
 
 class _Recorded:
-    """Takes an object's place for JAX, which only looks methods up in it."""
+    """A stand-in for a colocated object, which records its method calls in `Origins`.
+
+    JAX only looks up methods on the object, so every attribute is taken for a method.
+    """
 
     def __init__(self, target: Any, origins: Origins) -> None:
         self.call = functools.partial(origins.call, target)
@@ -133,15 +142,23 @@ def _digest_of_next(iterator: Any) -> bytes:
 
 
 class Objects:
+    """Tracks this sidecar's colocated objects by JAX's uid, and saves and loads their state."""
+
     def __init__(self) -> None:
         self._live: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._origins: dict[int, Origins] = {}
         self._half_built: set[int] = set()
         self._uid_of: dict[int, int] = {}
         self._states: dict[int, bytes] = {}
-        """The states that wait for their objects, which only a method's call can construct."""
+        """Loaded states, by uid, whose objects do not exist yet.
+
+        Only a call of one of its methods constructs an object, which then gets its state.
+        """
         self._rebuilt: dict[int, Any] = {}
-        """JAX keeps an object alive through its methods, of which a new sidecar has only some."""
+        """Strong references, by uid, to the objects that are being rebuilt after a loss.
+
+        JAX keeps an object alive only through its methods, and a new sidecar has only some of them.
+        """
 
     def install(self) -> None:
         store: Any = obj_backend.SINGLETON_OBJECT_STORE
@@ -240,7 +257,8 @@ def _keeps_state(value: Any) -> bool:
         return False
     try:
         inspect.signature(value.get_state).bind()
-    except TypeError:  # It is meant for the client, which has to pass an array.
+    # This `get_state` takes an argument, so it is meant for the client to call, with an array.
+    except TypeError:
         return False
     except ValueError:  # A compiled function need not have a signature.
         pass
@@ -253,12 +271,13 @@ def _stateful(target: Any) -> dict[str, Any]:
 
 
 def _get_state(target: Any, origins: Origins) -> bytes:
-    """An object's own state if it has `get_state`, or else that of each of its attributes."""
+    """Pickles an object's state: what its `get_state` returns, or else its attributes' states."""
     if _keeps_state(target):
         return serialization._serialize((True, target.get_state()))
     attributes = dict(vars(target))
     states = {name: it.get_state() for name, it in attributes.items() if _keeps_state(it)}
-    # Beside an iterator, a dataset is a description that the constructor makes again.
+    # A dataset beside an iterator only describes the data. The constructor makes it again, so it is
+    # not saved.
     described = [
         name
         for name, it in attributes.items()
@@ -305,7 +324,7 @@ def _set_state(target: Any, origins: Origins, saved: bytes) -> None:
 
 
 def _reduce_array(array: Any) -> Any:
-    """While a state is saved, pickle only this host's shards of an array, and its sharding."""
+    """Pickles a JAX array. Within an object's saved state, only this host's shards are kept."""
     if not _call.saving:
         return array.__reduce__()
     shape = array.shape

@@ -1,1 +1,1 @@
-"""TPU workers, with libtpu."""
+"""The platform for TPU workers, which use libtpu."""

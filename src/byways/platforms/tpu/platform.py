@@ -91,7 +91,10 @@ def _position_of(device: Any, slices: int) -> tuple[int, tuple[int, ...], int]:
 
 
 def _by_host(devices: Sequence[Any], shape: TpuShape, slices: int) -> list[list[Any]]:
-    """Each host's devices, in the proxy's order. That is by coordinates, unlike libtpu's ids."""
+    """Groups `devices` by host, in the proxy's order. Raises if they do not match `shape`.
+
+    The proxy orders devices by their coordinates, which is not the order of libtpu's ids.
+    """
     found = {_position_of(device, slices): device for device in devices}
     wanted = [
         [(index, *shape.locate(host, local)) for local in range(shape.host_devices)]
@@ -107,6 +110,8 @@ def _by_host(devices: Sequence[Any], shape: TpuShape, slices: int) -> list[list[
 
 
 class TpuBuilder(AcceleratorBuilder):
+    """Compiles TPU programs on the head, for a described topology and without any chips."""
+
     noun, target = "TPU", f"tpu {version.__version__}"
 
     def __init__(self) -> None:
@@ -151,6 +156,8 @@ class TpuBuilder(AcceleratorBuilder):
 
 
 class TpuPlatform(AcceleratorPlatform):
+    """The `Platform` of a TPU worker. All hosts of its slice start their runtime together."""
+
     def __init__(self) -> None:
         self._library = _find_library()
         if not hardware_utils.num_available_tpu_chips_and_device_id()[0]:  # type: ignore[no-untyped-call]
@@ -197,6 +204,8 @@ class TpuPlatform(AcceleratorPlatform):
 
 
 class TpuWorld:
+    """A TPU worker's one PJRT client, with its devices by virtual host. It implements `World`."""
+
     options = staticmethod(xla.options_for)
 
     def __init__(self, client: Any, shape: TpuShape, start: StartRuntime) -> None:
@@ -205,7 +214,7 @@ class TpuWorld:
         self.devices: Any = dict(enumerate(_by_host(client.devices(), shape, start.slices), first))
 
     def wiring(self, devices: Sequence[Any]) -> object:
-        """The devices' positions, since the compiler routes collectives over specific links."""
+        """The devices' positions, on which an executable depends: it routes over specific links."""
         return self._slices, [_position_of(device, self._slices) for device in devices]
 
     def admit(self, incarnation: int, keyvalues: KeyValues) -> None:

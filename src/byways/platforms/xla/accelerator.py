@@ -36,7 +36,10 @@ logger = logging.getLogger(__name__)
 
 
 class World(Protocol):
-    """A worker's one PJRT client. An incarnation is the id of one formation of a gang."""
+    """A GPU or TPU worker's one PJRT client, which all gangs share.
+
+    The methods name a gang by its `incarnation`, which is the id of one formation of that gang.
+    """
 
     client: Any
     devices: Sequence[Sequence[Any]]
@@ -51,13 +54,16 @@ class World(Protocol):
     def admit(self, incarnation: int, keyvalues: KeyValues) -> None: ...
 
     def select(self, incarnation: int, device: Any) -> None:
-        """Make the next launch use this incarnation. The caller has the turn at local `device`."""
+        """Make the next launch use the collectives of the gang formation `incarnation`.
+
+        The caller must have its turn in the launch order for `device`, which is on this host.
+        """
 
     def launching(self) -> AbstractContextManager[None]:
         """A context manager to hold around every launch on the client, of whatever program."""
 
     def dismiss(self, incarnation: int) -> None:
-        """Abort the incarnation's collectives, as far as the runtime can."""
+        """Abort the collectives of the gang formation `incarnation`, as far as the runtime can."""
 
 
 class AcceleratorBuilder:
@@ -86,6 +92,8 @@ class AcceleratorBuilder:
 
 
 class AcceleratorPlatform:
+    """The base of the GPU and TPU platforms. It makes the one PJRT client on first use."""
+
     ordered = own_memory = True
     spent = disposable = False
     in_flight = 2  # Each run in flight keeps its arguments alive.
@@ -125,6 +133,8 @@ class AcceleratorPlatform:
 
 
 class AcceleratorRunner:
+    """The `Runner` for GPUs and TPUs. It loads a gang's programs on the worker's one client."""
+
     endpoint: Address | None = None
 
     def __init__(self, world: World, meeting: Meeting, hardware: Hardware) -> None:
@@ -224,7 +234,10 @@ class AcceleratorPort(xla.XlaPort):
         return _jax.ArrayImpl(self._aval, self._sharding, arrays, True, True)
 
     def _split(self, array: Any) -> list[memory.Share]:
-        """A `Share` of each shard, without the manual sharding, which jit would refuse."""
+        """Splits `array` into a `Share` of each local shard.
+
+        Each gets a single-device sharding, since `jit` would refuse the array's manual one.
+        """
         return [
             memory.Share.of(_jax.ArrayImpl(self._aval, place, [shard], True, True), index)
             for shard, place, index in zip(
@@ -260,6 +273,8 @@ class AcceleratorPort(xla.XlaPort):
 
 
 class AcceleratorLoaded(xla.XlaLoaded):
+    """A program that is loaded on GPUs or TPUs. It copies shared buffers before donating them."""
+
     def __init__(self, runner: AcceleratorRunner, executable: Any, signature: Signature) -> None:
         ports = {
             slot: AcceleratorPort(runner, slot)
@@ -282,7 +297,10 @@ class AcceleratorLoaded(xla.XlaLoaded):
             return super().launch(arrays, launch)
 
     def fault(self, results: list[DeviceArray]) -> Exception | None:
-        """A local device's error, from the first result that no later run has taken by donation."""
+        """The error of a local device on which the run has already failed, or None.
+
+        The error is read from the first of `results` that no later run has taken by donation.
+        """
         for array in (result.array for result in results):
             error = None if array.is_deleted() else super().fault([array])
             if not array.is_deleted():

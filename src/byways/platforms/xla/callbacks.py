@@ -31,7 +31,11 @@ def count_callbacks(hlo_text: str) -> int:
 
 
 def can_serialize(signature: Signature) -> bool:
-    """False where jaxlib 0.10 may crash: on partitioned programs with an ordered callback."""
+    """Whether a program's executable is safe to serialize.
+
+    It is not if it has an ordered host callback and jaxlib is 0.10, which may crash on such a
+    program when it is partitioned.
+    """
     ordered = signature.callbacks and any(slot.dtype == "token" for slot in signature.results)
     return not ordered or version.__version_info__ >= (0, 11)
 
@@ -55,7 +59,11 @@ class CallingLoaded:
         caller: Caller,
         fallback: Callable[[int], tuple[Any, ...]] | None = None,
     ) -> None:
-        """With `fallback`, a device whose callback has failed goes on with what that returns."""
+        """Load the program by calling `load` with `count` callbacks, each of which calls `caller`.
+
+        If a callback fails and `fallback` is given, the device goes on with `fallback(index)` as
+        the callback's result. The run still raises the callback's error at its end.
+        """
         errors: list[Exception] = []
 
         # The garbage collector cannot see through the executable, so `call` must not use `self`.

@@ -23,11 +23,12 @@ from byways.base.shapes import Box, Shape
 from byways.platforms import AnyShard, Shard, raw_dtype
 
 DEVICE, PINNED = "device", "pinned_host"
-# Slicing and pasting queue behind programs on the device, so many chunks are queued for each gap.
+# Slices and pastes wait behind the device's programs, so many chunks are queued to use each gap
+# between two programs.
 _CUTS_AHEAD = 16
 _PASTES_BEHIND = 8
 _READS_AHEAD = 3
-# Older releases have programs misread the copy of an array that is not row-major.
+# Before jax 0.12, programs misread the copy of an array that is not row-major.
 _COPIES_KEEP_LAYOUT = jax.__version_info__ >= (0, 12)
 launching: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 """The context manager to hold around every launch. The platform sets it to `World.launching`."""
@@ -50,7 +51,11 @@ def _slice(array: Any, starts: Any, shape: Shape) -> Any:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _paste(array: Any, piece: Any, starts: Any) -> tuple[Any, Any]:
-    """Write `piece` into `array`. The second result can be waited for once the first is donated."""
+    """Write `piece` into `array`, which is donated, at the offsets `starts`.
+
+    Returns the new array and a small marker. The caller can wait for the marker even after the next
+    paste has donated the new array.
+    """
     pasted = lax.dynamic_update_slice(array, piece, list(starts), allow_negative_indices=False)
     return pasted, starts + 1
 
@@ -252,7 +257,11 @@ class DeviceDraft:
 
 
 class Resident:
-    """A program's argument or result on an accelerator, with a `Share` of each shared buffer."""
+    """A program's argument or result in accelerator memory.
+
+    Once its shards have other holders, it keeps a `Share` of each, so that a donation can tell
+    which buffers to copy first.
+    """
 
     __slots__ = ("_shares", "array")
     _sharing = threading.Lock()

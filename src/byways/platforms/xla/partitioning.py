@@ -1,4 +1,7 @@
-"""XLA's partitioner for the calls that `protocol/partitioning.py` describes."""
+"""Partitions `custom_partitioning` calls in the compiler, with answers from the client's Python.
+
+`protocol/partitioning.py` describes the exchange of questions and answers.
+"""
 
 import contextlib
 import functools
@@ -41,7 +44,11 @@ def refuse_client_pointers(source: Source) -> None:
 
 @contextlib.contextmanager
 def answering(source: Source) -> Iterator[None]:
-    """Wrap a compilation, and raise the partitioning questions that still need answers."""
+    """A context in which to compile `source`, if it may have `custom_partitioning` calls.
+
+    If the client has yet to say how to partition some of them, this raises an error that carries
+    those questions.
+    """
     if source.compiled or TARGET.encode() not in source.module:
         yield
         return
@@ -101,7 +108,10 @@ def _read_sharding(data: bytes) -> Any:
 def _placeholder(
     shapes: Sequence[Any], shardings: Sequence[Any], shape: Any, sharding: Any
 ) -> bytes:
-    """A dummy module of the right types, so that XLA goes on and one round finds every question."""
+    """A dummy module of the right types, for a call that the client has not yet partitioned.
+
+    It lets XLA go on, so that one compilation finds every call that needs the client's answer.
+    """
 
     def shard_type(shape: Any, sharding: Any) -> str:
         shard = sharding.tile(shape)

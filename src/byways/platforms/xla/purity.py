@@ -33,7 +33,9 @@ def mark_impurity(description: Description) -> Description:
 
 
 def tag_callbacks(source: Source) -> Source:
-    """Give the number of its device to each callback that several devices call for a result.
+    """Adds the device's number as a last argument to host callbacks that each device calls.
+
+    Only callbacks that return something are changed.
 
     XLA does not tell a callback which device called it. A replay needs that, to give each device
     the result that it got the first time.

@@ -34,6 +34,8 @@ Method = Callable[[bytes, Answer], None]
 
 
 class Store(Protocol):
+    """The key-value store behind a `Rendezvous`. `get` passes the value to a callback."""
+
     def put(self, key: str, value: bytes, /) -> None: ...
 
     def get(self, key: str, reader: Reader, /) -> None: ...
@@ -57,7 +59,8 @@ class _Loop:
     def release(self) -> None:
         with self._lock:
             self._users -= 1
-            if not self._users:  # One more turn lets aborted connections close their sockets.
+            # Stop one iteration later, so that aborted connections close their sockets.
+            if not self._users:
                 self._loop.call_soon_threadsafe(self._loop.call_soon, self._loop.stop)
 
     @staticmethod
@@ -86,6 +89,11 @@ def _finish(call: Rpc, reply: Message | None) -> None:
 
 
 class Rendezvous:
+    """A gRPC server, private to this process, that answers XLA's key-value calls from `store`.
+
+    `methods` adds handlers for further calls of the coordination service.
+    """
+
     def __init__(self, store: Store, **methods: Method) -> None:
         self._store = store
         self._methods = {"InsertKeyValue": self._insert, "GetKeyValue": self._look_up, **methods}

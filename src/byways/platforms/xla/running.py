@@ -44,7 +44,10 @@ def reading(source: Source) -> Iterator[None]:
 
 
 def manual_sharding(devices: Sequence[Any], memory_kind: str | None = None) -> Any:
-    """A manual sharding, which workers give every array: unrelated shards of the same shape."""
+    """The sharding that workers give every array on `devices`.
+
+    It is XLA's manual sharding, which treats the shards as unrelated arrays of the same shape.
+    """
     listed = _jax.DeviceList(tuple(devices))
     return _jax.GSPMDSharding(listed, xla_client.HloSharding.manual(), memory_kind)
 
@@ -62,6 +65,8 @@ def first_error(results: Sequence[Any]) -> Exception | None:
 
 
 class XlaPort:
+    """The base of each platform's `Port`: a parameter or result of a loaded program."""
+
     fit: object
     copies = False
 
@@ -100,6 +105,8 @@ class XlaPort:
 
 
 class XlaLoaded:
+    """A loaded XLA executable, with its parameters and results. It implements `Loaded`."""
+
     def __init__(
         self,
         executable: Any,

@@ -34,7 +34,10 @@ _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
 def _fields(message: pb.CompileOptions.DebugOptions) -> dict[int, bytes]:
-    """Each field's whole encoding, by number. We have no schema for XLA's flags."""
+    """Splits XLA's debug options into the encoded bytes of each field, by field number.
+
+    The fields stay encoded because Byways has no schema for XLA's flags.
+    """
     fields: dict[int, bytes] = defaultdict(bytes)
     unknown: Any = UnknownFieldSet(pb.Empty.FromString(message.SerializeToString()))
     for field in unknown:
@@ -103,7 +106,7 @@ def _without_locations(module: bytes) -> bytes:
 
 @functools.cache
 def machine() -> str:
-    """The processor's model. LLVM tunes code by it, beyond the instructions that it has."""
+    """This machine's processor model, for cache keys: LLVM tunes code for the exact model."""
     first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     return "\n".join(line for line in first.splitlines() if line.startswith(_MODEL_LINES))
 
@@ -126,5 +129,8 @@ def cache_key(source: Source, target: str) -> str:
 
 
 def resume_key(source: Source, surroundings: str) -> bytes:
-    """Unlike a cache key, this outlives an upgrade of Byways or of the kernel."""
+    """The hash by which a resumed job recognizes a program from its earlier run.
+
+    Unlike a cache key, it stays the same after an upgrade of Byways or of the Linux kernel.
+    """
     return xxhash.xxh3_128_digest(encode((surroundings, *_canonical(source))))

@@ -4,6 +4,8 @@ from jaxlib import _profiler
 
 
 class Recording:
+    """A session of XLA's profiler, which records from its construction until `stop`."""
+
     def __init__(self, host_level: int) -> None:
         options = _profiler.ProfileOptions()
         options.host_tracer_level = host_level
