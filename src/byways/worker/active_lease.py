@@ -46,6 +46,8 @@ _THAW = (
 
 
 class ActiveLease:
+    """A worker's state during one lease: its sessions and links, and the dispatch loop."""
+
     def __init__(
         self,
         link: StreamLink,
@@ -57,7 +59,10 @@ class ActiveLease:
         port: int = 0,
         pack: Callable[[dict[int, dict[int, Block]]], None] = lambda _: None,
     ) -> None:
-        """`pack` saves blocks, given by session and handle, for a worker restart."""
+        """Prepare to serve the lease that `attach` describes, over the proxy's `link`.
+
+        `pack` is called before a worker restart, to save the blocks, given by session and handle.
+        """
         self._pack, self.has_runaway = pack, False
         self.lease = attach.lease
         self._link, self._secret = link, secret
@@ -96,7 +101,10 @@ class ActiveLease:
         self._link.interrupt()
 
     def hand_over(self) -> bool:
-        """Report a preemption, and wait for the proxy to copy our arrays off. False on timeout."""
+        """Report a preemption, and wait for the proxy to copy this worker's arrays elsewhere.
+
+        Returns False if the grace period ends first.
+        """
         self._host.leaving.set()
         self._report(reports.Notice())
         return self._dismissed.wait(self.grace)
@@ -223,7 +231,10 @@ class ActiveLease:
                 self._link.send(*messages)
 
     def _report_with_timings(self, message: Message) -> None:
-        """Timings go only with another report, so that they cause no extra wake-up of the proxy."""
+        """Send `message` to the proxy, along with any timings that the meter has collected.
+
+        Timings are never sent alone, so that they cause no extra wake-up of the proxy.
+        """
         if timings := self._host.meter.take():
             self._report(timings, message)
         else:
@@ -266,7 +277,8 @@ class ActiveLease:
         return self._senders[host_slot]
 
     def _ping(self, _: ins.Ping) -> None:
-        if self.grace:  # Only repair gives a grace period, and only repair needs the figure.
+        # Only repair gives a grace period, and only repair needs to know the available memory.
+        if self.grace:
             shards.pool.age(available := available_memory())
             self._report_with_timings(reports.Pong(available + shards.pool.idle_bytes))
         else:

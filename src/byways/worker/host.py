@@ -37,4 +37,7 @@ class Host:
     abandoned: list[tuple[Any, float]] = field(default_factory=list)
     """The formations whose client has interrupted them or left, each with the time of that."""
     stranded: list[tuple[Any, float]] = field(default_factory=list)
-    """The formations that lost a peer, and when. Gloo may keep them waiting for ever."""
+    """The formations that lost a peer, each with the time of that.
+
+    Gloo may keep their threads waiting for ever.
+    """

@@ -21,6 +21,8 @@ _DISCARD_BYTES = 1 << 20
 
 
 class Receiver:
+    """Serves one incoming bulk link, which carries array bytes from the proxy or another worker."""
+
     def __init__(
         self,
         link: StreamLink,

@@ -78,7 +78,7 @@ def pack(identity: Identity, sessions: Mapping[int, Mapping[int, Block]]) -> IO[
 
 
 def unpack() -> tuple[Identity, dict[int, dict[int, Block]]] | None:
-    """The identity and blocks that `pack` saved before a restart, or None if there was none."""
+    """Read the identity and blocks that `pack` saved before a restart, or None if none were."""
     if (descriptor := os.environ.pop(RESTART_FILE_VARIABLE, None)) is None:
         return None
     with open(int(descriptor), "rb") as file:

@@ -45,6 +45,8 @@ _SPARE_ATTEMPTS = 1000
 
 @dataclass(frozen=True)
 class WorkerConfig:
+    """A worker's settings: its manager, its position in its slice, its platform and timeouts."""
+
     manager: Address
     secret: bytes
     slice: int
@@ -73,6 +75,8 @@ def _log(error: Exception) -> None:
 
 
 class Worker:
+    """The worker process. It stays joined to the manager, and serves one lease at a time."""
+
     def __init__(self, config: WorkerConfig, listener: socket.socket) -> None:
         self._config, self._listener = config, listener
         self._platform = load_platform(config.platform, config.shape.counts[config.host])
@@ -84,7 +88,10 @@ class Worker:
         self._lock = threading.Lock()
         self._links = AcceptedLinks(config.secret)
         self._vital_threads, self._link_threads = Threads(_exit_for), Threads(_log)
-        """Vital threads last as long as the process, and a link's thread as long as its link."""
+        """Two groups of threads. If a vital thread fails, the process exits.
+
+        If a link's thread fails, only that link ends.
+        """
         self._attempts = 0
         self._restart_file: IO[bytes] | None = None
         """The file of saved arrays. Once it is set, the worker is about to restart."""
@@ -99,7 +106,7 @@ class Worker:
         gc.freeze()  # Keeps later collections, which hold the GIL, short.
 
     def run(self) -> int:
-        """Serve until preempted, replaced, or without a head for too long."""
+        """Serve until the worker is preempted or replaced, or has lost the head for too long."""
         signal.signal(signal.SIGTERM, self._preempt)
         self._vital_threads.start("accept", self._accept)
         self._vital_threads.start("heartbeat", self._beat_for_ever)

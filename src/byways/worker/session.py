@@ -158,7 +158,7 @@ class Session:
         return [each.last_program for lane in lanes if (each := lane.formation)]
 
     def side_work(self) -> tuple[list[tuple[int, str, list[Block], bool]], list[int]]:
-        """The colocated calls and the checkpoint jobs that are under way."""
+        """The work under way outside lanes: colocated calls, and checkpoint jobs by query."""
         return self._sidecar.under_way(), self._checkpoints.under_way()
 
     def _launch(self, instruction: ins.Launch) -> None:

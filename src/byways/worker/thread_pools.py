@@ -50,7 +50,10 @@ class ThreadPools:
         return self._pools[-1]
 
     def soon(self, size: int, work: Callable[[], None]) -> None:
-        """Do work on `size` bytes: at once if small, or else in a pool, to delay no instruction."""
+        """Run `work`, which handles `size` bytes: on this thread if that is little, else in a pool.
+
+        So a large copy delays no instruction.
+        """
         if size <= _SMALL_BYTES:
             work()
         else:

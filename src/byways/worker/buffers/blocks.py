@@ -19,8 +19,11 @@ from byways.platforms import AnyShard, DeviceArray, Port, Shard
 Waiter = Callable[["Block"], object]
 OnError = Callable[[Exception], None]
 Root = tuple[int, ...]
-"""Identifies memory that several blocks may share: a handle and a shard position, preceded by a
-session number if the memory is another session's."""
+"""Identifies a shard's memory, so that memory which several blocks share is counted once.
+
+It is a handle and a shard position, preceded by a session number if the memory is another
+session's.
+"""
 
 
 class _Firing(threading.local):
@@ -31,9 +34,14 @@ _firing = _Firing()
 
 
 class Block(msgspec.Struct, eq=False):
+    """This host's shards of one array, or an error in their place, like a future.
+
+    A block with no shards also serves as an event that waiters can be attached to.
+    """
+
     sizes: Sequence[int]
     home: Any = None
-    """The one lane that may pass `array` to a program."""
+    """The only lane that may pass this block's `array` to a program, or None if it has none yet."""
     done: bool = False
     error: Failure | None = None
     array: DeviceArray = None
@@ -43,7 +51,10 @@ class Block(msgspec.Struct, eq=False):
     roots: Sequence[Root | None] | None = None
     waiters: list[tuple[Waiter, OnError]] = []
     readers: list[None] = []
-    """One entry for each reader that has yet to take its views: a counter that needs no lock."""
+    """Counts the readers that have yet to take their views of the shards.
+
+    It is a list with one entry for each, since `append` and `pop` need no lock.
+    """
 
     def view(self, position: int) -> AnyShard:
         if self.shards is not None:
@@ -88,7 +99,11 @@ class Block(msgspec.Struct, eq=False):
                 self.fire()
 
     def fire(self, at_once: bool = False) -> None:
-        """Call the waiters. Inside another block's waiter they are deferred, unless `at_once`."""
+        """Call the callbacks that wait for this block.
+
+        If this thread is already inside another block's callback, they are called after that one
+        returns, unless `at_once` is set.
+        """
         if not self.waiters:
             return
         # Waiters complete further blocks. A queue keeps that from overflowing the stack.
@@ -114,7 +129,10 @@ class Block(msgspec.Struct, eq=False):
 
 
 class Result(Block):
-    """A result of a run in the block's home lane. It is done before any later run in that lane."""
+    """A block that a run in its `home` lane produces.
+
+    The lane runs programs in order, so its later runs need not wait for this block.
+    """
 
 
 def when_all_done(
@@ -157,5 +175,8 @@ def root_of(block: Block, handle: int, position: int) -> Root:
 
 
 def shared_root(session: int, block: Block, handle: int, position: int) -> Root:
-    """A shard's root with its session number, so that roots compare across sessions."""
+    """The `Root` that identifies a shard's memory, with a session number always included.
+
+    Such roots can be compared across sessions.
+    """
     return (session, *root_of(block, handle, position))[-3:]

@@ -26,7 +26,7 @@ class Pool:
     def __init__(self) -> None:
         self._young, self._old = _Generation(), _Generation()
         self._kept: dict[int, tuple[int, float]] = {}
-        """By session: the bytes to keep for its next snapshot, and for how many more seconds."""
+        """By session: the freed bytes to keep for its next snapshot, and for how many seconds."""
         self._reserve = 0
 
     @property
@@ -47,9 +47,10 @@ class Pool:
         return lent
 
     def age(self, available: float = math.inf) -> None:
-        """Free the memory that has been unused since the call a second ago, except the reserve.
+        """Release the cached memory that has gone unused since the last call, a second ago.
 
-        The reserve goes too if it is more than the memory that is `available` to the host.
+        The bytes that sessions have reserved with `keep` stay cached, unless they are more than the
+        memory that is `available` to the host.
         """
         self._kept = {n: (size, left - 1) for n, (size, left) in self._kept.items() if left > 1}
         self._reserve = sum(size for size, _ in self._kept.values())

@@ -1,4 +1,4 @@
-"""A formation is one epoch of a gang on this host. Its threads do all of a lane's blocking work."""
+"""A formation is one attempt of a gang to connect. Its threads do a lane's blocking work."""
 
 import contextlib
 import functools
@@ -31,7 +31,10 @@ from byways.worker.thread_pools import ThreadPools
 # Gloo retries a refused connection for minutes. Aborting stops sooner, as the port may be reused.
 _ABORT_SECONDS = 5.0
 _STUCK_TIMEOUTS = 3
-"""For how many `--worker-timeout`s an aborted collective may hold a device without working."""
+"""How long an aborted collective may hold an idle device, in multiples of `--worker-timeout`.
+
+After that the worker restarts its process.
+"""
 _SAMPLE_SECONDS = 1.0
 _ENDED = Failure.of(Code.CANCELLED, "its gang has ended")
 _DEADLOCKED = "failed on some of its devices, and XLA has the others wait for them for ever"
@@ -44,10 +47,19 @@ class Flight(msgspec.Struct, gc=False):
     loaded: Loaded | None
     results: list[DeviceArray]
     wait: Callable[[], object] | Failure
-    """Waits for the run to end. A failed launch has its error here, so runs end in order."""
+    """A function that waits for the run to end, or the error if the launch failed.
+
+    A failed launch is queued like any other, so that runs are reported in order.
+    """
 
 
 class Formation:
+    """One attempt of a gang to connect its hosts, and the runs that this host makes in it.
+
+    Its thread performs the actions that the lane puts in `actions`, and reports each outcome to
+    `tell` as an event.
+    """
+
     def __init__(
         self,
         host: Host,
@@ -73,10 +85,10 @@ class Formation:
         self._landing: Flight | None = None
         self._lander: threading.Thread | None = None
         self.closed = Block(())
-        """Done once the formation has closed, and none of its runs is on a device."""
+        """A block that is done once the formation has closed, and its runs have left devices."""
         self.stopped = self._broken = False
         self.halted = False
-        """True once the lane has given up the runs in flight, before the proxy's ruling."""
+        """True once the lane has given up its runs in flight, to wait for the proxy's `Resume`."""
         self.last_program = ""
         self._ahead: Ahead | None = {} if host.platform.in_flight > 1 else None
         self._lands_at_once = self._ahead is None
@@ -92,7 +104,7 @@ class Formation:
         return self._landing or self._launching
 
     def start(self, after: Sequence[Block] = ()) -> None:
-        """The formation joins the other hosts only once the blocks in `after` are done."""
+        """Start the formation's threads. They join the gang once the blocks in `after` are done."""
         listen = functools.partial(self.actions.put, ev.Listen(self.epoch))
         when_all_settled(list(after), listen, self._thread_pools.fail)
         try:
@@ -122,7 +134,10 @@ class Formation:
 
     @property
     def endpoint(self) -> Address | None:
-        """The address that other members probe for a silent network: Gloo's, or the worker's."""
+        """This host's address, at which the gang's other members check that it can be reached.
+
+        It is Gloo's listener if there is one, and otherwise the worker's own port.
+        """
         if (runner := self.runner) is None:
             return None
         return runner.endpoint or Address(self._host.ip, self._host.port)
@@ -168,7 +183,7 @@ class Formation:
             self._resign_if_stuck(thread)
 
     def _resign_if_stuck(self, thread: threading.Thread) -> None:
-        """Resign if an aborted run does not end, since its accelerator can run nothing else."""
+        """Restart the worker if an aborted run does not end: its device can run nothing else."""
         patience, samples = _STUCK_TIMEOUTS * self._host.timeout, 0
         while thread.is_alive():
             flight = self.awaited
@@ -250,7 +265,8 @@ class Formation:
                 self._meter.count(run.program.tally, seconds)
                 ended = ev.Ended(self.epoch, None, flight)
         self._landing = None
-        if not (ended.error and run.program.gated):  # A failed gated run may still hold devices.
+        # A failed collective run may still hold its devices.
+        if not (ended.error and run.program.gated):
             run.unfinished = None
         if not self.flights:
             self._meter.end(self, perf_counter() if ended.error else self._landed)
@@ -375,7 +391,11 @@ class Formation:
         return loaded
 
     def _caller(self, program: HostProgram) -> Caller:
-        """Refuse host callbacks after an abort, which leaves garbage in an accelerator's memory."""
+        """Returns the function through which `program` calls its host callbacks.
+
+        On an accelerator, the function refuses calls after an abort, since their arguments may then
+        be garbage.
+        """
         call = program.caller
 
         def call_unless_aborted(*arguments: Any) -> tuple[Any, ...]:

@@ -49,7 +49,10 @@ class Lane:
         self._recent: deque[tuple[set[int], frozenset[int]]] = deque(
             maxlen=host.platform.in_flight - 1
         )
-        """For each recent run: its result handles, and the launches that they depend on."""
+        """For each run that may still be in flight: its result handles, and a set of launches.
+
+        The set has the run's own launch number, and those of the recent runs that it depends on.
+        """
 
     @property
     def over(self) -> bool:
@@ -63,8 +66,12 @@ class Lane:
         self._recent.append((set(results), run.needs | {run.launch}))
 
     def submit(self, run: HostRun, awaited: list[Block]) -> None:
-        """Queue a run. `awaited` is the blocks that it needs, unless done or made by this lane."""
-        if self._ordered:  # Loading waits for the turn too, since tuning a program runs kernels.
+        """Queue a run, which starts only once the blocks in `awaited` are done.
+
+        Those are the blocks that it needs, except any that are done or that this lane produces.
+        """
+        # Even loading waits for its turn in the launch order, since tuning a program runs kernels.
+        if self._ordered:
             resources = self._resources + [OUTGOING] * run.program.gated
             run.turn = self._host.launch_order.queue(resources, self)
             if not run.turn.come.done:

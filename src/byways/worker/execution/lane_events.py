@@ -32,42 +32,50 @@ class Work(Protocol):
 
 
 class Event(msgspec.Struct, gc=False):
-    pass
+    """Something that has happened to a lane, for `LaneState` to handle."""
 
 
 class Action(msgspec.Struct, gc=False):
-    pass
+    """Something that `LaneState` tells its lane to do."""
 
 
 # Events from the proxy.
 
 
 class Submitted(Event):
+    """The proxy has given the lane a run to queue."""
+
     run: Work
     ready: bool = True
     """Whether the run waits for nothing but earlier runs of its lane. If not, `Arrived` follows."""
 
 
 class Decided(Event):
-    """Every member has voted. `error` is the first error among the votes."""
+    """Every member of the gang has voted. `error` is the first error among the votes."""
 
     error: Failure | None = None
 
 
 class HaltAsked(Event):
+    """Another member failed in `launch`, so the lane must finish earlier runs and then stop."""
+
     launch: int
 
 
 class Resumed(Event):
+    """The halted gang is to form again. Its collective runs before `launch` fail with `error`."""
+
     launch: int
     error: Failure
 
 
 class RetireAsked(Event):
-    pass
+    """The proxy wants the gang to end once its queued runs are over."""
 
 
 class Killed(Event):
+    """The lane must end at once, and fail all its runs with `error`."""
+
     error: Failure
 
 
@@ -75,28 +83,34 @@ class Killed(Event):
 
 
 class Arrived(Event):
-    """A run's turn has come, and its code and arguments are ready or have failed."""
+    """A queued run may start: its turn has come, and its code and arguments are ready or failed."""
 
     launch: int
 
 
 class Listening(Event):
+    """The formation has opened this host's end of the gang, or has failed to."""
+
     epoch: int
     error: Failure | None = None
 
 
 class Connected(Event):
+    """The formation has connected to the gang's other members, or has failed to."""
+
     epoch: int
     error: Failure | None = None
 
 
 class Prepared(Event):
+    """The formation has loaded a run's program and reserved what it needs, or has failed to."""
+
     epoch: int
     error: Failure | None = None
 
 
 class Ended(Event):
-    """The first of the runs in flight is over."""
+    """The oldest of the lane's runs in flight has ended, with `error` if it failed."""
 
     epoch: int
     error: Failure | None = None
@@ -115,18 +129,24 @@ class Stuck(Event):
 
 
 class Listen(Action):
+    """Start a new formation, and open this host's end of the gang."""
+
     epoch: int
 
 
 class Connect(Action):
-    pass
+    """Connect the formation to the gang's other members."""
 
 
 class Prepare(Action):
+    """Load a run's program, place its arguments and reserve what it needs, ahead of a vote."""
+
     run: Work
 
 
 class Launch(Action):
+    """Start a run on the devices."""
+
     run: Work
 
 
@@ -142,22 +162,33 @@ class Dispose(Action):
 
 
 class Finish(Action):
+    """Complete the results of a run that has succeeded."""
+
     run: Work
     outcome: Any = None
 
 
 class Fail(Action):
+    """Fail the results of these runs with `error`."""
+
     runs: list[Work]
     error: Failure
 
 
 class CastVote(Action):
+    """Tell the proxy whether this member is ready to form, to run a program, or to retire."""
+
     epoch: int
     error: Failure | None = None
     retiring: bool = False
 
 
 class ReportHalt(Action):
+    """Tell the proxy that the lane has stopped: when asked to, or because `launch` failed.
+
+    `spent` is the lane's last collective launch that cannot be run again.
+    """
+
     epoch: int
     spent: int
     launch: int = 0

@@ -17,6 +17,8 @@ from byways.worker.execution.lane_events import Action, Event, Work
 
 
 class Phase(enum.Enum):
+    """The states of a lane. Each value says what the lane is doing in that state."""
+
     DORMANT = "It has no thread, client or socket, until a run is ready."
     LISTENING = "It is opening this host's end of the gang."
     GATHERING = "It has voted to form."
@@ -55,10 +57,12 @@ FORMED: Final = frozenset({IDLE, PREPARING, AGREEING, RUNNING})
 
 
 class IllegalMoveError(RuntimeError):
-    pass
+    """A lane got an event, or tried a change of phase, that its phase does not allow."""
 
 
 class LaneState:
+    """Decides what one lane does next: `handle` takes an event, and returns actions to perform."""
+
     def __init__(self, hosts: int, in_flight: int = 1) -> None:
         """`in_flight` is how many runs may be launched before the first of them has ended."""
         self._alone, self._window = hosts == 1, in_flight
@@ -68,9 +72,9 @@ class LaneState:
         """How many runs at the head of the queue have been launched."""
         self._unready: set[int] = set()
         self._agreed: weakref.WeakSet[Any] = weakref.WeakSet()
-        """Programs that every member has been ready to run in this epoch."""
+        """The programs that all members have voted to run since the gang last formed."""
         self._spent = 0
-        """The last gated launch that cannot be run again."""
+        """The number of the last launch that needed every member and cannot be run again."""
         self._halt_at: int | None = None
         self._fault: Failure | None = None
         self._retiring = False
@@ -92,7 +96,9 @@ class LaneState:
         phase, queue = self.phase, self.queue
         if not queue:
             if self._retiring and phase in (DORMANT, IDLE, BROKEN):
-                self._move(RETIRING)  # By a vote, since closing sockets would fail a slower member.
+                # Members retire by a vote, since closing sockets early would fail a slower member's
+                # run.
+                self._move(RETIRING)
                 actions.append(ev.CastVote(self.epoch, None, retiring=True))
         elif phase is IDLE or phase is RUNNING:
             self._launch(actions)
@@ -120,7 +126,7 @@ class LaneState:
             actions.append(ev.Launch(run))
 
     def _may_follow(self, run: Work) -> bool:
-        """Whether `run` may be launched behind those in flight."""
+        """Whether `run` may be launched while the runs before it are still in flight."""
         if run.exclusive or (self._halt_at is not None and run.launch >= self._halt_at):
             return False
         # When a collective fails, the runs in flight behind it are run again. So a run that is not
@@ -148,7 +154,11 @@ class LaneState:
         actions.append(ev.ReportHalt(self.epoch, self._spent, launch, error))
 
     def _break(self, error: Failure, actions: list[Action]) -> None:
-        """Halt, since the first run needs a new formation. The proxy rules on a gated run."""
+        """Halt the lane because the run at the head of its queue has failed with `error`.
+
+        If that run needs every member of the gang, the proxy decides what becomes of it. Otherwise
+        it fails here.
+        """
         run = self.queue[0]
         if not run.program.gated:
             self.launched = 0

@@ -14,10 +14,15 @@ from byways.worker.services.launch_order import Turn
 from byways.worker.services.meter import Tally
 
 Ahead = dict[Block, tuple[Port, DeviceArray] | Failure]
-"""The results of runs in flight, which later runs can take before the blocks are done."""
+"""The device array or error of each result block whose run is still in flight.
+
+Later runs take their arguments from here, and so can launch before those blocks are done.
+"""
 
 
 class HostProgram:
+    """A program that the proxy has sent to this host, for one gang."""
+
     def __init__(
         self, signature: Signature, code: Block, devices: int, gates: bool, caller: Caller
     ) -> None:
@@ -25,7 +30,10 @@ class HostProgram:
         self.collective, self.gated = signature.collective, signature.collective and gates
         self.repeatable = not (signature.donated or signature.callbacks)
         self.latest = [0]
-        """The query number of the program's latest launch, in a list shared with `caller`."""
+        """A one-item list with the query number of the program's latest launch.
+
+        `caller` shares the list, to tell the proxy which run a host callback comes from.
+        """
         self.loaded: dict[object, Loaded] = {}
         """The program as loaded in each formation. An earlier formation may still be ending."""
         self.tally = Tally(signature.name, Timed.COLLECTIVE if self.collective else Timed.PROGRAM)
@@ -41,6 +49,8 @@ class HostProgram:
 
 
 class HostRun(msgspec.Struct, eq=False):
+    """One call of a program on this host, with the blocks of its arguments and results."""
+
     program: HostProgram
     launch: int
     arguments: list[Block]
@@ -48,7 +58,7 @@ class HostRun(msgspec.Struct, eq=False):
     kept: list[int]
     query: int
     since: float
-    """When the run reached this worker, and later when it was launched."""
+    """The `perf_counter` time of the run's launch, or before that, of its arrival here."""
     turn: Turn | None = None
     exclusive: bool = False
     fused_loop: FusedLoop | None = None
@@ -56,7 +66,7 @@ class HostRun(msgspec.Struct, eq=False):
     """Indices of the donated arguments that still had readers when the run was queued."""
     needs: frozenset[int] = frozenset()
     unfinished: Block | None = None
-    """While devices may be working on the run: the `closed` block of its formation."""
+    """The `closed` block of the run's formation while devices may be working on it, else None."""
 
     def inherited_error(self, ahead: Ahead) -> Failure | None:
         for block in self.arguments:
@@ -65,7 +75,10 @@ class HostRun(msgspec.Struct, eq=False):
         return None
 
     def device_arguments(self, loaded: Loaded, ahead: Ahead | None) -> list[DeviceArray]:
-        """The arrays to launch with, once all are done or in flight. Raises an argument's error."""
+        """The device arrays to launch the run with. Raises the error of any argument that failed.
+
+        Every argument must be done, or be in `ahead` as the result of a run in flight.
+        """
         arrays: list[DeviceArray] = []
         ports = loaded.parameters
         # Errors come first, since an earlier launch of this run may have donated other arguments.

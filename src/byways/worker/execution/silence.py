@@ -1,4 +1,4 @@
-"""Noticing a silent network under collectives whose own connections have no timeout."""
+"""Detects an unreachable peer during collectives whose own connections have no timeout."""
 
 import errno
 import itertools
@@ -15,9 +15,10 @@ _UNREACHABLE = (errno.EHOSTUNREACH, errno.ENETUNREACH)
 def find_silent(
     own: Address, members: Collection[Address], timeout: float, matters: Callable[[], bool]
 ) -> Address | None:
-    """Probe one member's port a second while `matters()`. Returns a member silent for `timeout`.
+    """Returns a gang member that has been unreachable for `timeout` seconds, if one is found.
 
-    Each member begins with the next member, so the first probes find a gang that is split in two.
+    This probes one member's port each second, and returns None once `matters()` is false. Each host
+    starts with the member after itself, so that the first probes find a gang that is split in two.
     """
     peers = sorted(set(members) - {own}, key=lambda peer: (peer < own, peer))
     for peer in itertools.cycle(peers):
@@ -34,7 +35,10 @@ def find_silent(
 
 
 def _answers(peer: Address) -> bool:
-    """False only on a timeout or a missing route. Noticing a dead worker is the proxy's job."""
+    """Whether the network reaches `peer`. Only a timeout or a missing route counts as no.
+
+    A refused connection counts as yes, since noticing a dead worker is the proxy's job.
+    """
     try:
         socket.create_connection(peer, _PERIOD).close()
     except OSError as error:

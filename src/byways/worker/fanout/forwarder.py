@@ -34,10 +34,12 @@ def lists_in(message: Pass, payload: Buffer) -> Iterator[memoryview]:
 
 
 class Forwarder:
+    """Passes the proxy's instructions to a fan-out group's members, and merges their answers."""
+
     def __init__(
         self, members: Sequence[Member], bulk: Sequence[Member], tell: Callable[..., None]
     ) -> None:
-        """`tell` sends messages to the proxy."""
+        """`members` and `bulk` are the two links to each member. `tell` sends to the proxy."""
         self._members, self._bulk, self._tell = members, bulk, tell
         self._everyone = (1 << len(members)) - 1
         self.queries: dict[int, _Query] = {}

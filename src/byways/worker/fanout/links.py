@@ -32,7 +32,10 @@ _RETRY_SECONDS = 0.25
 
 
 def acknowledge_if_due(link: StreamLink) -> None:
-    """Acknowledge explicitly: a fan-out link has too few answers to carry acknowledgements."""
+    """Acknowledge the bytes received on `link`, once enough of them are unacknowledged.
+
+    Acknowledgements usually ride with other messages, but a fan-out link sends too few.
+    """
     if link.stream.owed >= _OWED_BYTES:
         link.acknowledge()
 
@@ -142,7 +145,8 @@ class ForwarderLinks:
                     task.cancel()
         finally:
             self._fallback_routes.close()
-            await asyncio.sleep(0)  # One more turn lets the connections close their sockets.
+            # One more iteration of the loop lets the connections close their sockets.
+            await asyncio.sleep(0)
 
     def _links(self, first: Message, decode: Decoder) -> list[_MemberLink]:
         # A silent route is given up early, to leave most of the timeout for the other route.

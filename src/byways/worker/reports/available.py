@@ -9,7 +9,10 @@ _FILES = (
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
-"""For cgroups 2 and 1: the limit, the use, and the part of that use which the kernel can drop."""
+"""Where cgroups v2 and v1 give the memory limit, the use, and the cache that can be dropped.
+
+The first two of each row are files, and the third is a field of `memory.stat`.
+"""
 
 
 @functools.cache

@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 
 class Builds:
-    """One lease's exchange of builds. A thread left waiting here ends only with the process."""
+    """Shares compiled programs with other workers through the proxy, for one lease.
+
+    Waits have no timeout: a thread that the proxy never answers ends only with the process.
+    """
 
     def __init__(self) -> None:
         self._link: Future[Link] = Future()

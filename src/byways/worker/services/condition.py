@@ -22,18 +22,19 @@ from byways.worker.services.meter import Meter
 _IDLE_SECONDS = 0.25
 _SAMPLES, _SAMPLE_SECONDS = 25, 0.04
 _LATE_SECONDS = 0.002
-"""A timer may be this late without a cause."""
+"""How late a sleeping thread may wake before the process counts as having been stopped."""
 _WORK = bytes(1 << 16)
 
 
 def sample_stops(
     began: float, sleep_until: Callable[[float], tuple[float, float]], chance: random.Random
 ) -> tuple[float, float]:
-    """Sample for about a second. Returns that time, and how much of it the process was stopped.
+    """Estimates for how much of the next second or so the process is stopped.
 
-    A sample counts if its moment passes while this thread cannot wake. The moments are random, so
-    that they cannot fall into step with regular stops. `sleep_until` returns when it woke, and how
-    much of any delay has another cause than a stop.
+    Returns the seconds sampled, and the seconds stopped. This thread sleeps until each of several
+    moments, and a moment counts as stopped if the thread wakes too late for it. The moments are
+    random, so that they cannot fall into step with regular stops. `sleep_until` returns when it
+    woke, and how much of its delay has another cause than a stop.
     """
     now = stopped_until = began
     stops = 0
@@ -60,7 +61,7 @@ def _queued_by_thread() -> dict[int, float]:
 
 
 class _Sleeper:
-    """Sleeps on the thread that made it, and tells how long that waited for a CPU or the GIL."""
+    """Sleeps on the thread that created it, and times that thread's waits for a CPU or the GIL."""
 
     def __init__(self) -> None:
         self._thread = threading.get_native_id()
@@ -96,7 +97,7 @@ def watch_condition(meter: Meter, ended: threading.Event) -> None:
             last, used = time.perf_counter(), time.process_time()
             seconds, stopped = sample_stops(last, _Sleeper().sleep_until, chance)
             used, waits = time.process_time() - used, _queued_by_thread()
-            # By thread, since the process's sum falls whenever a thread ends.
+            # Waits are compared thread by thread, since the process's sum falls when a thread ends.
             queued = sum(max(wait - earlier.get(thread, 0), 0) for thread, wait in waits.items())
             meter.conditions.append(
                 Condition(seconds, used, stopped, queued, min(_pace(), _pace()))

@@ -12,32 +12,45 @@ from typing import NamedTuple
 from byways.worker.buffers.blocks import Block
 
 COLLECTIVES = -1
-"""A resource, like a device's index, that only one gang of several devices may use at a time."""
+"""The id of the resource that every gang of several devices needs, so only one runs at a time.
+
+The other resources in a `LaunchOrder` are `OUTGOING` and the devices, whose ids are their indices.
+"""
 OUTGOING = -2
-"""A resource that orders sends to other hosts against collectives that span hosts."""
+"""The id of the resource that orders sends to other hosts against collectives between hosts."""
 
 
 class Turn:
+    """The place of one run or send in the launch order, for the resources that it needs."""
+
     def __init__(self, launch_order: "LaunchOrder", resources: Sequence[int]) -> None:
         self._launch_order, self.resources = launch_order, resources
         self.come = Block(())
-        """Done once other owners have left all their earlier turns at any of the resources."""
+        """A block that is done once this turn may go ahead.
+
+        That is when all earlier turns of other owners have left the resources that it needs.
+        """
         self.ahead = 0
         self.groups: list[set[Turn]] = []
 
     def leave(self) -> None:
-        """Give up the turn, whether or not it has come. Any thread may call this."""
+        """Release this turn, even if it is still waiting. Any thread may call this."""
         self._launch_order.leave(self)
 
 
 class _TurnGroup(NamedTuple):
-    """Consecutive turns with one owner. They all come at once, and the owner orders them."""
+    """Consecutive turns of one owner, such as a lane.
+
+    They are all admitted at once, since the owner keeps them in order itself.
+    """
 
     owner: object
     turns: set[Turn]
 
 
 class LaunchOrder:
+    """A queue for each resource, such as a device, that admits work in the order of its arrival."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._queues: dict[int, deque[_TurnGroup]] = defaultdict(deque)

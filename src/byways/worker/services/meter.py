@@ -1,4 +1,4 @@
-"""Timing a worker's programs and transfers, and saying what its time goes to."""
+"""Times a worker's programs and transfers, and accounts for what the worker waits for."""
 
 import os
 import threading
@@ -13,19 +13,22 @@ SWITCH_VARIABLE = "BYWAYS_TIMINGS"
 
 
 class Staged(Block):
-    """A shard that the proxy will read piece by piece."""
+    """A block that holds a fetched shard's bytes, which the proxy reads piece by piece."""
 
     began: float = 0.0
 
 
 @dataclass(slots=True, eq=False)
 class Tally:
-    """The runs of one program that are yet to be reported."""
+    """The durations of one program's runs that have not yet been reported to the proxy."""
 
     name: str
     timed_as: Timed
     session: int = 0
-    """The program's session on a gang's first host, and 0 elsewhere, so each run counts once."""
+    """The session to report the runs under, or 0 for none.
+
+    Only a gang's first host sets it, so that the proxy counts each run once.
+    """
     seconds: deque[float] = field(default_factory=deque)
 
 
@@ -45,7 +48,10 @@ class Meter:
         self._runners: set[object] = set()
         self._running = 0.0
         self._accounted = 0.0
-        """Time before this moment is accounted for, or is left for the proxy to estimate."""
+        """The `perf_counter` time up to which the meter has accounted for the worker's time.
+
+        Any gaps before it are left for the proxy to estimate.
+        """
         self.conditions: deque[Condition] = deque(maxlen=8)
 
     def has_run_since(self, moment: float) -> bool:

@@ -50,20 +50,23 @@ class Sidecar:
         )
         self._functions: dict[int, HostFunction] = {}
         self._calls: dict[int, HostCall] = {}
-        """The calls, by query number, until they have both run and been concluded."""
+        """The calls by query number. Each stays until it has run and its results are settled."""
         self._unfinished: set[HostCall] = set()
         """The calls that are still queued or running on their stream, even if they have failed."""
         self._streams: dict[int | None, deque[Callable[[], None]]] = {}
-        """The jobs of each stream that has work. Each of these streams has a thread."""
+        """The queued jobs of each stream that has any. A stream's thread runs its jobs in order."""
         self._child: Child | None = None
         self._lock = threading.RLock()
         self._repeats = Repeats()
         self._rebuilding: HostCall | None = None
-        """The last finished call that a replay repeats."""
+        """The latest call that a replay is repeating, while that call is unfinished.
+
+        Later calls wait for it, since such calls rebuild the sidecar's state.
+        """
         self._skipping: dict[int, Failure] = {}
-        """By stream: the last loss for which a call was skipped."""
+        """By stream: the error of the last slice loss that made the stream skip a call."""
         self._reported: set[int] = set()
-        """The functions whose objects the proxy has been told of."""
+        """The ids of the methods whose colocated object has been reported to the proxy."""
 
     def handlers(self) -> dict[type, Callable[[Any], None]]:
         return {
@@ -98,7 +101,11 @@ class Sidecar:
             self._host.report(Done(call.instruction.query, error))
 
     def interrupt(self, error: Failure) -> None:
-        """An interrupt cancels a replay's runs, and so the calls that wait for their results."""
+        """Mark the calls that an interrupt may cut short, so that they can be made again.
+
+        An interrupt cancels a replay's runs. That affects the calls that the replay repeats, and
+        the calls that wait for those.
+        """
         with self._lock:
             for call in self._unfinished:
                 if call.expected is not None or call.after is not None:
@@ -175,7 +182,8 @@ class Sidecar:
 
     def _submit(self, stream: int | None, job: Callable[[], None]) -> None:
         if stream not in self._streams:
-            self._thread_pools.start("stream", self._serve, stream)  # It first waits for our lock.
+            # The thread takes our lock first, so it finds the queue that is made below.
+            self._thread_pools.start("stream", self._serve, stream)
             self._streams[stream] = deque()
         self._streams[stream].append(job)
 
@@ -234,7 +242,11 @@ class Sidecar:
         self._host.report(Confirmed(query) if confirms else Done(query, error))
 
     def _check(self, call: HostCall, error: Failure | None) -> Failure | None:
-        """Report a first call's checksum, or compare a repeated call's. Returns its error."""
+        """Checks that a call which a replay repeats has returned the same bytes as the first time.
+
+        For a first call, this reports its checksum to the proxy instead. Returns the error that the
+        call ends with, which is `error` unless the check fails.
+        """
         instruction, answer = call.instruction, call.attempt.answer
         if instruction.repeatable is None:
             return error
@@ -264,7 +276,10 @@ class Sidecar:
         return ready.result() if ready.done() else None
 
     def _begin(self, call: HostCall) -> Failure | None:
-        """Give a call to the sidecar once all that it needs is there, or return why it is not."""
+        """Wait for a call's code and arguments, and then send the call to the sidecar.
+
+        Returns the error that keeps the call from being sent, if there is one.
+        """
         instruction = call.instruction
         # A call that a loss has skipped will be made again, and its object's later calls after it.
         skipping = call.at_risk and self._skipping.get(instruction.stream) is call.at_risk

@@ -29,6 +29,8 @@ _OUTLIVE_SECONDS = 1.0
 
 
 class CallFailure(NamedTuple):
+    """Why a call in the sidecar failed."""
+
     code: Code
     reason: str
 
@@ -58,9 +60,12 @@ class Child:
         self._ended = False
         self._death: CallFailure | None = None
         self.spent = False
-        """True once a call has failed for the sidecar's death, so no object is lost silently."""
+        """True once the sidecar has died and a call has failed for that reason.
+
+        Only then is the sidecar replaced, so that its objects are never lost without an error.
+        """
         self.objects: dict[int, int] = {}
-        """The object of each function that has turned out to be a method."""
+        """The uid of the colocated object of each function that has turned out to be a method."""
         self._threads = Threads(self._failed)
         self._threads.start("sidecar", lambda: self._died(self._supervise(theirs)))
 
@@ -175,7 +180,11 @@ class Child:
         )
 
     def _listen(self) -> str | None:
-        """Handle one message and return None. After the last, return the fatal error, or ''."""
+        """Receive and handle one message from the sidecar.
+
+        Returns None while the sidecar lives. Once it has ended, returns its fatal error, or an
+        empty string if it reported none.
+        """
         match messages.receive(self._socket):
             case {"answer": query, "error": error, "lost": lost, "objects": objects}, buffers:
                 self.objects.update(objects)

@@ -59,6 +59,8 @@ class _Function:
 
 
 class Guest:
+    """The main loop inside a sidecar process, which follows the worker's messages on `sock`."""
+
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
         self._functions: dict[int, _Function] = {}

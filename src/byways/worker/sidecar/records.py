@@ -13,6 +13,8 @@ from byways.worker.sidecar.repeats import Attempt
 
 
 class HostFunction(NamedTuple):
+    """A colocated function that this host has been given. `code` is the block of its pickle."""
+
     definition: DefineFunction
     code: Block
 
@@ -31,6 +33,8 @@ class HostFunction(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class HostCall:
+    """One call of a colocated function on this host, and how far it has got."""
+
     instruction: CallFunction
     function: HostFunction
     arguments: list[Block]
@@ -38,11 +42,17 @@ class HostCall:
     """The call's result blocks. The list is emptied when they are filled or failed."""
     attempt: Attempt
     after: Block | None
-    """Done once a replay's earlier calls have rebuilt the sidecar's state."""
+    """A block to wait for, which is done once a replay has rebuilt the sidecar's state, or None."""
     over: Block = field(default_factory=lambda: Block(()))
-    """Done once the call has been made or has failed. It fails only if a loss skipped the call."""
+    """A block that is done once the call has been made or has failed.
+
+    The block itself fails only if the call was skipped because of a lost slice or an interrupt.
+    """
     at_risk: Failure | None = None
-    """The error of the last loss that came while the call was unfinished, under repair."""
+    """The error of the last slice loss or interrupt that came while this call was unfinished.
+
+    It is set only when repair is on, and so may send the call again.
+    """
     values: list[list[Shard]] = field(default_factory=list)
     ran: bool = False
     lost: futures.Future[Any] = field(default_factory=futures.Future)

@@ -8,25 +8,36 @@ from byways.protocol.colocated import CallFunction, ForgetCalls
 from byways.worker.sidecar.child import Answer
 
 SKIPPED = (Code.DATA_LOSS, Code.CANCELLED)
-"""The errors with which a loss or an interrupt keeps a call from being made."""
+"""The error codes of a call that was not made, because of a lost slice or an interrupt."""
 
 
 @dataclass(slots=True)
 class Attempt:
+    """This host's outcome of one colocated call, kept in case the proxy sends the call again."""
+
     answer: Future[Answer] | None = None
-    """The sidecar's answer, from the moment that the call has been given to it."""
+    """The future of the sidecar's answer, or None until the call has been sent to the sidecar."""
     saved: bool = False
-    """Whether the call saved an object's state. The call that loads that state has its number."""
+    """Whether the call saved a colocated object's state.
+
+    The call that loads that state has the same op number, and so finds this record. It then does
+    nothing, since this host still has the object.
+    """
 
 
 @dataclass(slots=True)
 class Repeats:
+    """What one session remembers of its colocated calls and lost objects on this host."""
+
     attempts: dict[int, Attempt] = field(default_factory=dict)
-    """By op number, until the proxy says that no replay can need the call."""
+    """The outcome of each call by op number, kept until the proxy says that no replay needs it."""
     lost_objects: dict[int, str] = field(default_factory=dict)
-    """The objects that this host has lost, each with the reason."""
+    """The reason why this host has lost each of its lost colocated objects, by uid."""
     stateful: dict[int, Failure] = field(default_factory=dict)
-    """The functions that have turned out to have state, which this host has lost."""
+    """The functions that gave other results in a replay, by id, with the error for later calls.
+
+    Such a function has state of its own, which this host has lost.
+    """
 
     def attempt_at(self, instruction: CallFunction) -> Attempt:
         if instruction.repeatable is None:
@@ -38,7 +49,10 @@ class Repeats:
             self.attempts.pop(op, None)
 
     def refute(self, instruction: CallFunction, subject: str, what_happened: str) -> Failure:
-        """Note that a repeated call has not given what it gave the first time."""
+        """Record that a replayed call gave other results than the first time, and return its error.
+
+        The call's colocated object then counts as lost. If it has none, its function is refused.
+        """
         terms = instruction.repeatable
         assert terms is not None
         reason = f"its slice was lost, and a call that was made again {what_happened}"

@@ -102,7 +102,10 @@ class Chunk:
     memory: Any
 
     def deliver(self) -> tuple[int, Any]:
-        """Once the chunk is encoded: its size, and the future of its upload if it needs one."""
+        """Start uploading the chunk if it is for a bucket. Call this once it has been encoded.
+
+        Returns the encoded size, and the upload's future, which is None for a chunk in a folder.
+        """
         if self.memory is None:
             return os.stat(f"{self.stored.location}/{self.stored.name}/{self.key}").st_size, None
         data = self.memory[self.key]
@@ -178,7 +181,8 @@ class Reader:
         ts, wait = tensorstore(), functools.partial(self._job.wait, timeout=stored.timeout)
         for place, store in self._stores(stored):
             for key, driver in _FORMATS.items():
-                if wait(store.read(key)).value:  # Empty, too, if an index points at no file.
+                # The value is also empty if the index points at a file that is missing.
+                if wait(store.read(key)).value:
                     spec = {"driver": driver, "kvstore": place, "fill_missing_data_reads": False}
                     array = wait(ts.open(spec, read=True, open=True, context=self._context))
                     _check_shape(array.shape, stored)
@@ -202,13 +206,16 @@ def _check_shape(saved: Shape, stored: Stored) -> None:
 
 
 def empty_shards(reading: Reading) -> dict[Box, Shard]:
-    """Replicas on one host share their memory, which is never written again."""
+    """Allocates one shard for each distinct box of `reading`.
+
+    Replicas on this host have the same box, and so share memory, which is written only once.
+    """
     itemsize = np.dtype(reading.stored.dtype).itemsize
     return {box: shards.empty(box_shape(box), itemsize) for box in set(reading.boxes)}
 
 
 def read_shards(transfer: Transfer, readings: list[Reading]) -> list[dict[Box, Shard]]:
-    """For each reading, its distinct shards."""
+    """Reads this host's shards of saved arrays. Returns each reading's shards, by their boxes."""
     reader = Reader(transfer.job)
 
     def find(reading: Reading) -> Any:
@@ -228,7 +235,7 @@ def read_shards(transfer: Transfer, readings: list[Reading]) -> list[dict[Box, S
 
 
 def _read_shard(array: Any, stored: Stored, box: Box, shard: Shard) -> Iterator[tuple[int, Any]]:
-    """Start reading one chunk after another into `shard`. Yields each one's size and future."""
+    """Start reading an array's `box` into `shard`. Yields each chunk's size and future."""
     if not shard.size:
         return
     ts, dtype = tensorstore(), np.dtype(stored.dtype)

@@ -135,7 +135,7 @@ class Checkpoints:
         self._pool.submit(self._run, instruction.query, "restore", chosen, results)
 
     def _check(self, instruction: storage.Restore, values: list[list[Shard]]) -> None:
-        """Report the checksums of a first restore, or compare those of a replay with them."""
+        """Report the checksums of restored arrays. In a replay, raise if they have changed."""
         with ThreadPoolExecutor(_HASHERS, "checksum") as threads:
             found = list(zip(instruction.arrays, threads.map(checksum, values), strict=True))
         if instruction.expected is None:

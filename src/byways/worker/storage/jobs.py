@@ -113,7 +113,11 @@ class Transfer:
         self._window.drain()
 
     def stop(self) -> None:
-        """After a failure, wait for or cancel every operation: the client may clear the folder."""
+        """End every operation after a failure, by waiting briefly for it and then cancelling it.
+
+        No write should still be under way when the client hears of the failure and clears the
+        folder.
+        """
         settling = Job()
         for future in self._futures:
             with contextlib.suppress(Exception):

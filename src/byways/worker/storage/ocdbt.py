@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 MANIFEST = "manifest.ocdbt"
 MAX_ENTRIES = 100_000
-# Orbax assumes these when it merges what the client wrote into the same index.
+# Orbax assumes these settings when it merges what the client wrote into the same index.
 CONFIG = {
     "manifest_kind": "single",
     "max_inline_value_bytes": 1024,
@@ -24,7 +24,11 @@ _CASTAGNOLI = 0x82F63B78
 
 
 def leaf(entries: Mapping[str, int | bytes]) -> bytes:
-    """Encode a leaf node. An entry is a value, or the size of the file whose path is its key."""
+    """Encode an OCDBT leaf node.
+
+    An entry of bytes is stored inline. An entry that is an integer points at the file whose path is
+    the entry's key, and gives that file's size.
+    """
     rows = sorted((key.encode(), value) for key, value in entries.items())
     files = [key for key, value in rows if isinstance(value, int)]
     return _framed(

@@ -19,7 +19,10 @@ _REMEDY = "Keep it in a bucket, or in a folder that every host shares with the c
 
 
 def read_shards(transfer: Transfer, readings: list[Reading]) -> list[dict[Box, Shard]]:
-    """For each reading, its distinct shards. One file is open at a time."""
+    """Reads this host's shards of tensors, from one safetensors file at a time.
+
+    Returns each reading's shards, by their boxes.
+    """
     by_file, made = defaultdict(list), {}
     for reading in readings:
         by_file[reading.stored.location, reading.stored.fingerprint].append(reading)

@@ -33,7 +33,11 @@ def refuse_existing(transfer: Transfer, writings: list[storage.Writing]) -> None
 
 
 def write_chunks(transfer: Transfer, writings: list[storage.Writing], taken: list[Block]) -> None:
-    """Write this host's chunks, then its receipts. Blocks leave `taken` when used, to free them."""
+    """Write this host's chunks of each array, and then the receipt files that list their sizes.
+
+    `taken` has one block of shards for each of `writings`. Each block is removed from the list when
+    its turn comes, so that its memory can be freed.
+    """
     uploads = transfer.sibling()
     receipts: dict[tuple[str, str], tuple[storage.Stored, dict[str, int]]] = {}
 

@@ -1,4 +1,4 @@
-"""Pins a snapshot's shards, writes them to storage, reads them back, and hashes shards."""
+"""Holds a snapshot's shards in host memory, and writes, reads and hashes them."""
 
 import functools
 import threading
@@ -74,7 +74,8 @@ class SnapshotStore:
 
     def _pin(self, instruction: Pin) -> None:
         blocks, positions = self._blocks, instruction.positions
-        # With a view, XLA would copy a result at its donation, into memory that is new.
+        # If the pin were a view, XLA would copy the result at its donation, into newly allocated
+        # memory. Copying it here reuses pooled memory.
         may_copy = instruction.donated and not self._host.platform.own_memory
         for source, handle in zip(instruction.sources, instruction.handles, strict=True):
             block = blocks[source]
@@ -96,7 +97,10 @@ class SnapshotStore:
             pin.fail(Failure.from_exception(error, f"copying an array on {self._host.name}"))
 
     def _write_files(self, instruction: WriteSnapshot) -> None:
-        """The blocks need no wait, since the proxy names only copies that it knows to be ready."""
+        """Queue the writing of a snapshot's pieces to storage.
+
+        This does not wait for the blocks, since the proxy names only those that it knows are ready.
+        """
         blocks = [self._blocks[piece.handle] for piece in instruction.pieces]
         self._pool.submit(self._write, instruction, blocks)
 

@@ -15,6 +15,8 @@ from byways.worker.transfer.reading import read_to_host
 
 
 class Assembly:
+    """Carries out one `Assemble` in host memory, by gathering pieces and joining them."""
+
     def __init__(self, instruction: Assemble, thread_pools: ThreadPools) -> None:
         self._instruction, self._thread_pools = instruction, thread_pools
         self._pieces: list[list[Shard | None]] = [

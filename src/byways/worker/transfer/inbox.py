@@ -34,8 +34,14 @@ def _is_upload(part: object) -> bool:
 
 
 class Inbox:
+    """Matches one session's incoming transfers with the instructions that wait for them."""
+
     def __init__(self, where: str, patience: float = 0.0) -> None:
-        """A large transfer waits up to `patience` seconds to learn whether it goes to a device."""
+        """Make an empty inbox. `where` names this host in errors.
+
+        A large transfer waits up to `patience` seconds for its instruction, which says whether its
+        bytes can stream straight to a device.
+        """
         self._where, self._patience = where, patience
         self._arrivals: dict[int, _Arrival] = {}
         self._lock = threading.Lock()
@@ -74,7 +80,10 @@ class Inbox:
         return arrival.block
 
     def upload_began(self, instruction: Assemble) -> float | None:
-        """When an upload's first bytes came (now, if none have), or None if it is no upload."""
+        """The time at which the first bytes of an upload arrived, or now if none have.
+
+        Returns None if `instruction` does not assemble an upload from the client.
+        """
         if not (
             instruction.shards and instruction.shards[0] and _is_upload(instruction.shards[0][0])
         ):
@@ -91,7 +100,7 @@ class Inbox:
             return sorted({a.sender for a in self._arrivals.values() if a.sender is not None})
 
     def inflow_for(self, chunk: Chunk) -> Inflow | None:
-        """The inflow for a chunk's bytes, if its transfer streams straight to devices."""
+        """The `Inflow` that streams this chunk's transfer straight to devices, if it has one."""
         if not self._patience or chunk.total <= CHUNK_BYTES:
             return None
 

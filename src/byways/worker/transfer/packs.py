@@ -1,4 +1,4 @@
-"""Following the instructions for small arrays in `protocol/packs.py`."""
+"""Makes small arrays from inline bytes, and packs and unpacks them (see `protocol/packs.py`)."""
 
 import functools
 import math
@@ -21,6 +21,8 @@ from byways.worker.transfer.reading import read_to_host
 
 
 class Packs:
+    """Follows one session's `Fill`, `Pack` and `Unpack` instructions, which move small arrays."""
+
     def __init__(self, thread_pools: ThreadPools, meter: Meter, blocks: dict[int, Block]) -> None:
         self._thread_pools, self._meter, self._blocks = thread_pools, meter, blocks
         self.handlers: dict[type, Callable[[Any], None]] = {

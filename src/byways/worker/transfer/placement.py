@@ -23,7 +23,10 @@ from byways.worker.transfer.staging import Inflow, Window, shifted
 
 
 class Placement:
-    """One `Assemble` onto devices, which work in order: so its block is done once all is queued."""
+    """Carries out one `Assemble` whose result is in accelerator memory.
+
+    A device does its work in order, so the result counts as done once all its copies are queued.
+    """
 
     def __init__(
         self,

@@ -19,7 +19,10 @@ def read(
     then: Callable[[list[AnyShard] | Failure], object],
     thread_pools: ThreadPools,
 ) -> None:
-    """Call `then` with the shards at `positions`, or all. A later donation leaves them valid."""
+    """Once `block` is done, call `then` with its shards at `positions`, or with its error.
+
+    None means all positions. The shards stay valid even if the block is donated later.
+    """
 
     def take() -> None:
         wanted = range(len(block.sizes)) if positions is None else positions
@@ -69,7 +72,10 @@ def bring_to_host(
 
 
 def host_copy(source: Block, positions: Sequence[int] | None, thread_pools: ThreadPools) -> Block:
-    """A block of these shards in host memory. Shards that are already there are not copied."""
+    """A new block with the shards of `source` at `positions` (None for all), in host memory.
+
+    Shards that are already in host memory are not copied.
+    """
     copy = Block(source.sizes if positions is None else [source.sizes[at] for at in positions])
     read_to_host(source, positions, copy.settle, thread_pools)
     return copy
@@ -81,7 +87,10 @@ def derive(
     convert: Callable[[Any], AnyShard] | None,
     thread_pools: ThreadPools,
 ) -> Block:
-    """Complete `result` with each of the source's shards: converted, or as it is."""
+    """Once `source` is done, fill `result` with its shards, passed through `convert` if given.
+
+    Returns `result` at once. If `source` fails, so does `result`.
+    """
 
     def finish(taken: list[AnyShard]) -> None:
         assert convert is not None

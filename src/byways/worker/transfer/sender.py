@@ -24,6 +24,8 @@ _MAX_STAGED = 4 * CHUNK_BYTES
 
 
 class OutgoingShard(NamedTuple):
+    """A shard to send to another worker, with the session and transfer that it belongs to."""
+
     session: int
     transfer: int
     shard: Shard | Outflow
@@ -34,7 +36,10 @@ class OutgoingShard(NamedTuple):
 
 
 class Sender:
-    """Owns the link to one host slot, which may not have a worker yet."""
+    """Sends queued shards to the worker in one host slot, on a thread of its own.
+
+    If the slot has no worker yet, the shards wait until `locate` gives its address.
+    """
 
     def __init__(
         self,

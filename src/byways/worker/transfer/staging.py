@@ -26,7 +26,7 @@ def shifted(box: Box, outer: Box | None) -> Box:
 
 
 def chunks_of(shape: Shape, itemsize: int, limit: int = CHUNK_BYTES) -> Iterator[Box]:
-    """Boxes of at most `limit` bytes, which follow one another in a row-major shard."""
+    """Splits a row-major shard into consecutive, contiguous boxes of at most `limit` bytes."""
     if math.prod(shape) * itemsize <= limit:
         yield whole(shape)
         return
