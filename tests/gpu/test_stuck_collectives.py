@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -19,7 +20,7 @@ stuck = loop(np.ones(2))
 print("running", flush=True)
 print("it failed:", error_of(stuck), flush=True)
 input()
-assert total(jax.devices())
+assert total(jax.devices()[:SLICES_LEFT])
 """
 
 
@@ -28,14 +29,16 @@ def start(processes, monkeypatch, tmp_path):
     """Two slices in an endless collective."""
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
 
-    def start(ip="127.0.0.1", head=(), hosts=((), ())):
+    def start(ip="127.0.0.1", head=(), hosts=((), ()), timeout=3, slices_left=2):
         roles, workers = Roles(processes, ip, head), []
-        roles.manager("--worker-timeout=3")
+        roles.manager(f"--worker-timeout={timeout}")
         for n, host in enumerate(hosts):
             gpu = {"CUDA_VISIBLE_DEVICES": str(n), "PRETEND_GPU_HOLD": str(tmp_path / f"hold-{n}")}
             workers.append(roles.worker(n, "--platform=cuda", prefix=host, env=gpu))
         proxy = roles.proxy("--platform=cuda", "--slices=2", "--elastic-slices=2")
-        client = processes.start(*head, *client_command(CLIENT), env=proxy.env)
+        client = processes.start(
+            *head, *client_command(CLIENT.replace("SLICES_LEFT", str(slices_left))), env=proxy.env
+        )
         client.wait_for("running")
         wait_until_busy(workers[1].pid)
         return workers, proxy.process, client
@@ -56,6 +59,31 @@ def test_a_gpu_that_ignores_an_abort_costs_its_worker_a_new_process(start, tmp_p
     wait_until(lambda: proxy.output.count("unplaced -> placed") == 4, "both slices to return")
     client.proceed()
     client.finish()
+
+
+def test_a_launch_that_outlasts_its_abort_costs_its_worker_nothing(start, tmp_path):
+    (survivor, peer), proxy, client = start(timeout=60, slices_left=1)
+    folder = Path(f"/proc/{survivor.pid}")
+
+    def of_each_thread(name):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # A thread has just ended.
+            return [path.read_text().strip() for path in folder.glob(f"task/*/{name}")]
+        return of_each_thread(name)
+
+    def has_communicators():
+        return "pretend-nccl" in (folder / "maps").read_text() or "abort" in of_each_thread("comm")
+
+    assert has_communicators()
+    freeze(peer.pid)
+    wait_until(lambda: "running" not in of_each_thread("syscall"), "the collective to block")
+    (hold := tmp_path / "hold-0").touch()  # As a long kernel after the collective would.
+    peer.kill()
+    wait_until(lambda: not has_communicators(), "the abort to end")
+    hold.unlink()
+    client.wait_for("it failed: DATA_LOSS")
+    client.proceed()
+    client.finish()
+    assert survivor.poll() is None and "Transition slice 0: placed" not in proxy.output
 
 
 @needs_namespaces

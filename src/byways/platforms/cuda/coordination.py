@@ -29,6 +29,8 @@ _ROOT = re.compile(r"root_process: [0-9]+; ")
 
 
 class Coordinator:
+    """The coordination service that one worker runs for its own PJRT client."""
+
     def __init__(self, devices: Sequence[range]) -> None:
         """`devices` has the global device ids of each host."""
         self._devices, self.hosts = devices, list(range(len(devices)))
@@ -36,7 +38,9 @@ class Coordinator:
         self._changed = threading.Condition()
         self._slots = [0] * MAX_GANGS
         self._stores: dict[int, KeyValues] = {}
-        self._version, self._seen = 1, 0
+        self._version = 1
+        self.sent = self.seen = 0
+        """The latest version of the incarnations that XLA was sent, and that it has acted on."""
         self._watchers: list[Answer] = []
         self.launching = 0
         """The incarnation of the gang that launches next."""
@@ -53,18 +57,22 @@ class Coordinator:
                 )
             self._stores[incarnation] = keyvalues
             version = self._replace(0, incarnation)
-            if not self._changed.wait_for(lambda: self._seen >= version, _WATCH_SECONDS):
+            if not self._changed.wait_for(lambda: self.seen >= version, _WATCH_SECONDS):
                 raise refusal(
                     "this jaxlib does not watch its tasks, so a collective could not be aborted. "
                     "Install a supported jax on the workers",
                     Code.FAILED_PRECONDITION,
                 )
 
-    def dismiss(self, incarnation: int) -> None:
-        """Remove an incarnation, so that XLA aborts and frees its cliques."""
+    def dismiss(self, incarnation: int) -> int | None:
+        """Remove an incarnation, so that XLA aborts and frees its cliques.
+
+        Returns the first version without it, or None if it was not there.
+        """
         with self._changed:
-            if self._stores.pop(incarnation, None) is not None:
-                self._replace(incarnation, 0)
+            if self._stores.pop(incarnation, None) is None:
+                return None
+            return self._replace(incarnation, 0)
 
     def close(self) -> None:
         self._server.close()
@@ -108,22 +116,26 @@ class Coordinator:
         self._slots[self._slots.index(old)] = new
         self._version += 1
         while self._watchers:
-            self._watchers.pop()(self._tasks())
+            self._send_tasks(self._watchers.pop())
         return self._version
 
-    def _tasks(self) -> pb.WatchTasksResponse:
+    def _send_tasks(self, answer: Answer) -> None:
         tasks = [
             pb.TaskInfo(task_id=n, incarnation=held, state=_CONNECTED if held else _DISCONNECTED)
             for n, held in enumerate(self._slots)
         ]
-        return pb.WatchTasksResponse(task_state=tasks, version_number=self._version)
+        self.sent = self._version
+        answer(pb.WatchTasksResponse(task_state=tasks, version_number=self._version))
 
     def _watch(self, message: bytes, answer: Answer) -> None:
         """Answer `WatchTasks`, which XLA calls again only after it has acted on the last answer."""
         with self._changed:
-            self._seen = pb.WatchTasksRequest.FromString(message).version_number
+            self.seen = pb.WatchTasksRequest.FromString(message).version_number
             self._changed.notify_all()
-            answer(self._tasks()) if self._seen < self._version else self._watchers.append(answer)
+            if self.seen < self._version:
+                self._send_tasks(answer)
+            else:
+                self._watchers.append(answer)
 
     def _alive(self, message: bytes, answer: Answer) -> None:
         hosts = pb.GetAliveTasksRequest.FromString(message).task_ids

@@ -2,8 +2,8 @@
 
 A launch lasts while XLA queues the program's kernels, which includes setting NCCL up, host
 callbacks, and the whole of any loop whose condition is computed on the GPUs. Throughout it XLA
-holds the lock of each communicator, and it ends the process if an abort frees one that is locked.
-An abort takes a few tenths of a second, so it is safe only if the launch returns in that time.
+holds the lock of each communicator. An abort is made only when it will make the launch return, and
+`abort_pause.py` keeps the communicators until it has.
 """
 
 import contextlib
@@ -49,14 +49,16 @@ class CollectiveLaunch:
         self._samplers: tuple[CpuSampler, QueueMarkers] | None = None
         self._stuck_since: float | None = None
         self._abort_at: float | None = None
+        self.returned = False
+
+    def new_samplers(self) -> tuple[CpuSampler, QueueMarkers]:
+        """Samplers of the launch's threads and GPUs, for one thread's own use."""
+        # XLA launches on a single GPU from the caller's thread.
+        threads = self._threads.ids if len(self._devices) > 1 else [self._own_thread]
+        return CpuSampler(threads), QueueMarkers(self._devices)
 
     def activity(self) -> Activity:
-        if self._samplers is None:
-            # XLA launches on a single GPU from the caller's thread.
-            several = len(self._devices) > 1
-            threads = self._threads.ids if several else [self._own_thread]
-            self._samplers = CpuSampler(threads), QueueMarkers(self._devices)
-        cpu, markers = self._samplers
+        cpu, markers = self._samplers = self._samplers or self.new_samplers()
         blocked = markers.blocked_seconds()
         # A thread that waits for its GPU may spin, so a blocked GPU overrides a busy CPU.
         working = cpu.busy() and blocked < _BLOCKED_SECONDS

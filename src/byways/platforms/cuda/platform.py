@@ -68,6 +68,8 @@ def _options(source: Source, devices: Sequence[Any]) -> Any:
 
 
 class CudaBuilder(AcceleratorBuilder):
+    """Compiles for the workers' GPUs on a head that has none, to describe each program."""
+
     noun, target = "GPU", f"cuda {version.__version__}"
 
     def __init__(self) -> None:
@@ -88,6 +90,8 @@ class CudaBuilder(AcceleratorBuilder):
 
 
 class CudaPlatform(AcceleratorPlatform):
+    """A worker's NVIDIA GPUs, with the state that all its gangs share."""
+
     def __init__(self, devices: int) -> None:
         found = nvidia.probe(devices)
         super().__init__(
@@ -100,7 +104,9 @@ class CudaPlatform(AcceleratorPlatform):
 
     def runner(self, meeting: Meeting) -> GpuRunner:
         world = self._get_world()
-        return GpuRunner(world, meeting, self.hardware, self._launch_threads, self._unloader)
+        return GpuRunner(
+            world, meeting, self.hardware, self._coordinator, self._launch_threads, self._unloader
+        )
 
     def collect(self) -> None:
         self._unloader.unload_idle()
@@ -114,10 +120,13 @@ class CudaPlatform(AcceleratorPlatform):
     def _make_world(self, host: int, devices: Sequence[int], ip: str) -> World:
         world = CudaWorld(host, devices, ip)
         self._contexts, self._launch_threads = Contexts(devices[host]), LaunchThreads()
+        self._coordinator = world.coordinator
         return world
 
 
 class CudaWorld:
+    """A GPU worker's one PJRT client, which sees the GPUs of every host of the cluster."""
+
     options = staticmethod(_options)
 
     def __init__(self, host: int, devices: Sequence[int], ip: str) -> None:

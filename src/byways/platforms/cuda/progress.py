@@ -19,6 +19,8 @@ _TASKS = Path("/proc/self/task")
 _LAUNCH_THREAD = "py_xla_execute"
 _IDLE_STACK_BYTES = 1024
 """A launch thread that sleeps this much deeper in its stack than when idle is inside a launch."""
+_DESCRIPTOR_BYTES = 1 << 19
+"""A thread's descriptor is at the top of its stack, within this much of a shallow stack pointer."""
 _SAMPLE_SECONDS = 0.25
 _BUSY_SHARE = 0.002
 """The share of a core from which threads count as busy. Timers use less, and kernel loops more."""
@@ -32,18 +34,34 @@ def _read(thread: int, name: str) -> list[str]:
     return []
 
 
+def threads_named(name: str) -> list[int]:
+    """The ids of this process's threads with that name, which Linux cuts to 15 characters."""
+    threads = (int(task.name) for task in _TASKS.iterdir())
+    return [thread for thread in threads if _read(thread, "comm") == [name]]
+
+
 def _stack_pointer(thread: int) -> int | None:
     """The stack pointer of a sleeping thread, or None if the thread is running or has ended."""
     words = _read(thread, "syscall")
     return int(words[-2], 16) if len(words) > 2 else None
 
 
+def thread_joining(threads: Sequence[int]) -> int | None:
+    """A thread that joins one of the sleeping `threads`, by waiting on a word of its descriptor."""
+    pointers = list(filter(None, map(_stack_pointer, threads)))
+    for other in (int(task.name) for task in _TASKS.iterdir()):
+        words = _read(other, "syscall")
+        address = int(words[1], 16) if len(words) > 3 else 0
+        if other not in threads and any(0 < address - at < _DESCRIPTOR_BYTES for at in pointers):
+            return other
+    return None
+
+
 class LaunchThreads:
     """XLA's launch thread for each local GPU. Create this after the client, before any launch."""
 
     def __init__(self) -> None:
-        threads = (int(task.name) for task in _TASKS.iterdir())
-        self.ids = [thread for thread in threads if _read(thread, "comm") == [_LAUNCH_THREAD]]
+        self.ids = threads_named(_LAUNCH_THREAD)
         while any(_read(thread, "syscall") == ["running"] for thread in self.ids):
             time.sleep(0.001)
         self._idle_at = {thread: _stack_pointer(thread) or 0 for thread in self.ids}

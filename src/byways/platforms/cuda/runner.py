@@ -15,7 +15,8 @@ import numpy as np
 from byways.base.address import Address
 from byways.base.errors import Code, refusal
 from byways.platforms import Activity, Caller, DeviceArray, Launched, Loaded, Meeting
-from byways.platforms.cuda import hlo
+from byways.platforms.cuda import abort_pause, hlo
+from byways.platforms.cuda.coordination import Coordinator
 from byways.platforms.cuda.launches import CollectiveLaunch
 from byways.platforms.cuda.memory_check import MemoryCheck, buffer_sizes
 from byways.platforms.cuda.progress import LaunchThreads
@@ -30,16 +31,19 @@ _ABORTED = "its gang was aborted"
 
 
 class GpuRunner(AcceleratorRunner):
+    """Loads one gang's programs on this host's GPUs, and aborts their collectives after a loss."""
+
     def __init__(
         self,
         world: World,
         meeting: Meeting,
         hardware: Hardware,
+        coordinator: Coordinator,
         threads: LaunchThreads,
         unloader: Unloader,
     ) -> None:
         super().__init__(world, meeting, hardware)
-        self._threads, self.unloader = threads, unloader
+        self._coordinator, self._threads, self.unloader = coordinator, threads, unloader
         self.wait_for_latest: Callable[[], object] = tuple
         """A function that waits for the run that was launched last, and raises its error."""
         self._lock, self._aborting = threading.Lock(), threading.Event()
@@ -93,7 +97,7 @@ class GpuRunner(AcceleratorRunner):
         try:
             yield
         finally:
-            self._launch = None
+            self._launch, launch.returned = None, True
 
     def _refuse_if_aborting(self) -> None:
         if self._aborting.is_set():
@@ -116,6 +120,7 @@ class GpuRunner(AcceleratorRunner):
             if callbacks or not launch.may_abort():
                 return
             launch.interrupt_set_up()
+            abort_pause.dismiss_during(launch, self._coordinator, self._incarnation)
         self.close()
 
     def close(self) -> None:
@@ -129,6 +134,8 @@ class GpuRunner(AcceleratorRunner):
 
 
 class GpuLoaded(AcceleratorLoaded):
+    """A program that is loaded on this host's GPUs. Each launch first checks that all have room."""
+
     _runner: GpuRunner
 
     def __init__(self, runner: GpuRunner, executable: Any, signature: Signature) -> None:
