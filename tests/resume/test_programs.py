@@ -220,6 +220,7 @@ def test_errors_random_draws_tight_loops_and_large_fetches(start):
             x = step(x)
             if index in (9, 19):
                 sums.append(int(np.asarray(x).sum()))
+        x.block_until_ready()  # Calls that are unfinished when a client leaves are not saved.
         return sums
 
     first, second = run(cluster, fetching), run(cluster, fetching)
