@@ -11,6 +11,7 @@ from collections.abc import Iterable
 
 from byways.base.errors import BywaysError
 from byways.base.locations import read_location
+from byways.base.paths import absolute
 from byways.base.sizes import parse_size
 from byways.cli.options import add_target, read_token
 from byways.client.environment import connect
@@ -41,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
     if not 1 <= options.timeout < math.inf:
         raise BywaysError(f"--timeout is {options.timeout:g}: give 1 second or more")
     if (location := options.checkpoint) is not None:
-        location = read_location(location if "://" in location else os.path.abspath(location))
+        location = read_location(absolute(location))
     target, token = remote.target_address(options.target), read_token(options)
     ask = functools.partial(remote.call, target, token)
     findings: list[Finding] = []

@@ -1,9 +1,9 @@
 """Traces the workers along with the client, through the built-in program `profileRequest`."""
 
-import os
 import time
 from typing import Any
 
+from byways.base.paths import absolute
 from byways.client.builtin import load_builtin
 
 _DEFAULT_HOST_LEVEL = 2
@@ -11,11 +11,6 @@ _DEFAULT_HOST_LEVEL = 2
 
 def is_local(location: object) -> bool:
     return bool(location) and "://" not in str(location)
-
-
-def absolute(location: Any) -> str:
-    """`location` with a local path made absolute, since workers have other working folders."""
-    return os.path.abspath(location) if is_local(location) else str(location)
 
 
 class WorkerTrace:

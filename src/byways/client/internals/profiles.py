@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from byways.base.errors import Code
+from byways.base.paths import absolute
 from byways.client import profiling
 from byways.client.internals.backends import channels, private
 
@@ -102,6 +103,6 @@ def _patch_pathwaysutils() -> None:
             stock_check(path)
 
     def request(log_dir: Any, *args: Any, **kwargs: Any) -> Any:
-        return stock_request(profiling.absolute(log_dir), *args, **kwargs)
+        return stock_request(absolute(log_dir), *args, **kwargs)
 
     module._validate_path, module._create_profile_request = check, request

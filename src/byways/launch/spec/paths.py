@@ -6,15 +6,13 @@ from collections.abc import Sequence
 
 from byways.base.errors import BywaysError, FailureError
 from byways.base.locations import read_location
+from byways.base.paths import absolute
 
 
 def read_shared(flag: str, location: str | os.PathLike[str]) -> str:
     """Checks the value of `--scratch` or `--resume`, and makes a relative path absolute."""
-    text = os.fspath(location)
-    if text and "://" not in text:
-        text = os.path.abspath(os.path.expanduser(text))
     try:
-        return read_location(text)
+        return read_location(absolute(location))
     except FailureError as error:
         raise BywaysError(f"{flag}: {error}") from None
 
@@ -45,7 +43,7 @@ def read_modules(given: Sequence[str | os.PathLike[str]] | os.PathLike[str]) -> 
 
 def find_modules(modules: Sequence[str]) -> tuple[str, ...]:
     def find(file: str) -> str:
-        if not os.path.isfile(path := os.path.abspath(os.path.expanduser(file))):
+        if not os.path.isfile(path := absolute(file)):
             raise BywaysError(f"--preload {file!r} is not a file on this host")
         return path
 

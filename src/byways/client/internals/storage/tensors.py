@@ -13,6 +13,7 @@ import numpy as np
 
 from byways.base.errors import BywaysError, Code, FailureError
 from byways.base.locations import read_location
+from byways.base.paths import absolute
 from byways.base.shapes import Box
 from byways.base.stores import failure_of
 from byways.client.internals.storage import requests
@@ -29,9 +30,8 @@ _FIXABLE = Code.INVALID_ARGUMENT.name, Code.FAILED_PRECONDITION.name
 
 
 def locate(path: str | os.PathLike[str]) -> str:
-    """Make a local path absolute, since workers have other working and home folders. URLs stay."""
-    text = os.fspath(path)
-    return read_location(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
+    """The checked, absolute location of a file or folder of weights."""
+    return read_location(absolute(path))
 
 
 def load_tensors(
