@@ -1,7 +1,9 @@
 """One slice alone, whose safe copies are files."""
 
+import os
 import shutil
 import signal
+import stat
 import struct
 import zlib
 from pathlib import Path
@@ -14,7 +16,7 @@ import byways
 from byways.client.environment import pointed_at
 from byways.observe import remote
 from striking import replayed, strike, wait_until_safe
-from support import error_of, sharded, wait_until
+from support import client_command, error_of, sharded, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -92,3 +94,33 @@ def test_a_suspension_that_cannot_be_written_leaves_the_job_running(cluster):
     strike(cluster, 0)
     ask(cluster, "/resume")
     assert (x + 2).tolist() == [2, 3, 4, 5]
+
+
+@pytest.mark.slow
+def test_the_files_are_private_and_a_later_proxy_removes_those_of_a_killed_one(cluster, processes):
+    def save(env):
+        """Returns a client that holds an array, and the files of its snapshot."""
+        before = files(cluster)
+        script = "x = jax.device_put(np.arange(8)) + 1; print('made'); input(); print(x.sum())"
+        client = processes.start(*client_command(script), env=env)
+        client.wait_for("made")
+        return client, wait_until(lambda: files(cluster) - before, "a snapshot")
+
+    settings = {"max_replay": 2, "scratch": cluster.spec.scratch, "activate": False}
+    living, _ = save(cluster.env)
+    with byways.Cluster(**settings) as killed:
+        _, orphans = save(killed.env)
+        os.kill(killed.pids["proxy"], signal.SIGKILL)
+    folders = {file.parent for file in orphans}
+    left = [file for folder in folders for file in folder.iterdir()]
+    assert {stat.S_IMODE(file.stat().st_mode) for file in left} == {0o600}
+
+    with byways.Cluster(**settings) as later:
+        client, _ = save(later.env)
+        client.proceed()
+        client.finish()
+        wait_until(lambda: not any(map(Path.exists, folders)), "the killed proxy's files to go")
+    strike(cluster, 0)
+    living.proceed()
+    living.finish()
+    assert "36" in living.output

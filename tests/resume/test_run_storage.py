@@ -63,7 +63,7 @@ def test_a_location_in_use_is_refused_and_a_dead_runs_lock_is_not(location, proc
 def test_a_holder_on_another_machine_counts_for_as_long_as_it_renews(tmp_path, monkeypatch):
     monkeypatch.setattr(run_lock, "_POLL_SECONDS", 0.01)
     with monkeypatch.context() as elsewhere:
-        elsewhere.setattr(run_lock, "_machine", lambda: "another")
+        elsewhere.setattr(run_lock.liveness, "machine", lambda: "another")
         theirs = RunLock(Folder(str(tmp_path)), "there")
     theirs.hold()
     done = threading.Event()

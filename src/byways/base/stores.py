@@ -92,12 +92,13 @@ class Store(Protocol):
 class Folder:
     """A `Store` in a folder of the file system."""
 
-    def __init__(self, location: str, durable: bool = False) -> None:
+    def __init__(self, location: str, durable: bool = False, private: bool = False) -> None:
         """Open the folder at `location`, which must exist already if `durable`.
 
-        If `durable`, each file is synced to disk, and only its owner may read it.
+        If `durable`, each file is synced to disk. If `private`, only its owner may read it.
         """
         self._path, self._durable = Path(location), durable
+        self._mode = 0o600 if private else 0o666
 
     def read(self, key: str) -> bytes | None:
         try:
@@ -110,8 +111,8 @@ class Folder:
             self._path.mkdir(parents=True, exist_ok=True)
         partial = self._path / f"{key}.{secrets.token_hex(8)}.partial"
         try:
-            mode = 0o600 if self._durable else 0o666
-            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            with open(os.open(partial, flags, self._mode), "wb") as file:
                 file.writelines(parts)
                 if self._durable:
                     file.flush()
@@ -198,8 +199,12 @@ class Bucket:
             future.cancel()
 
 
-def open_store(location: str, timeout: float, durable: bool = False) -> Store:
-    return Bucket(location, timeout) if BUCKET.fullmatch(location) else Folder(location, durable)
+def open_store(
+    location: str, timeout: float, durable: bool = False, private: bool = False
+) -> Store:
+    if BUCKET.fullmatch(location):
+        return Bucket(location, timeout)
+    return Folder(location, durable, private)
 
 
 def probe(store: Store) -> None:

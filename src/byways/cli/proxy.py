@@ -90,6 +90,7 @@ def run(options: argparse.Namespace) -> int:
             restarts=spec.restarted,
             joined=spec.platform == TPU and not spec.elastic,
             read=scratch.read,
+            owner=scratch.owner(),
         )
     config = ProxyConfig(
         topology,

@@ -13,13 +13,12 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import msgspec
-import psutil
 
 from byways.base.errors import BywaysError
 from byways.base.stores import Store
+from byways.proxy.io import liveness
 
 logger = logging.getLogger(__name__)
 
@@ -31,26 +30,10 @@ _POLL_SECONDS = 0.5
 class _Holder(msgspec.Struct, frozen=True):
     hostname: str
     machine: str
-    """Names the running kernel and the PID namespace, within which `pid` means one process."""
     pid: int
     started: int
     """When the process began, in the kernel's ticks."""
     renewals: int = 0
-
-
-def _machine() -> str:
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot} {os.readlink('/proc/self/ns/pid')}"
-
-
-def _start_of(pid: int) -> int | None:
-    """When process `pid` began, in the kernel's clock ticks, or None if it has ended."""
-    try:
-        if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
-            return None
-        return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19])
-    except (psutil.Error, OSError):
-        return None
 
 
 class RunLock:
@@ -60,7 +43,10 @@ class RunLock:
         self._store, self._location = store, location
         self._name, self._renewals = f"{secrets.token_hex(8)}.lock", itertools.count()
         self._own = _Holder(
-            socket.gethostname(), _machine(), os.getpid(), _start_of(os.getpid()) or 0
+            socket.gethostname(),
+            liveness.machine(),
+            os.getpid(),
+            liveness.start_of(os.getpid()) or 0,
         )
         self.is_held = False
 
@@ -119,7 +105,7 @@ class RunLock:
             if rival is not None and rival.machine != self._own.machine:
                 logger.info("waiting to see whether the run on %s still lives", rival.hostname)
                 remote.add(name)
-            elif rival is not None and _start_of(rival.pid) == rival.started:
+            elif rival is not None and liveness.start_of(rival.pid) == rival.started:
                 raise self._refusal(rival)
         deadline = time.monotonic() + _DEAD_SECONDS
         while remote and time.monotonic() < deadline:

@@ -58,7 +58,7 @@ class RunStorage:
         self.location, root = location, f"{location}/{resume.FOLDER}"
         self.arrays_folder = f"{root}/arrays"
         self._root, self._arrays, self._journals, locks = (
-            open_store(f"{root}/{name}".rstrip("/"), _TIMEOUT_SECONDS, durable=True)
+            open_store(f"{root}/{name}".rstrip("/"), _TIMEOUT_SECONDS, durable=True, private=True)
             for name in _FOLDERS
         )
         self.lock = RunLock(locks, location)

@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
+import functools
+import hashlib
 import logging
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from byways.base.errors import Failure
 from byways.base.stores import open_store
 from byways.protocol import snapshots
+from byways.proxy.io import liveness
 
 logger = logging.getLogger(__name__)
 
@@ -38,9 +42,29 @@ def _read(folder: str, keys: list[str]) -> bytes | Failure:
         return snapshots.unreadable("the head", f"{folder}/{keys[0]}", error)
 
 
+def _user_and_machine() -> str:
+    """The user is part of it, since /proc may hide the living processes of other users."""
+    return hashlib.sha256(f"{os.getuid()} {liveness.machine()}".encode()).hexdigest()[:16]
+
+
+def owner() -> str:
+    """The start of the names of this proxy's folders. It says which process they belong to."""
+    return f"{_user_and_machine()}-{os.getpid()}-{liveness.start_of(os.getpid())}-"
+
+
 def erase(folder: str, names: set[str] | None) -> None:
     """Delete these arrays' files in the background, or the whole folder if `names` is None."""
     _thread.submit(_erase, folder, names)
+    _thread.submit(_erase_orphans, folder.rpartition("/")[0])
+
+
+@functools.cache
+def _erase_orphans(parent: str) -> None:
+    """Delete, once, what this user's killed proxies on this machine have left in `parent`."""
+    for name in {key.partition("/")[0] for key in open_store(parent, _TIMEOUT_SECONDS).keys()}:  # noqa: SIM118
+        found = re.fullmatch(rf"{_user_and_machine()}-([0-9]+)-([0-9]+)-[0-9a-f]{{16}}", name)
+        if found and liveness.start_of(int(found[1])) != int(found[2]):
+            _erase(f"{parent}/{name}", None)
 
 
 def _erase(folder: str, names: set[str] | None) -> None:

@@ -128,7 +128,9 @@ class SnapshotStore:
             self._host.report(Done(instruction.query, failure, 0.0 if failure else sum(outcomes)))
 
         try:
-            store = open_store(instruction.folder, TIMEOUT_SECONDS, instruction.durable)
+            store = open_store(
+                instruction.folder, TIMEOUT_SECONDS, instruction.durable, private=True
+            )
         except Exception as error:
             return finish([failure_of(error, context)])
         pairs = list(zip(instruction.pieces, blocks, strict=True))

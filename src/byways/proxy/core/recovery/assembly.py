@@ -49,7 +49,8 @@ def make_repairer(
     handles = session.reply_queue.handles
     # Safe copies get their own throttle, so that they put no backpressure on the client.
     transfers = Transfers(workers, Throttle(workers, session.callbacks, wake), uploads)
-    files = files or ScratchFiles(outages.policy.scratch, outages.policy.erase, outages.discard)
+    policy = outages.policy
+    files = files or ScratchFiles(policy.scratch, policy.owner, policy.erase, outages.discard)
     snapshotter = Snapshotter(workers, device_lists, transfers, handles, outages, files, wake)
     sidecars = Sidecars(workers, log, scheduler, snapshotter, device_lists, handles)
     recordings = Recordings(workers, session.callbacks)

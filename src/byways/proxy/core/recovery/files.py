@@ -32,10 +32,11 @@ class ScratchFiles:
     def __init__(
         self,
         scratch: str | None,
+        owner: str,
         erase: Callable[[str, set[str] | None], None],
         discard: Callable[[str], None],
     ) -> None:
-        self.folder = f"{scratch}/{snapshots.FOLDER}/{secrets.token_hex(8)}"
+        self.folder = f"{scratch}/{snapshots.FOLDER}/{owner}{secrets.token_hex(8)}"
         self._erase, self._discard = erase, discard
         self._numbers, self._is_used = itertools.count(), False
 

@@ -39,6 +39,8 @@ class RepairPolicy:
     """Whether all slices share one TPU runtime, and so are lost together."""
     read: Callable[[str, list[str], Callable[[bytes | Failure], None]], None] | None = None
     """Reads and joins shards from a scratch folder on the head, in the background."""
+    owner: str = ""
+    """The start of the names of this proxy's scratch folders."""
 
 
 @dataclass(slots=True)
