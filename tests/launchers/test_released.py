@@ -1,4 +1,4 @@
-"""What release 0.1.0 offered and stored. It wrote the files in `released/`: do not edit them."""
+"""What releases 0.1.0 and 0.2.0 stored. They wrote the files in `released/`: do not edit them."""
 
 import inspect
 import json
@@ -92,3 +92,10 @@ def test_a_stored_workload_is_listed_and_gives_its_roles_the_same_commands(cli):
         "--min-slices=1 --scratch=/tmp/released/cache --batch --restarted --max-clients 2",
         "worker --resource-manager=m:1 --topology=cpu:1x2",
     ]
+
+
+def test_a_workload_that_was_resized_and_cancelled_keeps_its_size(cli):
+    (report,) = json.loads(cli("job", "list", "--json", "--state-dir", RELEASED / "0.2.0"))
+    assert (report["name"], report["status"]) == ("sized", "Cancelled")
+    folder = Folder(RELEASED / "0.2.0/local/sized")
+    assert (folder.record().workload.slices, folder.workload().slices) == (1, 2)
