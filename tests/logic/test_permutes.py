@@ -8,7 +8,7 @@ from byways.base.topology import SliceShape, Topology
 from byways.ifrt.dtypes import BY_NAME
 from byways.ifrt.sharding import Sharding, Tiling, box_shape
 from byways.proxy.core.cluster.device_lists import DeviceList
-from byways.proxy.core.data.permutes import piece_of, plan_permutes
+from byways.proxy.core.data.permutes import piece_key, plan_permutes
 from byways.proxy.core.data.planner import plan_copies
 from byways.proxy.core.ops.arrays import Array, Part
 from byways.proxy.core.ops.ops import Move
@@ -37,7 +37,7 @@ def test_each_host_gets_each_piece_that_it_lacks_once_from_a_device_that_has_it(
         copies = plan_copies(*ends[0], *ends[1])
         op = Move(None, 2, target, [[Part(1, source, *copy) for copy in each] for each in copies])
         lacking = {
-            piece_of(host, part)
+            piece_key(host, part)
             for host, parts in zip(target.device_list.host_of, op.shards, strict=True)
             for part in parts
             if source.device_list.host_of[part.shard] != host
@@ -48,7 +48,7 @@ def test_each_host_gets_each_piece_that_it_lacks_once_from_a_device_that_has_it(
             assert sorted(senders) == sorted(permute.sent)
             for receiver, (sender, piece) in permute.received.items():
                 part = permute.sent[sender]
-                assert piece == piece_of(TOPOLOGY.devices[receiver].host, part)
+                assert piece == piece_key(TOPOLOGY.devices[receiver].host, part)
                 assert source.device_list.devices[part.shard] == sender
                 whole = source.shard_shapes[part.shard]
                 assert permute.shape == (box_shape(part.box) if part.box else whole)

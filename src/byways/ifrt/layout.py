@@ -14,7 +14,7 @@ MAX_ELEMENTS = 1 << 56
 
 AxisOrder = tuple[int, ...] | None
 """An array's dimensions from major to minor, or None for row-major."""
-Tiling = tuple[tuple[int, ...], ...]
+TileShapes = tuple[tuple[int, ...], ...]
 """The shapes of the tiles, outermost first, in which a TPU keeps an array."""
 
 _LAYOUT_TEXT = re.compile(rb"\{([0-9]{1,2}(?:,[0-9]{1,2})*)?(?::.*)?\}")
@@ -56,7 +56,7 @@ def read_layout(layout: pb.Layout) -> AxisOrder:
     raise refusal(f"Byways does not know the layout type {kind}", Code.UNIMPLEMENTED)
 
 
-def tiling_of(layout: pb.XlaLayout) -> Tiling:
+def tile_shapes_of(layout: pb.XlaLayout) -> TileShapes:
     return tuple(tuple(tile.dimensions) for tile in layout.tiles)
 
 
@@ -66,7 +66,7 @@ def write_layout(layout: pb.XlaLayout) -> bytes:
     def listed(numbers: Sequence[int]) -> str:
         return ",".join(map(str, numbers))
 
-    tiles = "".join(f"({listed(tile)})" for tile in tiling_of(layout))
+    tiles = "".join(f"({listed(tile)})" for tile in tile_shapes_of(layout))
     bits = layout.element_size_in_bits
     details = f"T{tiles}" * bool(tiles) + f"E({bits})" * bool(bits)
     return f"{{{listed(layout.minor_to_major)}{':' * bool(details)}{details}}}".encode()

@@ -7,7 +7,7 @@ from typing import Any
 from byways.base.errors import Code, refusal
 from byways.ifrt import dtypes
 from byways.ifrt import ifrt_pb2 as pb
-from byways.ifrt.layout import order_of, tiling_of
+from byways.ifrt.layout import order_of, tile_shapes_of
 from byways.platforms.xla.callbacks import count_callbacks
 from byways.protocol.programs import Description, Signature, Slot
 
@@ -24,7 +24,7 @@ def _slot(shape: pb.XlaShape) -> Slot:
         order_of(shape.layout.minor_to_major),
         shape.layout.memory_space == _HOST_MEMORY,
     )
-    return Slot(dtype.name, tuple(shape.dimensions), order, on_host, tiling_of(shape.layout))
+    return Slot(dtype.name, tuple(shape.dimensions), order, on_host, tile_shapes_of(shape.layout))
 
 
 def _read(executable: Any) -> tuple[pb.HloModule, str]:

@@ -15,11 +15,11 @@ from byways.proxy.core.ops.arrays import Part
 from byways.proxy.core.ops.ops import Move
 
 Pairs = tuple[tuple[int, int], ...]
-Piece = tuple[int, int, int, Box | None]
+PieceKey = tuple[int, int, int, Box | None]
 """A host that needs a piece, and the piece's array, shard and box."""
 
 
-def piece_of(host: int, part: Part) -> Piece:
+def piece_key(host: int, part: Part) -> PieceKey:
     return host, part.handle, part.shard, part.box
 
 
@@ -30,7 +30,7 @@ class Permute:
     shape: Shape
     sent: dict[int, Part] = field(default_factory=dict)
     """For each sending device, the part of an array that it sends."""
-    received: dict[int, tuple[int, Piece]] = field(default_factory=dict)
+    received: dict[int, tuple[int, PieceKey]] = field(default_factory=dict)
     """For each receiving device, the device that sends to it, and the piece that it gets."""
 
     def pairs(self, devices: Sequence[int]) -> Pairs:
@@ -44,11 +44,11 @@ def plan_permutes(op: Move, most: int) -> list[Permute] | None:
     Returns None if that takes more than `most` permutes.
     """
     permutes: list[Permute] = []
-    planned: set[Piece] = set()
+    planned: set[PieceKey] = set()
     places = op.array.device_list
     for receiver, host, parts in zip(places.devices, places.host_of, op.shards, strict=True):
         for part in parts:
-            origin, piece = part.array.device_list, piece_of(host, part)
+            origin, piece = part.array.device_list, piece_key(host, part)
             if origin.host_of[part.shard] == host or piece in planned:
                 continue
             planned.add(piece)

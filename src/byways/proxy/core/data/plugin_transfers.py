@@ -14,7 +14,7 @@ from byways.protocol.instructions import INLINE_BYTES
 from byways.protocol.messages import Buffer
 from byways.protocol.plugin import FIRST_UPLOAD, Push, SmallUpload, UploadChunk
 from byways.proxy.core.data.downloads import Downloads, Lookup
-from byways.proxy.core.data.uploads import Store, Upload, Uploads
+from byways.proxy.core.data.uploads import BufferUpload, Store, Uploads
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import Fetch
 from byways.proxy.core.ops.table import Table
@@ -58,7 +58,7 @@ class PluginTransfers:
         self.awaited = 0
         """The number of the small upload that the session's next request waits for, or 0."""
         self._small: dict[int, SmallUpload] = {}
-        self._arriving: dict[int, Upload] = {}
+        self._arriving: dict[int, BufferUpload] = {}
         self._connections: dict[int, TransferConnection] = {}
         self._tags = itertools.count(1)
         self._cut_off = False

@@ -36,7 +36,7 @@ class Store(Protocol):
 
 
 @dataclass(slots=True, eq=False)
-class Upload:
+class BufferUpload:
     """One host buffer on its way through the proxy: the bytes so far, and where they are to go."""
 
     handle: int | None
@@ -78,17 +78,17 @@ class Uploads:
         self._had_disk_error = False
         self._cut_off: tuple[int, Failure] | None = None
         self._choked: list[Store] = []
-        self._uploads: dict[int, Upload] = {}
-        self._blocked: dict[Upload, None] = {}
+        self._uploads: dict[int, BufferUpload] = {}
+        self._blocked: dict[BufferUpload, None] = {}
 
-    def _upload(self, handle: int) -> Upload:
+    def _upload(self, handle: int) -> BufferUpload:
         if handle not in self._uploads:
-            self._uploads[handle] = upload = Upload(handle)
+            self._uploads[handle] = upload = BufferUpload(handle)
             if self._cut_off is not None and handle >= self._cut_off[0]:
                 upload.size, upload.failure = 0, self._cut_off[1]
         return self._uploads[handle]
 
-    def open(self, handle: int, size: int, store: Store | None = None) -> Upload:
+    def open(self, handle: int, size: int, store: Store | None = None) -> BufferUpload:
         upload = self._upload(handle)
         if upload.size is not None:
             raise refusal(f"the host buffer {handle} is already being stored")
@@ -98,7 +98,7 @@ class Uploads:
         self._advance(upload)
         return upload
 
-    def add(self, upload: Upload, data: Buffer) -> None:
+    def add(self, upload: BufferUpload, data: Buffer) -> None:
         assert upload.size is not None
         upload.received += len(data)
         if upload.hasher is not None:
@@ -117,11 +117,11 @@ class Uploads:
             self._choked.append(upload.store)
             upload.store.choke(True)
 
-    def end(self, upload: Upload) -> None:
+    def end(self, upload: BufferUpload) -> None:
         if upload.received != upload.size:
             self.fail(upload, f"a host buffer of {upload.size} bytes brought {upload.received}")
 
-    def fail(self, upload: Upload, message: str, code: Code = Code.INVALID_ARGUMENT) -> None:
+    def fail(self, upload: BufferUpload, message: str, code: Code = Code.INVALID_ARGUMENT) -> None:
         upload.failure = upload.failure or Failure.of(code, message)
         self._discard(upload)
         self._advance(upload)
@@ -178,7 +178,7 @@ class Uploads:
         text = f"the proxy cannot keep an upload on disk ({error}): make room in its TMPDIR"
         return None if error is None else text
 
-    def _drop_kept(self, upload: Upload) -> None:
+    def _drop_kept(self, upload: BufferUpload) -> None:
         kept, upload.kept = upload.kept or [], None
         for segment in kept:
             self._spill_buffer.discard(self._client_buffer, segment)
@@ -209,7 +209,7 @@ class Uploads:
         return taken
 
     @staticmethod
-    def _is_unclaimed(upload: Upload, size: int) -> bool:
+    def _is_unclaimed(upload: BufferUpload, size: int) -> bool:
         unclaimed = upload.host_slots is None and upload.collector is None
         return unclaimed and upload.failure is None and upload.size in (None, size)
 
@@ -219,7 +219,7 @@ class Uploads:
         self._report_hash(upload)
 
     @staticmethod
-    def _report_hash(upload: Upload) -> None:
+    def _report_hash(upload: BufferUpload) -> None:
         if (then := upload.on_hashed) and (upload.failure or upload.received == upload.size):
             upload.on_hashed = None
             then(None if upload.failure or upload.hasher is None else upload.hasher.digest())
@@ -258,7 +258,7 @@ class Uploads:
 
     def send(self, data: bytes, host_slots: list[HostSlot]) -> int:
         """Send the proxy's own bytes, such as a binary. Returns their transfer number."""
-        upload = Upload(None, len(data), received=len(data), host_slots=host_slots)
+        upload = BufferUpload(None, len(data), received=len(data), host_slots=host_slots)
         upload.transfer = next(self._workers.numbers)
         view = memoryview(data)
         parts = (view[at : at + _CHUNK_BYTES] for at in range(0, len(data), _CHUNK_BYTES))
@@ -298,7 +298,7 @@ class Uploads:
                 text = f"the proxy cannot hold an upload on disk ({error}): make room in its TMPDIR"
                 self.fail(upload, text, Code.RESOURCE_EXHAUSTED)
 
-    def _load(self, upload: Upload, size: float = math.inf) -> bool:
+    def _load(self, upload: BufferUpload, size: float = math.inf) -> bool:
         """Whether the upload's next `size` bytes are in memory. If not, read them from disk."""
         segments = []
         for segment in upload.segments:
@@ -310,7 +310,7 @@ class Uploads:
         self._blocked[upload] = None
         return False
 
-    def _take(self, upload: Upload) -> Buffer:
+    def _take(self, upload: BufferUpload) -> Buffer:
         segment = upload.segments.popleft()
         data = segment.data
         assert data is not None
@@ -321,15 +321,15 @@ class Uploads:
             upload.kept.append(self._spill_buffer.put(self._client_buffer, own))
         return data
 
-    def _take_all(self, upload: Upload) -> bytes:
+    def _take_all(self, upload: BufferUpload) -> bytes:
         return b"".join([self._take(upload) for _ in range(len(upload.segments))])
 
-    def _discard(self, upload: Upload) -> None:
+    def _discard(self, upload: BufferUpload) -> None:
         for segment in upload.segments if upload.handle is not None else ():
             self._spill_buffer.discard(self._client_buffer, segment)
         upload.segments.clear()
 
-    def _advance(self, upload: Upload) -> None:
+    def _advance(self, upload: BufferUpload) -> None:
         host_slots, size = upload.host_slots, upload.size
         if upload.on_hashed is not None:
             self._report_hash(upload)
@@ -364,7 +364,7 @@ class Uploads:
                 return
         self._finish(upload)
 
-    def _stream(self, upload: Upload, host_slots: list[HostSlot], size: int) -> None:
+    def _stream(self, upload: BufferUpload, host_slots: list[HostSlot], size: int) -> None:
         wires = self._workers.carriers(host_slots)
         # Each chunk wakes the worker, so wait for a full chunk, unless much memory is in use.
         least = _CHUNK_BYTES if self._spill_buffer.in_memory < _MAX_GATHERED else 1
@@ -385,12 +385,12 @@ class Uploads:
                 wire.carry(chunk, parts)
         self._unblock(upload)
 
-    def _unblock(self, upload: Upload) -> None:
+    def _unblock(self, upload: BufferUpload) -> None:
         self._blocked.pop(upload, None)
         if upload.store is not None and upload.store.holding:
             upload.store.release()
 
-    def _finish(self, upload: Upload) -> None:
+    def _finish(self, upload: BufferUpload) -> None:
         upload.host_slots = []
         self._unblock(upload)
         if upload.kept is not None:

@@ -19,7 +19,7 @@ from byways.proxy.core.cluster.device_lists import DeviceList
 from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.queries import Listener
 from byways.proxy.core.cluster.workers import Workers
-from byways.proxy.core.data.permutes import Pairs, Permute, Piece, permute_program, plan_permutes
+from byways.proxy.core.data.permutes import Pairs, Permute, PieceKey, permute_program, plan_permutes
 from byways.proxy.core.dispatch.gangs import Gang, Gangs
 from byways.proxy.core.dispatch.runs import Runs
 from byways.proxy.core.dispatch.throttle import Throttle
@@ -67,7 +67,7 @@ class DirectMoves:
         tried = [self._try(gang, permute.pairs(devices)) for permute in permutes]
         if not all(tried) or self._unfinished >= MAX_UNFINISHED_BYTES:
             return False
-        received: dict[Piece, tuple[int, int]] = {}
+        received: dict[PieceKey, tuple[int, int]] = {}
         results = []
         for permute in permutes:
             self._unfinished += (size := math.prod(permute.shape) * op.array.dtype.itemsize)

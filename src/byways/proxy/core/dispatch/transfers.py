@@ -9,7 +9,7 @@ from byways.protocol import packs, sessions
 from byways.protocol.snapshots import ReadSnapshot
 from byways.proxy.core.cluster.fleet import HostSlot
 from byways.proxy.core.cluster.workers import Workers
-from byways.proxy.core.data.permutes import Piece
+from byways.proxy.core.data.permutes import PieceKey
 from byways.proxy.core.data.uploads import Uploads
 from byways.proxy.core.dispatch import throttle
 from byways.proxy.core.ops.arrays import Array
@@ -134,7 +134,7 @@ class Transfers:
             pieces: Pieces = [[ins.Held(handle, position)] for position in range(len(indices))]
             self.assemble(handle, array, host, pieces)
 
-    def move(self, op: Move, received: Mapping[Piece, tuple[int, int]] = {}) -> None:
+    def move(self, op: Move, received: Mapping[PieceKey, tuple[int, int]] = {}) -> None:
         """Make the op's array from parts of other arrays, and have other hosts send their parts.
 
         If collective permutes have already brought those parts, `received` has the handle and

@@ -10,7 +10,7 @@ from byways.proxy.core.data.plugin_transfers import PluginTransfers
 from byways.proxy.core.programs.colocated import ColocatedExecutable
 from byways.proxy.core.programs.executable import Executable, XlaExecutable
 from byways.proxy.core.programs.packing import Packing, Unpacking
-from byways.proxy.core.programs.persistence import Restoring, Saving
+from byways.proxy.core.programs.persistence import RestoringArrays, SavingArrays
 from byways.proxy.core.programs.profiling import Profiling
 from byways.proxy.core.programs.resharding import Resharding
 from byways.proxy.core.programs.sessions import Answered, LookingUp, Offering, Publishing
@@ -49,9 +49,9 @@ class Loader:
         table, log = self._table, self._log
         match request := requests.read_request(data):
             case requests.Writes():
-                return Saving(table, log, request.write_requests)
+                return SavingArrays(table, log, request.write_requests)
             case requests.Reads():
-                return Restoring(table, log, request.read_requests)
+                return RestoringArrays(table, log, request.read_requests)
             case requests.Reshard():
                 return Resharding(table, log, self._mover, request)
             case requests.Unpacks():

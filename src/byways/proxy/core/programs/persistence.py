@@ -29,7 +29,7 @@ def _where(request: requests.Transfer, is_path: bool = True) -> tuple[str, str]:
     return read_location(location), name
 
 
-class Saving(Builtin):
+class SavingArrays(Builtin):
     """The built-in program that writes its arguments to a checkpoint."""
 
     name = "save"
@@ -80,7 +80,7 @@ class Saving(Builtin):
         self._log.append(Save(waiter, [array.device_list for array in arrays], dict(work), written))
 
 
-class Restoring(Builtin):
+class RestoringArrays(Builtin):
     """The built-in program that reads arrays from a checkpoint, and returns them as its results."""
 
     name = "restore"

@@ -45,7 +45,7 @@ class Extent(NamedTuple):
     size: int
 
 
-Piece = bytes | Extent | None
+KeptPiece = bytes | Extent | None
 """A piece of a deferred upload: its bytes, their place on disk, or None if they are lost."""
 
 
@@ -57,7 +57,7 @@ class DeferredOp(NamedTuple):
     """The key from which `result_keys` derives the keys of the op's results."""
     has_stored_result: bool
     called: Called | None
-    pieces: list[list[Piece]]
+    pieces: list[list[KeptPiece]]
     """For an upload, the bytes of each host buffer."""
 
 
@@ -121,7 +121,7 @@ class DeferredOps:
 
     # Writing.
 
-    def keep(self, data: bytes) -> Piece:
+    def keep(self, data: bytes) -> KeptPiece:
         if len(data) > SMALL_PIECE_BYTES:
             return self._write(self._newest(), data)
         self._batch_bytes += len(data)
@@ -183,7 +183,7 @@ class DeferredOps:
 
     # Reading. These generators yield while they wait for the disk, and return None for lost bytes.
 
-    def read(self, piece: Piece) -> Generator[None, None, bytes | None]:
+    def read(self, piece: KeptPiece) -> Generator[None, None, bytes | None]:
         if not isinstance(piece, Extent):
             return piece
         if (file := self._files.get(piece.file)) is None or file.is_gone:

@@ -15,7 +15,7 @@ from byways.proxy.core.ops.log import frees_of
 from byways.proxy.core.ops.ops import Op
 from byways.proxy.core.ops.reply_queue import ReplyQueue
 from byways.proxy.core.resume.callbacks import SkippedCallbacks
-from byways.proxy.core.resume.deferred import DeferredOp, Piece
+from byways.proxy.core.resume.deferred import DeferredOp, KeptPiece
 from byways.proxy.core.resume.keys import Key, digest
 from byways.proxy.core.resume.materialization import Context
 from byways.proxy.core.resume.progress import Progress
@@ -56,7 +56,7 @@ class Skipper:
         self.stored: dict[bytes, StoredArray] = {}
         """The earlier run's stored arrays that match results of this client's deferred ops, by
         key."""
-        self.taken: dict[int, list[list[Piece]]] = {}
+        self.taken: dict[int, list[list[KeptPiece]]] = {}
         """For an upload that is being deferred, by op number: the pieces read so far of each of its
         host buffers."""
 
