@@ -18,14 +18,15 @@ from byways.worker.buffers import shards
 from byways.worker.buffers.blocks import Block, Root
 from byways.worker.services.meter import Staged
 
-RESTART_FILE_VARIABLE = "BYWAYS_LUGGAGE_FD"
+RESTART_FILE_VARIABLE = "BYWAYS_RESTART_FD"
 _LENGTH_BYTES = 8
 
 
 class Identity(msgspec.Struct):
     """The values by which the manager recognizes the restarted process as the same worker."""
 
-    incarnation: str
+    worker_id: str
+    """The value of `WorkerInfo.incarnation`."""
     attempts: int
     lease: str
 

@@ -81,7 +81,7 @@ class Worker:
         self._config, self._listener = config, listener
         self._platform = load_platform(config.platform, config.shape.counts[config.host])
         preload(config.preload)
-        self._incarnation = secrets.token_hex(8)
+        self._worker_id = secrets.token_hex(8)
         self._ip = ""
         self._manager: Link | None = None
         self._active_lease: ActiveLease | None = None
@@ -100,7 +100,7 @@ class Worker:
         self._expected_until = time.monotonic() + config.grace_period
         if unpacked := restart.unpack():
             identity, blocks = unpacked
-            self._incarnation, self._attempts = identity.incarnation, identity.attempts
+            self._worker_id, self._attempts = identity.worker_id, identity.attempts
             self._restored = identity.lease, blocks
         self._leaving = self._handing_over = self._runtime_taken = False
         gc.freeze()  # Keeps later collections, which hold the GIL, short.
@@ -121,7 +121,7 @@ class Worker:
 
     def _announce_leaving(self) -> None:
         """Tell the manager that we leave, so that the proxy hears why before our sockets close."""
-        leave, active_lease = mem.Leave(self._incarnation), self._active_lease
+        leave, active_lease = mem.Leave(self._worker_id), self._active_lease
         if self._manager is not None:
             with contextlib.suppress(OSError):
                 self._manager.send(leave)
@@ -165,7 +165,7 @@ class Worker:
         # The address that reaches the manager is the one that other hosts are likeliest to reach.
         self._ip = config.advertise or Address.of(link.socket).host
         info = mem.WorkerInfo(
-            self._incarnation,
+            self._worker_id,
             config.slice,
             config.host,
             config.shape,
@@ -204,7 +204,7 @@ class Worker:
         if fence.final:
             raise BywaysError(fence.reason)
         logger.warning("fenced off (%s): dropping every array, and joining again", fence.reason)
-        self._incarnation, self._restored = secrets.token_hex(8), None
+        self._worker_id, self._restored = secrets.token_hex(8), None
         if active_lease := self._active_lease:
             active_lease.end()
 
@@ -292,7 +292,7 @@ class Worker:
     def _pack(self, sessions: dict[int, dict[int, Block]]) -> None:
         # Skip ahead, since the manager ignores an attempt number below the last that it saw.
         attempts = self._attempts + _SPARE_ATTEMPTS
-        identity = restart.Identity(self._incarnation, attempts, self._lease() or "")
+        identity = restart.Identity(self._worker_id, attempts, self._lease() or "")
         self._restart_file = restart.pack(identity, sessions)
         self._beat()
 

@@ -16,7 +16,7 @@ from byways.protocol.resume import Callback
 from byways.proxy.core.services.callbacks import Callbacks
 
 MAX_QUEUED_BYTES = 64 << 20
-_BYTES_FOR_A_CALL = 1 << 10
+_BYTES_FOR_A_CALLBACK = 1 << 10
 Then = Callable[[Failure | None], None]
 
 
@@ -63,36 +63,36 @@ class SkippedCallbacks:
         for handle in handles if self._awaited else ():
             self._awaited.pop(handle, None)
 
-    def add(self, program: int, calls: list[Callback]) -> int:
+    def add(self, program: int, recorded: list[Callback]) -> int:
         """Queue the recorded callbacks of one skipped run, and return the last one's number.
 
         The caller must then call `start`.
         """
-        for each in calls:
-            call = Call(0, 0, program, each.index, each.arguments)
-            self._queue.append((next(self._numbers), call, each.payload))
-            self._queued_bytes += _BYTES_FOR_A_CALL + len(each.payload)
+        for each in recorded:
+            message = Call(0, 0, program, each.index, each.arguments)
+            self._queue.append((next(self._numbers), message, each.payload))
+            self._queued_bytes += _BYTES_FOR_A_CALLBACK + len(each.payload)
         return self.last()
 
-    def start(self, calls: int) -> None:
+    def start(self, added: int) -> None:
         """Start the first queued callback, unless one is running already.
 
-        `calls` is how many callbacks `add` has just queued. A longer queue is running already.
+        `added` is how many callbacks `add` has just queued. A longer queue is running already.
         """
-        if calls and len(self._queue) == calls:
-            self._call()
+        if added and len(self._queue) == added:
+            self._run_first()
 
     def after(self, number: int, then: Then) -> None:
         """Call `then` once callback `number` has returned, or at once if `number` is 0."""
         self._waiters.append((number, then)) if number else then(None)
 
-    def _call(self) -> None:
-        _, call, payload = self._queue[0]
-        self._callbacks.ask(call, payload, self._returned)
+    def _run_first(self) -> None:
+        _, message, payload = self._queue[0]
+        self._callbacks.ask(message, payload, self._returned)
 
     def _returned(self, answer: Return, _: Buffer) -> None:
-        number, _call, payload = self._queue.popleft()
-        self._queued_bytes -= _BYTES_FOR_A_CALL + len(payload)
+        number, _message, payload = self._queue.popleft()
+        self._queued_bytes -= _BYTES_FOR_A_CALLBACK + len(payload)
         if answer.error is not None:
             doomed = {handle for handle, awaited in self._awaited.items() if awaited >= number}
             self.failed = doomed.union(self.failed[0] if self.failed else ()), answer.error
@@ -105,5 +105,5 @@ class SkippedCallbacks:
             else:
                 self._waiters.append((awaited, then))
         if self._queue:
-            self._call()
+            self._run_first()
         self._wake()

@@ -167,14 +167,14 @@ class Skipper:
 
     def _call_back(self, op: Op, called: Called | None) -> None:
         callbacks = self._callbacks
-        awaited, calls = callbacks.awaited_by(op.reads()), called.callbacks if called else []
-        if calls and isinstance(op, ops.Run):
-            awaited = callbacks.add(op.program.number, calls)
+        awaited, recorded = callbacks.awaited_by(op.reads()), called.callbacks if called else []
+        if recorded and isinstance(op, ops.Run):
+            awaited = callbacks.add(op.program.number, recorded)
         callbacks.forget(op.frees())
         callbacks.mark(op.writes(), awaited)
         if op.waiter is not None:
             callbacks.after(awaited, functools.partial(self._reply_queue.settle, op.waiter))
-        callbacks.start(len(calls))
+        callbacks.start(len(recorded))
 
     def _make_room(self, op: Op) -> bool:
         """Make room on disk to defer `op`. Returns False if the op must be held for now.
