@@ -10,7 +10,8 @@ import pytest
 from safetensors.numpy import save, save_file
 
 from byways.base.errors import FailureError
-from byways.ifrt.sharding import box_shape, slices_of
+from byways.base.shapes import slices_of
+from byways.ifrt.sharding import box_shape
 from byways.safetensors.catalog import find_tensors
 from byways.safetensors.files import open_file
 from byways.safetensors.header import read_header

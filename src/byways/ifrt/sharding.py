@@ -4,9 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from byways.base.errors import Code, refusal
 from byways.base.shapes import Box, Shape
@@ -92,28 +90,6 @@ def _shard_shapes(tiling: Tiling, shape: Shape) -> tuple[Shape, ...]:
 
 def box_shape(box: Box) -> Shape:
     return tuple(stop - start for start, stop in box)
-
-
-def cut_by_grid(box: Box, chunk: Shape) -> Iterator[Box]:
-    """The parts of a box that fall in each cell of a grid."""
-    return itertools.product(
-        *(
-            [
-                (max(at, start), min(at + size, stop))
-                for at in range(start - start % size, stop, size)
-            ]
-            for (start, stop), size in zip(box, chunk, strict=True)
-        )
-    )
-
-
-def slices_of(box: Box, outer: Box | None = None) -> tuple[Any, ...]:
-    """The NumPy index that selects `box` from an array which holds the region `outer`.
-
-    Indexing with it always gives a view, even of a scalar.
-    """
-    origins = [start for start, _ in outer] if outer else [0] * len(box)
-    return (*(slice(a - at, b - at) for (a, b), at in zip(box, origins, strict=True)), ...)
 
 
 def read_memory_kind(kind: str) -> str:

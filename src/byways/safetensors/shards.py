@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 
 from byways.base.errors import refusal
-from byways.base.shapes import Box, Shape
-from byways.ifrt.sharding import box_shape, cut_by_grid, slices_of
+from byways.base.shapes import Box, Shape, cut_by_grid, slices_of
+from byways.ifrt.sharding import box_shape
 from byways.safetensors.files import File
 from byways.safetensors.header import Header
 

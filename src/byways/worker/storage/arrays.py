@@ -16,9 +16,9 @@ import numpy as np
 
 from byways.base.errors import Code, refusal
 from byways.base.locations import BUCKET
-from byways.base.shapes import Box, Shape
+from byways.base.shapes import Box, Shape, cut_by_grid, slices_of
 from byways.base.stores import kvstore_spec, tensorstore
-from byways.ifrt.sharding import box_shape, cut_by_grid, slices_of
+from byways.ifrt.sharding import box_shape
 from byways.platforms import Shard
 from byways.protocol.storage import Reading, Stored, Written
 from byways.worker.buffers import shards
