@@ -15,9 +15,9 @@ from google.protobuf.message import DecodeError
 
 from byways.base.errors import Code, Failure, FailureError, abridge, refusal
 from byways.ifrt.http2 import connection as http2
-from byways.ifrt.http2.connection import Buffer
 from byways.ifrt.http2.headers import Headers, encode_headers
 from byways.ifrt.wire import PREFIX, opening
+from byways.protocol.messages import Buffer
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,8 @@ from byways.ifrt import ifrt_pb2 as pb
 from byways.ifrt.layout import read_shape
 
 DEFAULT_MEMORY = "device"
-MEMORY_KINDS = (DEFAULT_MEMORY, "pinned_host", "unpinned_host")
+HOST_MEMORY = "unpinned_host"
+MEMORY_KINDS = (DEFAULT_MEMORY, "pinned_host", HOST_MEMORY)
 
 _REPLICATED, _MAXIMAL, _TILED, _MANUAL, _UNREDUCED = 0, 1, 3, 4, 6
 

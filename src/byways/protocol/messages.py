@@ -16,13 +16,14 @@ class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
     """The base of everything sent over a link."""
 
 
-_ARRAY32 = b"\xdd"
+ARRAY32 = b"\xdd"
+"""MessagePack's mark for a list whose length follows in four bytes."""
 encode = msgspec.msgpack.Encoder().encode
 
 
 def encode_list(encoded: Sequence[bytes]) -> bytes:
     """Join messages that are already encoded into the encoding of a list."""
-    return b"".join((_ARRAY32, len(encoded).to_bytes(4, "big"), *encoded))
+    return b"".join((ARRAY32, len(encoded).to_bytes(4, "big"), *encoded))
 
 
 def parts_of(payload: Payload) -> list[Buffer]:

@@ -4,12 +4,11 @@ import struct
 from collections.abc import Sequence
 
 from byways.base.errors import LinkError
-from byways.protocol.messages import Buffer
+from byways.protocol.messages import ARRAY32, Buffer
 
 HEADER = struct.Struct("<II")
 MAX_MESSAGE_BYTES = 256 << 20
-_OPENING = struct.Struct("<IIB")
-_ARRAY32 = 0xDD
+_OPENING = struct.Struct("<IIc")
 
 
 def frame(encoded: Sequence[bytes], payload_size: int = 0) -> bytes:
@@ -18,7 +17,7 @@ def frame(encoded: Sequence[bytes], payload_size: int = 0) -> bytes:
     A message for many receivers is therefore encoded only once.
     """
     body = b"".join(encoded)
-    opening = _OPENING.pack(len(body) + 5, payload_size, _ARRAY32)
+    opening = _OPENING.pack(len(body) + 5, payload_size, ARRAY32)
     return opening + len(encoded).to_bytes(4, "big") + body
 
 

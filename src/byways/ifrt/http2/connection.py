@@ -14,8 +14,7 @@ from byways.ifrt.http2.headers import (
     Headers,
 )
 from byways.ifrt.http2.reader import MAX_FRAME_BYTES, FrameReader
-
-Buffer = bytes | bytearray | memoryview
+from byways.protocol.messages import Buffer
 
 SMALL_WINDOW = 65_535
 _BULK_WINDOW = 8 << 20

@@ -9,6 +9,7 @@ from byways.proxy.core.ops.arrays import Array
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import ColocatedCall, DropFunction, Function, Waiter
 from byways.proxy.core.ops.table import Table
+from byways.proxy.core.programs.builtin import NO_DONATION
 
 PROGRAM_TYPE = "xla::ifrt::CustomCallProgram"
 _CALL_TYPE = "jax_colocated_python_v0.0.1"
@@ -33,7 +34,7 @@ class ColocatedExecutable:
                 f"{self.name} is colocated Python, which runs on CPU devices: move its arguments "
                 "to colocated_python.colocated_cpu_devices(devices)"
             )
-        self.metadata = pb.MetadataResponse(donated_input_indices={}).SerializeToString()
+        self.metadata = NO_DONATION
         self.outputs = [
             pb.ExecuteResponse.Output(dtype=spec.dtype, shape=spec.shape, sharding=spec.sharding)
             for spec in program.output_specs

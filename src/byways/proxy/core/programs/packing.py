@@ -2,7 +2,7 @@
 
 The stock client spends an RPC on each shard that it uploads or fetches. A *pack* is a byte array
 that holds many arrays, its *leaves*. It has one row for each distinct shard of the leaves, on the
-first device that holds that shard.
+first device that holds that shard. It is in host memory, so it uses none of the device's.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from byways.ifrt import builtin_programs as requests
 from byways.ifrt import dtypes
 from byways.ifrt import ifrt_pb2 as pb
 from byways.ifrt.layout import read_shape
-from byways.ifrt.sharding import Sharding, read_tiling
+from byways.ifrt.sharding import HOST_MEMORY, Sharding, read_tiling
 from byways.proxy.core.data.mover import Mover
 from byways.proxy.core.ops.arrays import Array, Part
 from byways.proxy.core.ops.log import Log
@@ -21,7 +21,6 @@ from byways.proxy.core.ops.table import Table
 from byways.proxy.core.programs.builtin import NO_DONATION, Builtin, output_of
 
 _BYTE = dtypes.BY_NAME["uint8"]
-_HOST_MEMORY = "unpinned_host"  # A pack uses no device memory.
 
 
 def describe_leaf(table: Table, leaf: requests.Leaf, sharding: Sharding) -> Array:
@@ -62,7 +61,7 @@ class _Packed(Builtin):
             type=3, tile_assignment_dimensions=(count, 1), tile_assignment_devices=range(count)
         )
         devices = tuple(self.device_list.devices[at] for at in self._holders)
-        sharding = Sharding(devices, _HOST_MEMORY, read_tiling(self._by_row, count))
+        sharding = Sharding(devices, HOST_MEMORY, read_tiling(self._by_row, count))
         self._pack = table.describe(_BYTE, (count, size), sharding)
 
 
@@ -77,7 +76,7 @@ class Unpacking(_Packed):
         super().__init__(table, log, request)
         self._mover, self._spare_handles = mover, spare
         row, devices = self._pack.shard_shapes[0], self.device_list.devices
-        self._spread = table.describe(_BYTE, row, Sharding(devices, _HOST_MEMORY))
+        self._spread = table.describe(_BYTE, row, Sharding(devices, HOST_MEMORY))
         self.device_list = self._pack.device_list
         pairs = dict(zip(self._leaves, request.leaves, strict=True))
         outputs = {a: output_of(a, request.shardings[x.sharding]) for a, x in pairs.items()}

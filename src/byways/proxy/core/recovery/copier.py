@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from byways.ifrt import dtypes
-from byways.ifrt.sharding import Sharding
+from byways.ifrt.sharding import HOST_MEMORY, Sharding
 from byways.protocol.snapshots import Pin
 from byways.proxy.core.cluster.device_lists import DeviceList, DeviceLists
 from byways.proxy.core.cluster.workers import Workers
@@ -17,7 +17,7 @@ from byways.proxy.core.dispatch.transfers import Transfers
 from byways.proxy.core.ops.arrays import Array, Part
 from byways.proxy.core.ops.ops import Free, Move, Pack, Unpack
 from byways.proxy.core.recovery.budget import Budget
-from byways.proxy.core.recovery.copies import HOST_MEMORY, Copy, Placing, pieces_of
+from byways.proxy.core.recovery.copies import Copy, Placing, pieces_of
 
 PACKED_BYTES, _PACK_BYTES = 128 << 10, 4 << 20
 _MAX_REMEMBERED = 1024

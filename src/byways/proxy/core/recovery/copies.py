@@ -13,7 +13,6 @@ from byways.base.topology import Topology
 from byways.proxy.core.ops.arrays import Array, Part
 
 _MAX_REMEMBERED = 1024
-HOST_MEMORY = "unpinned_host"
 SMALL_BYTES = 1 << 20
 """A shard of up to this size is kept on three slices instead of two.
 

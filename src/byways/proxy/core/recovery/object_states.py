@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from byways.ifrt import dtypes
-from byways.ifrt.sharding import Sharding
+from byways.ifrt.sharding import HOST_MEMORY, Sharding
 from byways.protocol.colocated import LOAD, SAVE
 from byways.proxy.core.cluster.device_lists import DeviceLists
 from byways.proxy.core.cluster.workers import Workers
@@ -12,7 +12,6 @@ from byways.proxy.core.dispatch.scheduler import Scheduler
 from byways.proxy.core.ops.arrays import Array
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import ColocatedCall, DropFunction, Free, Function, SaveObject
-from byways.proxy.core.recovery.copies import HOST_MEMORY
 from byways.proxy.core.recovery.snapshotter import Snapshotter
 
 

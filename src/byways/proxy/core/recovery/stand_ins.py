@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from byways.base.errors import Failure
-from byways.ifrt.sharding import Sharding
+from byways.ifrt.sharding import HOST_MEMORY, Sharding
 from byways.proxy.core.cluster.device_lists import DeviceLists
 from byways.proxy.core.cluster.fleet import Fleet, State
 from byways.proxy.core.data.downloads import Downloads
@@ -19,7 +19,6 @@ from byways.proxy.core.dispatch.scheduler import Scheduler
 from byways.proxy.core.ops.arrays import Array, Part
 from byways.proxy.core.ops.log import Log
 from byways.proxy.core.ops.ops import Alias, Await, Fetch, Free, Load, Move, Op, Pack
-from byways.proxy.core.recovery.copies import HOST_MEMORY
 from byways.proxy.core.recovery.outages import RepairPolicy
 from byways.proxy.core.recovery.snapshotter import Snapshotter
 

@@ -10,7 +10,7 @@ from byways.base.errors import refusal
 from byways.ifrt import ifrt_pb2 as pb
 from byways.ifrt.layout import read_shape
 from byways.ifrt.replies import ReplyTo
-from byways.ifrt.sharding import read_memory_kind, read_sharding
+from byways.ifrt.sharding import HOST_MEMORY, read_memory_kind, read_sharding
 from byways.proxy.core.data.mover import Mover
 from byways.proxy.core.ops.arrays import Array, Part
 from byways.proxy.core.ops.log import Log
@@ -86,7 +86,7 @@ class ArrayRequests:
                     kind = read_memory_kind(request.memory_kind)
                 sharding = source.sharding.moved(devices or source.device_list.devices, kind)
                 # The client computes a copy's layout by the same rule, without asking the proxy.
-                order = None if request.memory_kind == "unpinned_host" else source.order
+                order = None if request.memory_kind == HOST_MEMORY else source.order
                 target = self._table.describe(source.dtype, source.shape, sharding, order)
                 if sharding.replicated and len(devices) > 1 and 0 not in source.shape:
                     # A reshard reads the nearest replica.

@@ -9,7 +9,7 @@ from byways.ifrt import dtypes
 from byways.ifrt import ifrt_pb2 as pb
 from byways.ifrt.layout import read_layout, read_shape, read_strides
 from byways.ifrt.replies import ReplyTo
-from byways.ifrt.sharding import Sharding, read_sharding
+from byways.ifrt.sharding import HOST_MEMORY, Sharding, read_sharding
 from byways.protocol.instructions import INLINE_BYTES
 from byways.proxy.core.cluster.device_lists import DeviceList
 from byways.proxy.core.data.mover import Mover
@@ -135,7 +135,7 @@ class HostRequests:
         )
         gather = len(array.device_list.devices) > 1 and not array.sharding.replicated
         if gather:
-            whole = Sharding(array.device_list.devices[:1], "unpinned_host")
+            whole = Sharding(array.device_list.devices[:1], HOST_MEMORY)
             handle, target = next(handles), table.describe(array.dtype, array.shape, whole)
             self._mover.reshard(handle, target, request.array_handle)
         small = array.dtype.itemsize and size <= INLINE_BYTES

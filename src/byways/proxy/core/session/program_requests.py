@@ -8,6 +8,7 @@ from byways.ifrt import builtin_programs, dtypes
 from byways.ifrt import ifrt_pb2 as pb
 from byways.ifrt.layout import default_layout, identity_program, read_shape, write_layout
 from byways.ifrt.replies import ReplyTo
+from byways.ifrt.sharding import HOST_MEMORY
 from byways.protocol.programs import Source
 from byways.proxy.core.cluster.device_lists import DeviceList
 from byways.proxy.core.data.plugin_transfers import PluginTransfers
@@ -257,7 +258,7 @@ class ProgramRequests:
             metadata = pb.MetadataResponse.FromString(program.description.metadata)
             reply(reply_to, write_layout(metadata.parameter_layouts_list.layouts[0]))
 
-        on_device = request.device_id < self._available and request.memory_kind != "unpinned_host"
+        on_device = request.device_id < self._available and request.memory_kind != HOST_MEMORY
         if not (self._compiling.tiled and on_device and dtype.bits):
             return reply(reply_to, default_layout(dtype, len(shape)))
         source = Source(identity_program(dtype, shape), ONE_DEVICE, 1, 1)
