@@ -41,6 +41,10 @@ class ThreadPools:
         logger.error("a client's work failed unexpectedly: %s", error, exc_info=error)
         self._host.report(Crashed(self._session, Failure.from_exception(error, context)))
 
+    def copy_failure(self, error: Exception) -> Failure:
+        """The failure of an array whose copy in host memory raised `error`."""
+        return Failure.from_exception(error, f"copying an array on {self.where}")
+
     def start(self, name: str, work: Callable[..., object], *arguments: Any) -> threading.Thread:
         """Start a thread. The caller must ensure that `work` returns once the session closes."""
         return self._threads.start(name, work, *arguments)

@@ -20,7 +20,7 @@ from byways.proxy.core.cluster.fleet import State
 from byways.proxy.core.dispatch.shares import read_weight
 from byways.proxy.core.proxy import Proxy
 from byways.proxy.core.session.session import Session
-from byways.proxy.io.access import Access
+from byways.proxy.io.access import Access, monitor_refusal
 from byways.proxy.io.compiler import CompilerProcess
 from byways.proxy.io.placement import Placement
 
@@ -109,7 +109,7 @@ class Admin:
     def _admit(self, access: Access, request: Request) -> None:
         if access.is_monitor(request.token):
             if request.method != "GET":
-                raise refusal("the monitor's token is only for looking", Code.PERMISSION_DENIED)
+                raise monitor_refusal()
             return
         access.check(request.peer, request.own, request.token)
         if access.token is None and not access.anyone:

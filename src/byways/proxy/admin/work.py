@@ -35,10 +35,6 @@ class Work:
     """The length of the queue, including this work."""
 
 
-def _name(host_slot: HostSlot) -> str:
-    return f"slice {host_slot.slice} host {host_slot.host_in_slice}"
-
-
 def _listed(names: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(names))
     more = len(distinct) - _MAX_LISTED
@@ -69,7 +65,7 @@ def _of_client(
             f"slice {host_slot.slice}" for host_slot in host_slots if host_slot.wire is None
         )
         silent = _listed(
-            _name(host_slot) for host_slot in host_slots if host_slot not in findings.usage
+            host_slot.name for host_slot in host_slots if host_slot not in findings.usage
         )
         reason = f"workers for {absent}" if absent else silent and f"an answer from {silent}"
         if hosts:
@@ -90,12 +86,12 @@ def _cause(
         calling = session.callbacks.waiting_on(host_slot)
         return "a host callback in the client" if calling else None
     if activity.step is not Step.ARGUMENT:
-        return _OTHER_STEPS[activity.step].format(_name(host_slot))
+        return _OTHER_STEPS[activity.step].format(host_slot.name)
     host_slots = proxy.fleet.by_number
     senders = _listed(
-        "the client" if number == PROXY_HOST_SLOT else _name(host_slots[number])
+        "the client" if number == PROXY_HOST_SLOT else host_slots[number].name
         for number in findings.usage[host_slot].survey.senders.get(activity.session, ())
         if number == PROXY_HOST_SLOT or number in host_slots
     )
     source = f"data is due from {senders}" if senders else "earlier work makes it"
-    return f"argument {activity.argument} on {_name(host_slot)}: {source}"
+    return f"argument {activity.argument} on {host_slot.name}: {source}"

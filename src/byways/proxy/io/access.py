@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 
 from byways.base.address import Address, is_loopback
-from byways.base.errors import BywaysError, Code, refusal
+from byways.base.errors import BywaysError, Code, FailureError, refusal
 from byways.protocol.plugin import TOKEN_KEY
 from byways.transport.owner import owner
 from byways.transport.secret import MONITOR_TOKEN_VARIABLE, TOKEN_VARIABLE, read_credential
@@ -54,6 +54,10 @@ class Access:
     def is_monitor(self, token: bytes | None) -> bool:
         token = self.proved.encode() if self.proved else token
         return self.monitor is not None and hmac.compare_digest(token or b"", self.monitor.encode())
+
+
+def monitor_refusal() -> FailureError:
+    return refusal("the monitor's token is only for looking", Code.PERMISSION_DENIED)
 
 
 def read_monitor_token(token: str | None) -> str | None:

@@ -334,7 +334,7 @@ class Placement:
         elif proxy.policy.repair:
             return Resign(f"{text}, so it starts a new process")
         else:
-            where = f"slice {host_slot.slice} host {host_slot.host_in_slice}"
+            where = host_slot.name
             logger.warning("%s on %s. Without repair, only a kill can stop it", text, where)
         return None
 

@@ -11,7 +11,7 @@ from byways.base.errors import Code, Failure, FailureError, refusal
 from byways.ifrt.grpc import Rpc
 from byways.protocol.relay import Hello, Purpose, Welcome
 from byways.proxy.core.proxy import Proxy
-from byways.proxy.io.access import Access
+from byways.proxy.io.access import Access, monitor_refusal
 from byways.proxy.io.relayed import Relayed
 from byways.transport import admission
 from byways.transport.aio_handshake import Opening
@@ -103,7 +103,7 @@ class Relays:
             opening.transport.set_protocol(protocol := self._protocol_for(b"GET", granted))
             return protocol.connection_made(opening.transport)
         if read_only:
-            raise refusal("the monitor's token is only for looking", Code.PERMISSION_DENIED)
+            raise monitor_refusal()
         ticket = hello.ticket or self._open(peer, own)
         if (relayed := self._by_ticket.get(ticket)) is None:
             raise refusal(

@@ -94,7 +94,7 @@ class SnapshotStore:
         try:
             pin.settle(taken if isinstance(taken, Failure) else list(map(shards.copy, taken)))
         except MemoryError as error:
-            pin.fail(Failure.from_exception(error, f"copying an array on {self._host.name}"))
+            pin.fail(self._thread_pools.copy_failure(error))
 
     def _write_files(self, instruction: WriteSnapshot) -> None:
         """Queue the writing of a snapshot's pieces to storage.

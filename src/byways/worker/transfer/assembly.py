@@ -60,7 +60,7 @@ class Assembly:
         try:
             piece = shards.shaped(piece, part.shape, itemsize, part.strides) if itemsize else piece
         except Exception as error:
-            return self._take(shard, index, self._failure(error))
+            return self._take(shard, index, self._thread_pools.copy_failure(error))
         self._take(shard, index, [piece])
 
     def _take(self, shard: int, index: int, taken: list[Shard] | Failure) -> None:
@@ -104,9 +104,6 @@ class Assembly:
                 for part, piece in zip(parts, pieces, strict=True):
                     shards.cut(joined[-1], part.into)[...] = piece
         except Exception as error:
-            return self.result.fail(self._failure(error))
+            return self.result.fail(self._thread_pools.copy_failure(error))
         self._pieces = []
         self.result.fill(joined)
-
-    def _failure(self, error: Exception) -> Failure:
-        return Failure.from_exception(error, f"copying an array on {self._thread_pools.where}")

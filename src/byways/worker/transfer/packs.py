@@ -73,7 +73,7 @@ class Packs:
                         for at, row in rows.items()
                     }
                 except MemoryError as error:
-                    block.fail(self._failure(error))
+                    block.fail(self._thread_pools.copy_failure(error))
                 else:
                     block.fill([made[at] for at in firsts])
 
@@ -103,7 +103,7 @@ class Packs:
                     for row in zip(*taken, strict=True)
                 ]
             except MemoryError as error:
-                return pack.fail(self._failure(error))
+                return pack.fail(self._thread_pools.copy_failure(error))
             pack.fill([row[None] for row in rows])
 
         def take(source: Block, outcome: list[Shard] | Failure) -> None:
@@ -115,6 +115,3 @@ class Packs:
 
         for source in wanted:
             read_to_host(source, positions, functools.partial(take, source), self._thread_pools)
-
-    def _failure(self, error: Exception) -> Failure:
-        return Failure.from_exception(error, f"copying an array on {self._thread_pools.where}")

@@ -97,9 +97,7 @@ def derive(
         try:
             converted = [convert(shard) for shard in taken]
         except Exception as error:
-            return result.fail(
-                Failure.from_exception(error, f"copying an array on {thread_pools.where}")
-            )
+            return result.fail(thread_pools.copy_failure(error))
         result.fill(converted)
 
     def take(taken: list[AnyShard] | Failure) -> None:

@@ -63,6 +63,10 @@ class HostSlot:
     peers: set["HostSlot"] = field(default_factory=set)
     """The host slots whose addresses this worker is given, because it sends data to them."""
 
+    @property
+    def name(self) -> str:
+        return f"slice {self.slice} host {self.host_in_slice}"
+
 
 class Batch:
     """Consecutive instructions for the same host slots."""

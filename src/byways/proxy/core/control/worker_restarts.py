@@ -139,8 +139,7 @@ class WorkerRestarts:
             self._outbox.flush()
 
     def _postpone(self, host_slot: HostSlot, why: str, seconds: float = _REST_SECONDS) -> None:
-        where = f"slice {host_slot.slice} host {host_slot.host_in_slice}"
-        logger.warning("%s cannot start afresh for now: %s", where, why)
+        logger.warning("%s cannot start afresh for now: %s", host_slot.name, why)
         self.pending[host_slot] = _Restart(seconds)
         self._forbid_gangs(host_slot, ())
 

@@ -274,8 +274,7 @@ class Snapshotter:
         return Holders(snapshot, self._device_lists.topology)
 
     def _name(self, host: int) -> str:
-        host_slot = self._workers.fleet.host_slots[host]
-        return f"slice {host_slot.slice} host {host_slot.host_in_slice}"
+        return self._workers.fleet.host_slots[host].name
 
     def _no_room_on(self, host: int) -> str:
         return f"copies do not fit on {self._name(host)}: see --repair-memory and --scratch"

@@ -63,8 +63,7 @@ class Builds:
         self._settle(share.key, executable)
         if not executable:
             return _answer(host_slot, share.ticket)
-        where = f"slice {host_slot.slice} host {host_slot.host_in_slice}"
-        logger.info("program %s: tuned on %s, for all like it", share.name, where)
+        logger.info("program %s: tuned on %s, for all like it", share.name, host_slot.name)
         # Store the build before answering, since the cluster may stop as soon as the program ends.
         self._scratch.keep_build(share.key, executable, lambda _: _answer(host_slot, share.ticket))
 
