@@ -8,9 +8,10 @@ import numpy as np
 from byways.base.errors import Code, refusal
 from byways.platforms import Shard, raw_dtype
 from byways.platforms.xla.callbacks import CALLBACK
+from byways.platforms.xla.opcodes import COLLECTIVE_PATTERN
 
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%([^\s(]+) .*\{\n((?:.+\n)*?)\}", re.MULTILINE)
-_COLLECTIVE = re.compile(r" (all-|collective-|reduce-scatter|ragged-all-|send|recv)[a-z-]*\(")
+_COLLECTIVE = re.compile(rf" {COLLECTIVE_PATTERN}\(")
 _LOOP = re.compile(r" while\(.*condition=%([^\s,]+), body=%([^\s,]+)")
 _NAME = re.compile(r"%([^\s,(){}]+)")
 _SHAPE = re.compile(r"\b([a-z]+)([0-9]*)\w*\[([0-9,]*)\]")

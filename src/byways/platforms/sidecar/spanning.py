@@ -14,13 +14,14 @@ from jax._src import compiler
 from jaxlib import _jax
 
 from byways.platforms.sidecar import fields
+from byways.platforms.xla.opcodes import COLLECTIVE_PATTERN
 
 MAX_DEVICES = 1024
 """The most devices that a sidecar's program may span. Each costs a thread and half a MiB."""
 
 _FOREIGN = 2048  # XLA takes CPU devices from this id on for another process's, and skips them.
 _ASSIGNMENT = (2, 3, 9)  # In a serialized executable: compile options, build options, devices.
-_COLLECTIVE = re.compile(r"[ )]((?:all|collective|ragged-all|reduce-scatter|send|recv)[a-z-]*)\(")
+_COLLECTIVE = re.compile(rf"[ )]({COLLECTIVE_PATTERN})\(")
 _ADVICE = (
     "Work on `x.addressable_shards` or use `jax.make_array_from_callback`, and do the rest "
     "outside the colocated function"

@@ -9,11 +9,11 @@ from byways.ifrt import dtypes
 from byways.ifrt import ifrt_pb2 as pb
 from byways.ifrt.layout import order_of, tile_shapes_of
 from byways.platforms.xla.callbacks import count_callbacks
+from byways.platforms.xla.opcodes import COLLECTIVE_PREFIXES
 from byways.protocol.programs import Description, Signature, Slot
 
 _TUPLE = 13
 _HOST_MEMORY = 5
-_COLLECTIVES = ("all-", "collective-", "reduce-scatter", "ragged-all-", "send", "recv")
 
 
 def _slot(shape: pb.XlaShape) -> Slot:
@@ -46,7 +46,7 @@ def _signature(module: pb.HloModule, hlo_text: str) -> Signature:
     # `jax.buffer_donor` in the source is an offer; these are the offers that the compiler took.
     donated = sorted({entry.parameter_number for entry in module.input_output_alias.entries})
     collective = any(
-        instruction.opcode.startswith(_COLLECTIVES)
+        instruction.opcode.startswith(COLLECTIVE_PREFIXES)
         for computation in module.computations
         for instruction in computation.instructions
     )
