@@ -11,6 +11,8 @@ import os
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 
+from byways.ifrt.wire import varint
+
 MANIFEST = "manifest.ocdbt"
 MAX_ENTRIES = 100_000
 # Orbax assumes these settings when it merges what the client wrote into the same index.
@@ -73,13 +75,7 @@ def _strings(strings: Sequence[bytes]) -> tuple[bytes, bytes]:
 
 
 def _numbers(numbers: Iterable[int]) -> bytes:
-    encoded = bytearray()
-    for number in numbers:
-        while number > 0x7F:
-            encoded.append(number & 0x7F | 0x80)
-            number >>= 7
-        encoded.append(number)
-    return bytes(encoded)
+    return b"".join(map(varint, numbers))
 
 
 def _framed(magic: int, *parts: bytes) -> bytes:
