@@ -313,9 +313,9 @@ class Session:
         call, latest = self._host.callbacks.call, [0]
         caller = functools.partial(call, self._number, instruction.program, latest)
         program = HostProgram(
-            instruction.signature, code, lane.devices, lane.gates_collectives, caller
+            instruction.signature, code, lane.devices, lane.gates_collectives, caller, latest
         )
-        program.latest, program.tally.session = latest, self._number * lane.is_first
+        program.tally.session = self._number * lane.is_first
         self._programs[instruction.gang][instruction.program] = program
 
     def _retire(self, instruction: ins.Retire) -> None:

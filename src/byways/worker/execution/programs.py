@@ -24,12 +24,18 @@ class HostProgram:
     """A program that the proxy has sent to this host, for one gang."""
 
     def __init__(
-        self, signature: Signature, code: Block, devices: int, gates: bool, caller: Caller
+        self,
+        signature: Signature,
+        code: Block,
+        devices: int,
+        gates: bool,
+        caller: Caller,
+        latest: list[int],
     ) -> None:
         self.signature, self.code, self.caller = signature, code, caller
         self.collective, self.gated = signature.collective, signature.collective and gates
         self.repeatable = not (signature.donated or signature.callbacks)
-        self.latest = [0]
+        self.latest = latest
         """A one-item list with the query number of the program's latest launch.
 
         `caller` shares the list, to tell the proxy which run a host callback comes from.
