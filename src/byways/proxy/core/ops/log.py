@@ -20,7 +20,7 @@ never delayed at the same time.
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
 from msgspec.structs import force_setattr
 
@@ -79,10 +79,11 @@ class Log:
 
         Only other deferred ops read them, and not the client.
         """
-        self.made: dict[int, Array] = {}
+        self.made: Mapping[int, Array] = {}
         """Under `--resume`: the results of issued and deferred ops, until their frees are issued.
 
         The table is not enough, since a deferred op may read an array that the client has deleted.
+        This is a view of `Keys.arrays`.
         """
         self.delays_frees = False
         self.deleted: dict[int, Array] = {}
@@ -221,6 +222,9 @@ class Log:
             self.on_answer(op, outcome)
         return False
 
+    def mark_at_risk(self, op: Op) -> None:
+        self.at_risk.add(op.number)
+
     def mark_broken(self, op: Op) -> None:
         del self.pending[op.number]
         self.broken.add(op.number)
@@ -283,6 +287,40 @@ class Log:
         self._fused_loops.take()
         for table in (self.pending, self.history, self.at_risk, self.broken):
             table.clear()
+
+    # Arrays that the workers lack, or have only for a while.
+
+    def mark_absent(self, handles: Iterable[int]) -> None:
+        self.absent.update(handles)
+
+    def mark_present(self, handles: Iterable[int]) -> None:
+        """Note that absent arrays have survived after all, or that their replay is issued."""
+        self.absent.difference_update(handles)
+
+    def enable_resume(self, made: Mapping[int, Array]) -> None:
+        """Prepare for `--resume`. The caller keeps `made` up to date."""
+        self.records_issued, self.delays_frees, self.made = False, True, made
+
+    def defer(self, writes: Iterable[int], frees: Iterable[int]) -> None:
+        """Note that an op which makes `writes` and frees `frees` is deferred."""
+        self.deferred.difference_update(frees)
+        self.deferred.update(writes)
+
+    def mark_materialized(self, handle: int) -> None:
+        """Note that a deferred array is now loaded, or that its op is issued."""
+        self.deferred.remove(handle)
+
+    def add_temporary(self, handle: int, array: Array) -> None:
+        self.temporaries[handle] = array
+
+    def drop_temporary(self, handle: int) -> None:
+        del self.temporaries[handle]
+
+    def take_temporaries(self) -> dict[int, Array]:
+        """Remove and return all temporaries. The caller must free them."""
+        taken = self.temporaries.copy()
+        self.temporaries.clear()
+        return taken
 
     # Snapshots and replays. Call these between requests, when the client's table is up to date.
 

@@ -211,13 +211,13 @@ class Repairer:
             # A staged fetch has no query. It is safe unless its own worker is lost.
             staged = type(op) is ops.Fetch and number not in asked
             if not staged:
-                log.at_risk.add(number)
+                log.mark_at_risk(op)
             elif type(op) is ops.Fetch and self._downloads.is_stranded(op.buffer):
                 log.mark_broken(op)
         gone = {h for h, array in arrays.items() if array.device_list.mask & lost}
         gone |= log.absent - repair.unconfirmed
         suspects = ((doubtful | repair.unconfirmed) & arrays.keys()) - gone
-        log.absent |= gone | suspects
+        log.mark_absent(gone | suspects)
         if self.repair is None and not (
             log.absent or log.at_risk or log.broken or self._sidecars.needs_replay
         ):
@@ -230,7 +230,7 @@ class Repairer:
         def inspected(failures: dict[int, Failure]) -> None:
             if repair.attempt == attempt:
                 ready, repair.unconfirmed = suspects - failures.keys(), set()
-                log.absent -= ready
+                log.mark_present(ready)
                 log.known_to_have_run(ready)
                 repair.inspecting = False
                 self._wake()
@@ -384,7 +384,7 @@ class Repairer:
         log, attempt = self._log, repair.attempt
         arrays = needed_arrays(log, self._snapshotter)
         remade = [(h, arrays[h].device_list) for h in sorted(log.absent & arrays.keys())]
-        log.absent.clear()
+        log.mark_present(log.absent)
         repair.temporaries, repair.issued, self.protector.replaying = set(), True, False
         repair.inspecting = True
 

@@ -57,7 +57,7 @@ class StandIns:
             return self._scheduler.issue(replace(op, handles={d: h for d, h in rest.items() if h}))
         if (type(op) is Alias or type(op) is Pack) and absent == set(op.reads()):
             self.postponed[op.handle] = op
-            log.absent.add(op.handle)
+            log.mark_absent([op.handle])
             return True
         if type(op) is Fetch:
             shard = self._array(op.handle).device_list.hosts[op.device_list.host_of[0]][op.position]

@@ -152,6 +152,11 @@ class Keys:
         self.of.update(zip(op.writes(), keys, strict=True))
         self.arrays.update(op.made())
 
+    def mark_lost(self, handles: set[int]) -> None:
+        """Note that arrays are lost for good. They keep their keys until they are freed."""
+        for handle in handles:
+            self.arrays.pop(handle, None)
+
     def forget(self, handles: Sequence[int]) -> None:
         for handle in handles:
             if (key := self.of.pop(handle, None)) is not None:

@@ -221,7 +221,7 @@ class Materialization:
                 if self._try(load):
                     break
                 yield
-            log.temporaries[name] = array
+            log.add_temporary(name, array)
             if name != handle:
                 self._keys.add(load, [Key(key, computed=True)])
         failures = yield from self._inspect()
@@ -229,8 +229,8 @@ class Materialization:
             raise FailureError(error)
         if not failures:
             for handle in loads.keys() & log.deferred:
-                log.deferred.remove(handle)
-                del log.temporaries[names.pop(handle)]
+                log.mark_materialized(handle)
+                log.drop_temporary(names.pop(handle))
             return True
         logger.warning("computing again, since %s", next(iter(failures.values())).message)
         for handle in [handle for handle in loads if names[handle] in failures]:
@@ -293,7 +293,8 @@ class Materialization:
                     if self._try(load):
                         break
                     yield
-                self._names[handle], self._log.temporaries[name] = name, array
+                self._names[handle] = name
+                self._log.add_temporary(name, array)
 
     def _issue_deferred(self, deferred: DeferredOp) -> Generator[None, None, list[int]]:
         """Issue one deferred op, with temporary handles for results that are not the client's.
@@ -317,14 +318,14 @@ class Materialization:
         self._keys.add(issued, [Key(key, computed=True) for key in keys])
         for handle in op.frees():
             if handle in names:
-                del log.temporaries[names.pop(handle)]
+                log.drop_temporary(names.pop(handle))
         unwanted = []
         for handle, (name, array) in zip(results, issued.made(), strict=True):
             if name == handle:
-                log.deferred.remove(handle)
+                log.mark_materialized(handle)
                 continue
             is_twin = handle in names or handle in self._keys.arrays
-            log.temporaries[name] = array
+            log.add_temporary(name, array)
             names[name if is_twin else handle] = name
             unwanted += [name] * is_twin
         return unwanted
@@ -369,7 +370,7 @@ class Materialization:
                 yield
             self._keys.forget([name for name in op.handles if name not in self._log.deferred])
             for name in op.handles:
-                del temporaries[name]
+                self._log.drop_temporary(name)
 
     def _try(self, op: Op) -> bool:
         context = self._context

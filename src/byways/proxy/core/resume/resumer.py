@@ -89,8 +89,8 @@ class Resumer:
         )
         self.saver = Saver(log, keys, journal, protector, outages, record, progress)
         self.saver.may_begin, protector.follower = self._may_replace, self
-        log.records_issued, log.delays_frees, log.on_answer = False, True, recorder.hear_answer
-        log.made = keys.arrays
+        log.enable_resume(keys.arrays)
+        log.on_answer = recorder.hear_answer
         log.forbid_fused_loops(True)
         session.downloads.on_bytes = recorder.hear_bytes
 
@@ -257,9 +257,9 @@ class Resumer:
 
     def _end(self, materialization: Materialization) -> None:
         log, self._materialization = self._log, None
-        self._afterwards += frees_of(log.temporaries)
-        self._keys.forget([handle for handle in log.temporaries if handle not in log.deferred])
-        log.temporaries.clear()
+        temporaries = log.take_temporaries()
+        self._afterwards += frees_of(temporaries)
+        self._keys.forget([handle for handle in temporaries if handle not in log.deferred])
         for buffer in materialization.unsent:
             self._context.uploads.name(buffer, [])
         revived = (each for each in materialization.programs() if each.number in self._unloaded)
@@ -313,8 +313,7 @@ class Resumer:
             self._end(materialization)
             if is_hopeless or (is_interrupt and not isinstance(self._trigger, Run)):
                 self._failure = materialization.targets, error
-        for handle in doomed - log.deferred:
-            log.made.pop(handle, None)
+        self._keys.mark_lost(doomed - log.deferred)
         log.free_deleted()
 
     # Calls from the proxy's event loop.

@@ -159,8 +159,7 @@ class Skipper:
         context.deferred.append(DeferredOp(unawaited, source, bool(stored), called, pieces), inputs)
         self._call_back(op, called)
         self._recorder.note_made(op, results)
-        log.deferred.difference_update(op.frees())
-        log.deferred.update(writes)
+        log.defer(writes, op.frees())
         if called is None and type(op) is not ops.Alias:
             self._recorder.note_skipped(key.value, b"")
         return Verdict.SKIPPED
