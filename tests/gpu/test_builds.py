@@ -118,7 +118,7 @@ class ModelWorker:
 
     def __init__(self, world, key):
         self.world, self.key, self.got = world, key, None
-        self.host_slot = HostSlot(0, 0, 0, self)
+        self.host_slot = HostSlot(0, 0, 0, 0, self)
         self.send(SeekBuild(1, key, volunteer=False))
 
     def send(self, request, *payload):

@@ -49,7 +49,7 @@ def conditions(rng, end, resumed=never, work=0.3, load=lambda _: 0.0):
 def verdicts(hosts, seconds):
     """Returns each change as its second, the host's number, and the slowness or None."""
     judge, changes, reports = SlowHosts(), [], [list(each) for each in hosts]
-    host_slots = [HostSlot(n, 0, n) for n in range(len(hosts))]
+    host_slots = [HostSlot(n, 0, n, n) for n in range(len(hosts))]
     judge.on_change = lambda host, slowness: changes.append((second, host.number, slowness))
     for second in range(1, seconds):
         for host_slot, own in zip(host_slots, reports, strict=True):

@@ -321,10 +321,9 @@ class Proxy:
             elif isinstance(report, reports.Constructed):
                 session.guard(session.scheduler.calls.objects.hear, report)
             elif isinstance(report, reports.Checksums):
-                host = self.fleet.topology.hosts_of_slice[host_slot.slice][host_slot.host_in_slice]
-                session.scheduler.storage.hear_checksums(host, report)
+                session.scheduler.storage.hear_checksums(host_slot.host, report)
                 if session.repairer is not None:
-                    session.repairer.protector.sidecars.hear(host, report)
+                    session.repairer.protector.sidecars.hear(host_slot.host, report)
             elif isinstance(report, reports.Crashed):
                 self.close(session, report.error)
             elif receiver := self.fleet.by_number.get(report.host_slot):

@@ -48,6 +48,8 @@ class HostSlot:
     number: int
     slice: int
     host_in_slice: int
+    host: int
+    """The virtual host's number in the topology."""
     wire: Wire | None = None
     lost: bool = False
     dirty: bool = False
@@ -180,8 +182,8 @@ class Fleet:
             self.by_number |= {host_slot.number: host_slot for host_slot in host_slots}
 
     def _new_host_slots(self, index: int) -> list[HostSlot]:
-        hosts = self.topology.shapes[index].hosts
-        host_slots = [HostSlot(next(self._numbers), index, host) for host in range(hosts)]
+        hosts = enumerate(self.topology.hosts_of_slice[index])
+        host_slots = [HostSlot(next(self._numbers), index, at, host) for at, host in hosts]
         for members in self.fanout_group_hosts(index):
             fanout_group = FanoutGroup(host_slots[members.start : members.stop])
             for position, host_slot in enumerate(fanout_group.host_slots):

@@ -65,10 +65,9 @@ class Recordings:
         recording = self._by_run.setdefault(run.number, _Recording())
         if recording.muted is not None:
             return send_answer(host_slot, Return(call.call, recording.muted.get(call.index, [])))
-        host = self._workers.fleet.topology.hosts_of_slice[host_slot.slice][host_slot.host_in_slice]
         # A host's devices call in any order. Those that get a result say which they are.
-        several = len(run.program.device_list.hosts[host]) > 1 and call.device is None
-        caller = host, call.index, call.device
+        several = len(run.program.device_list.hosts[host_slot.host]) > 1 and call.device is None
+        caller = host_slot.host, call.index, call.device
         digest = hashlib.blake2b(payload, digest_size=16).digest() if several else b""
         entries, attempt = recording.entries.setdefault(caller, []), call.run
         if (unused := recording.unused.get((attempt, caller))) is None:
