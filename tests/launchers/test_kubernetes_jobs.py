@@ -12,7 +12,7 @@ import pytest
 
 import users
 from byways.launch.kubernetes import disruptions
-from byways.launch.kubernetes.manifests import COMMAND_CONTAINER, PROXY_CONTAINER
+from byways.launch.kubernetes.objects import COMMAND_CONTAINER, PROXY_CONTAINER
 from byways.launch.kubernetes.reaper import condition
 from byways.launch.kubernetes.status import is_ready
 from launchers import resuming, scenarios

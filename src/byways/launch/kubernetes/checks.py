@@ -8,15 +8,15 @@ from pathlib import PurePosixPath
 from byways.base.errors import BywaysError
 from byways.base.logs import tell
 from byways.launch.kubernetes.kubectl import Kubectl
-from byways.launch.kubernetes.manifests import (
+from byways.launch.kubernetes.manifests import Manifests
+from byways.launch.kubernetes.objects import (
     HEAD,
     PROXY_CONTAINER,
     WORKER,
     WORKER_CONTAINER,
-    Manifests,
     Object,
-    mounts,
 )
+from byways.launch.kubernetes.pods import mounts
 from byways.launch.spec.workload import Workload
 
 # The first release with sidecar containers on by default.

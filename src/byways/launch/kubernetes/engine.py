@@ -15,7 +15,8 @@ from byways.launch.kubernetes import status
 from byways.launch.kubernetes.checks import check_cluster, check_location, check_network
 from byways.launch.kubernetes.image import check_image, prepare_image
 from byways.launch.kubernetes.kubectl import JOBSETS, Kubectl
-from byways.launch.kubernetes.manifests import HEAD, WORKER, WORKLOAD_LABEL, Manifests, Object
+from byways.launch.kubernetes.manifests import Manifests
+from byways.launch.kubernetes.objects import HEAD, WORKER, WORKLOAD_LABEL, Object
 from byways.launch.kubernetes.pod_logs import PodLogs
 from byways.launch.kubernetes.record import Record, Records, report_of
 from byways.launch.kubernetes.tunnel import ExecTunnel

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from byways.base.errors import BywaysError
 from byways.launch.engine import require, run_tool
-from byways.launch.kubernetes.manifests import Object
+from byways.launch.kubernetes.objects import Object
 from byways.launch.spec.workload import Workload
 
 JOBSETS = "jobsets.jobset.x-k8s.io"

@@ -12,16 +12,23 @@ from pathlib import Path
 from byways.base.children import Process
 from byways.base.errors import BywaysError
 from byways.launch.engine import Logs
-from byways.launch.kubernetes import manifests as m
 from byways.launch.kubernetes import status
 from byways.launch.kubernetes.kubectl import Kubectl
+from byways.launch.kubernetes.objects import (
+    COMMAND_CONTAINER,
+    MANAGER_CONTAINER,
+    PROXY_CONTAINER,
+    REAPER,
+    WORKLOAD_LABEL,
+    Object,
+)
 
 MAX_FOLLOWED = 64
 _COMPONENTS = {
-    m.MANAGER_CONTAINER: "rm",
-    m.PROXY_CONTAINER: "proxy",
-    m.COMMAND_CONTAINER: "command",
-    m.REAPER: "head",
+    MANAGER_CONTAINER: "rm",
+    PROXY_CONTAINER: "proxy",
+    COMMAND_CONTAINER: "command",
+    REAPER: "head",
 }
 _DRAIN_SECONDS = 10.0
 # A container that has just ended may be listed as running while `kubectl logs` gives its next run.
@@ -100,14 +107,14 @@ class PodLogs(Logs):
         deadline = time.monotonic() + _DRAIN_SECONDS
         for run in self._runs.values() if last else ():
             run.wait(max(deadline - time.monotonic(), 0))
-        for pod in status.pods_of(self._kubectl.find("pods", f"{m.WORKLOAD_LABEL}={self._name}")):
+        for pod in status.pods_of(self._kubectl.find("pods", f"{WORKLOAD_LABEL}={self._name}")):
             for container in status.containers(pod):
                 component = _COMPONENTS.get(container["name"]) or status.pod_title(pod)
                 if self._wanted(component) and not status.is_unanswered(pod):
                     self._read(pod["metadata"]["name"], container, component, last)
         return {run.path: run.component for run in self._runs.values()}
 
-    def _read(self, pod: str, container: m.Object, component: str, last: bool) -> None:
+    def _read(self, pod: str, container: Object, component: str, last: bool) -> None:
         previous = container.get("lastState", {}).get("terminated")
         runs = [(previous.get("containerID"), ["--previous"])] if previous else []
         if "waiting" not in container["state"]:

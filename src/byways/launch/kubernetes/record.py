@@ -18,7 +18,7 @@ from byways.base.errors import BywaysError
 from byways.launch.engine import Report, Status
 from byways.launch.kubernetes import status
 from byways.launch.kubernetes.kubectl import Kubectl
-from byways.launch.kubernetes.manifests import WORKLOAD_LABEL, Object, own_labels
+from byways.launch.kubernetes.objects import WORKLOAD_LABEL, Object, own_labels
 from byways.launch.spec.file import read_text
 from byways.launch.spec.workload import Workload
 

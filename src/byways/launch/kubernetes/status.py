@@ -7,8 +7,18 @@ from datetime import UTC, datetime, timedelta
 from byways.base.errors import BywaysError
 from byways.launch import suspension
 from byways.launch.engine import ENDED, Report, Status
-from byways.launch.kubernetes import manifests as m
-from byways.launch.kubernetes.manifests import Object
+from byways.launch.kubernetes.objects import (
+    COMMAND_CONTAINER,
+    COMPONENT_LABEL,
+    HEAD,
+    JOBSET_INDEX_LABEL,
+    MANIFEST_FORMAT,
+    SLICE_LABEL,
+    SUMMARY_ANNOTATION,
+    WORKER,
+    WORKLOAD_LABEL,
+    Object,
+)
 from byways.launch.kubernetes.reaper import REASON_ANNOTATION, condition
 
 REMOVED_ANNOTATION = "byways/removed"
@@ -22,22 +32,22 @@ def label(resource: Object, name: str) -> str:
 
 def is_root(resource: Object) -> bool:
     annotations = resource["metadata"].get("annotations", {})
-    return resource["kind"] in ("JobSet", "Job") and m.SUMMARY_ANNOTATION in annotations
+    return resource["kind"] in ("JobSet", "Job") and SUMMARY_ANNOTATION in annotations
 
 
 def pods_of(resources: Sequence[Object], component: str | None = None) -> list[Object]:
     """The pods among `resources`, or those of one component, oldest first."""
     pods = [r for r in resources if r["kind"] == "Pod"]
-    pods = [pod for pod in pods if component in (None, label(pod, m.COMPONENT_LABEL))]
+    pods = [pod for pod in pods if component in (None, label(pod, COMPONENT_LABEL))]
     return sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
 
 
 def worker_jobs(resources: Sequence[Object]) -> list[Object]:
-    return [r for r in resources if (r["kind"], label(r, m.COMPONENT_LABEL)) == ("Job", m.WORKER)]
+    return [r for r in resources if (r["kind"], label(r, COMPONENT_LABEL)) == ("Job", WORKER)]
 
 
 def head_jobs(resources: Sequence[Object]) -> list[Object]:
-    return [r for r in resources if (r["kind"], label(r, m.COMPONENT_LABEL)) == ("Job", m.HEAD)]
+    return [r for r in resources if (r["kind"], label(r, COMPONENT_LABEL)) == ("Job", HEAD)]
 
 
 def slice_of_job(job: Object) -> int:
@@ -49,7 +59,7 @@ def is_removed(job: Object) -> bool:
 
 
 def _summary(root: Object) -> dict[str, str]:
-    text = root["metadata"]["annotations"][m.SUMMARY_ANNOTATION]
+    text = root["metadata"]["annotations"][SUMMARY_ANNOTATION]
     return dict(item.partition("=")[::2] for item in text.split(","))
 
 
@@ -57,7 +67,7 @@ def resized_summary(root: Object, slices: int) -> dict[str, str]:
     summary = _summary(root)
     needed = max(int(summary["needed"]) + slices - int(summary["slices"]), 1)
     summary |= {"slices": str(slices), "needed": str(needed)}
-    return {m.SUMMARY_ANNOTATION: ",".join(map("=".join, summary.items()))}
+    return {SUMMARY_ANNOTATION: ",".join(map("=".join, summary.items()))}
 
 
 def _has_ended(pod: Object) -> bool:
@@ -89,7 +99,7 @@ def is_live(pod: Object) -> bool:
 
 
 def head_is_stranded(resources: Sequence[Object]) -> bool:
-    return any(map(is_stranded, pods_of(resources, m.HEAD)))
+    return any(map(is_stranded, pods_of(resources, HEAD)))
 
 
 def is_ready(pod: Object) -> bool:
@@ -97,7 +107,7 @@ def is_ready(pod: Object) -> bool:
 
 
 def has_command(pod: Object) -> bool:
-    return any(container["name"] == m.COMMAND_CONTAINER for container in pod["spec"]["containers"])
+    return any(container["name"] == COMMAND_CONTAINER for container in pod["spec"]["containers"])
 
 
 def containers(pod: Object) -> list[Object]:
@@ -106,11 +116,11 @@ def containers(pod: Object) -> list[Object]:
 
 
 def slice_of(pod: Object) -> str:
-    return label(pod, m.SLICE_LABEL) or label(pod, m.JOBSET_INDEX_LABEL)
+    return label(pod, SLICE_LABEL) or label(pod, JOBSET_INDEX_LABEL)
 
 
 def pod_title(pod: Object) -> str:
-    if label(pod, m.COMPONENT_LABEL) != m.WORKER:
+    if label(pod, COMPONENT_LABEL) != WORKER:
         return "head"
     host = pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"]
     return f"worker-{slice_of(pod)}-{host}"
@@ -148,14 +158,14 @@ def _waiting(pods: Sequence[Object]) -> str:
 
 def _exit_code(heads: Sequence[Object]) -> int | None:
     for container in containers(heads[-1]) if heads else ():
-        if container["name"] == m.COMMAND_CONTAINER and "terminated" in container["state"]:
+        if container["name"] == COMMAND_CONTAINER and "terminated" in container["state"]:
             return int(container["state"]["terminated"]["exitCode"])
     return None
 
 
 def head_is_stopping(resources: Sequence[Object]) -> bool:
     """Whether the head's pod is ending, or has ended and is neither replaced nor reported yet."""
-    if live := [pod for pod in pods_of(resources, m.HEAD) if is_live(pod)]:
+    if live := [pod for pod in pods_of(resources, HEAD) if is_live(pod)]:
         return "deletionTimestamp" in live[-1]["metadata"] or _exit_code(live) is not None
     counts = "active", "terminating", "failed", "succeeded"
     had_pod = any(job["status"].get(count) for job in head_jobs(resources) for count in counts)
@@ -166,11 +176,11 @@ def head_is_stopping(resources: Sequence[Object]) -> bool:
 
 
 def report(root: Object, resources: Sequence[Object]) -> Report:
-    name, annotations = label(root, m.WORKLOAD_LABEL), root["metadata"]["annotations"]
+    name, annotations = label(root, WORKLOAD_LABEL), root["metadata"]["annotations"]
     summary = _summary(root)
-    if summary.get("format") != str(m.MANIFEST_FORMAT):
+    if summary.get("format") != str(MANIFEST_FORMAT):
         raise BywaysError(f"workload {name} is from another release of Byways: use that one")
-    heads, workers = pods_of(resources, m.HEAD), pods_of(resources, m.WORKER)
+    heads, workers = pods_of(resources, HEAD), pods_of(resources, WORKER)
     ready = Counter(slice_of(pod) for pod in workers if is_ready(pod))
     whole = sum(count >= int(summary["hosts"]) for count in ready.values())
     completed, code, reason = None, None, _waiting([*heads, *workers])

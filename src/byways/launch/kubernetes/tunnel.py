@@ -11,9 +11,9 @@ from typing import Any
 
 from byways.base.address import PROXY_PORT, Address
 from byways.base.errors import BywaysError
-from byways.launch.kubernetes import manifests as m
 from byways.launch.kubernetes import status
 from byways.launch.kubernetes.kubectl import Kubectl
+from byways.launch.kubernetes.objects import COMPONENT_LABEL, HEAD, PROXY_CONTAINER, WORKLOAD_LABEL
 from byways.launch.stdio import StdioTunnel
 from byways.observe import remote
 
@@ -80,12 +80,12 @@ class ExecTunnel(StdioTunnel):
         return remote.call(_PROXY, self.token, path, body, self.dial)
 
     def _command(self) -> list[str]:
-        selector = f"{m.WORKLOAD_LABEL}={self._name},{m.COMPONENT_LABEL}={m.HEAD}"
+        selector = f"{WORKLOAD_LABEL}={self._name},{COMPONENT_LABEL}={HEAD}"
         pods = [pod for pod in self._kubectl.find("pods", selector) if status.is_ready(pod)]
         if not pods:
             raise BywaysError("the workload's head is not running: see `byways job list`")
         name, spec = pods[0]["metadata"]["name"], pods[0]["spec"]
         containers = {c["name"]: c for c in [*spec["containers"], *spec.get("initContainers", [])]}
-        python = containers[m.PROXY_CONTAINER]["command"][0]
-        where = f"pod/{name}", f"--container={m.PROXY_CONTAINER}"
+        python = containers[PROXY_CONTAINER]["command"][0]
+        where = f"pod/{name}", f"--container={PROXY_CONTAINER}"
         return self._kubectl.command("exec", "--stdin", *where, "--", python, "-ISc", _COPIER)
