@@ -3,7 +3,7 @@
 import argparse
 
 from byways.base.logs import tell
-from byways.cli.slurm import add_setup
+from byways.cli.setup_flags import add_setup
 from byways.cli.workload_flags import resolve
 from byways.launch.spec.settings import SSH
 from byways.launch.ssh.engine import boxes_of
