@@ -15,9 +15,9 @@ from typing import TypeVar
 
 from byways.base.address import Address
 from byways.base.errors import BywaysError
+from byways.launch.head_roles import HeadRoles
 from byways.launch.local.folder import Folder
 from byways.launch.local.head import Head, Outcome, Service
-from byways.launch.local.roles import HeadRoles
 from byways.launch.slurm import queue, time_limits
 from byways.launch.slurm.commands import Commands
 from byways.launch.spec.settings import PROXY

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from byways.base.address import Address
 from byways.base.children import Process
 from byways.base.errors import BywaysError
+from byways.launch.head_roles import HeadRoles
 from byways.launch.local.background import run_head
 from byways.launch.local.head import Head, Service, abandon
-from byways.launch.local.roles import HeadRoles
 from byways.launch.local.size import Box, shape_of
 from byways.launch.spec.settings import PROXY, WORKER
 from byways.launch.ssh.boxes import LOGINS_AT_ONCE, UNREACHABLE, python_command
