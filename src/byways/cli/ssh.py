@@ -6,7 +6,7 @@ from byways.base.logs import tell
 from byways.cli.setup_flags import add_setup
 from byways.cli.workload_flags import resolve
 from byways.launch.spec.settings import SSH
-from byways.launch.ssh.engine import boxes_of
+from byways.launch.ssh.engine import machines_of
 from byways.launch.ssh.setup import set_up
 
 
@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     settings = resolve(options)
-    boxes = [box for group in boxes_of(settings) for box in group]
-    tell(f"setting up {len(boxes)} machines, which may take minutes")
+    machines = [machine for group in machines_of(settings) for machine in group]
+    tell(f"setting up {len(machines)} machines, which may take minutes")
     inputs = options.source, options.package, options.requirement, options.force
-    print(*set_up(settings, boxes, *inputs), sep="\n")
+    print(*set_up(settings, machines, *inputs), sep="\n")
     return 0

@@ -15,7 +15,7 @@ from byways.base.logs import tell
 from byways.launch import resuming, suspension
 from byways.launch.engine import Engine, Logs, Status, now, stop_seconds
 from byways.launch.local.folder import RESIZE, SUSPEND, Folder, Record, state_dir
-from byways.launch.local.size import SIZE_FORMAT, Box, Size
+from byways.launch.local.size import SIZE_FORMAT, Machine, Size
 from byways.launch.spec.workload import Workload, is_name
 
 _POLL_SECONDS = 0.5
@@ -177,7 +177,7 @@ class FolderEngine(Engine):
         assert slices is not None
         return self._ask_to_resize(name, slices, [[]] * (slices - self.folder(name).size().slices))
 
-    def _ask_to_resize(self, name: str, slices: int, added: list[list[Box]]) -> int:
+    def _ask_to_resize(self, name: str, slices: int, added: list[list[Machine]]) -> int:
         folder = self.folder(name)
         self._require_running(name)
         folder.write(

@@ -179,10 +179,12 @@ class Head:
             wanted = decode(text, Size, RESIZE)
             free = (index for index in itertools.count() if index not in size.physical)
             added = dict(zip(free, wanted.physical.values(), strict=False))
-            shapes = [shape_of(boxes).spelling for boxes in added.values() if boxes]
+            shapes = [shape_of(machines).spelling for machines in added.values() if machines]
             gone = resize_proxy(self._asker(service), wanted.slices, size.physical, shapes)
             service.end_slices(gone)
-            physical = {n: boxes for n, boxes in size.physical.items() if n not in gone} | added
+            physical = {
+                n: machines for n, machines in size.physical.items() if n not in gone
+            } | added
             self.folder.keep_size(Size(SIZE_FORMAT, wanted.slices, physical))
             self.workload = self.folder.workload()
             service.start_slices(added)

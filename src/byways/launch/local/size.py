@@ -7,7 +7,7 @@ from byways.base.topology import SliceShape
 SIZE_FORMAT = 1
 
 
-class Box(msgspec.Struct, frozen=True):
+class Machine(msgspec.Struct, frozen=True):
     """A machine that is reached over SSH."""
 
     host: str
@@ -23,9 +23,9 @@ class Size(msgspec.Struct, frozen=True):
     format: int
     slices: int
     """How many slices clients see. Any further physical slices are spares."""
-    physical: dict[int, list[Box]]
+    physical: dict[int, list[Machine]]
     """Each physical slice's machines, by slice number. Only the SSH engine lists any."""
 
 
-def shape_of(boxes: list[Box]) -> SliceShape:
-    return SliceShape.of([box.devices for box in boxes])
+def shape_of(machines: list[Machine]) -> SliceShape:
+    return SliceShape.of([machine.devices for machine in machines])

@@ -7,13 +7,13 @@ from pathlib import Path
 from byways.base.errors import BywaysError
 from byways.launch.local.background import LocalEngine
 from byways.launch.local.folder import Folder, Record
-from byways.launch.local.size import SIZE_FORMAT, Box, Size
+from byways.launch.local.size import SIZE_FORMAT, Machine, Size
 from byways.launch.spec.workload import Workload
-from byways.launch.ssh.boxes import check_boxes, python_command
 from byways.launch.ssh.hostfile import read_hostfile
+from byways.launch.ssh.machines import check_machines, python_command
 
 
-def boxes_of(settings: Workload) -> list[list[Box]]:
+def machines_of(settings: Workload) -> list[list[Machine]]:
     if settings.hostfile is None:
         raise BywaysError("name the machines with --hostfile FILE, one [user@]host on each line")
     slices = settings.physical_slices if settings.slices > 1 else 1
@@ -23,7 +23,7 @@ def boxes_of(settings: Workload) -> list[list[Box]]:
 def sized_by_hostfile(settings: Workload) -> Workload:
     if settings.hosts or settings.shape_name:
         raise BywaysError("with --on ssh the hostfile gives the shape: drop --hosts and --topology")
-    if (slices := len(boxes_of(settings)) - settings.spare_slices) < 1:
+    if (slices := len(machines_of(settings)) - settings.spare_slices) < 1:
         raise BywaysError("the hostfile has no slice besides the spares: give its lines slice=N")
     return dataclasses.replace(settings, slices=slices)
 
@@ -38,13 +38,14 @@ class SshEngine(LocalEngine):
         return super().render() + "".join(
             f"\n# Slice {index}\n"
             + "".join(
-                f"{shlex.join(python_command(self.settings, b.host, *keeper))}\n" for b in boxes
+                f"{shlex.join(python_command(self.settings, machine.host, *keeper))}\n"
+                for machine in machines
             )
-            for index, boxes in enumerate(boxes_of(self.settings))
+            for index, machines in enumerate(machines_of(self.settings))
         )
 
     def submit(self) -> str:
-        groups = check_boxes(self.settings, boxes_of(self.settings))
+        groups = check_machines(self.settings, machines_of(self.settings))
         folder = self.claim(Record.of(self.settings))
         folder.keep_size(Size(SIZE_FORMAT, self.settings.slices, dict(enumerate(groups))))
         return self._start_head(folder)
@@ -55,7 +56,7 @@ class SshEngine(LocalEngine):
         That includes the address at which each reaches the head, which a reboot may have changed.
         """
         size = folder.size()
-        groups = check_boxes(folder.workload(), list(size.physical.values()))
+        groups = check_machines(folder.workload(), list(size.physical.values()))
         physical = dict(zip(size.physical, groups, strict=True))
         folder.keep_size(Size(SIZE_FORMAT, size.slices, physical))
 
@@ -70,7 +71,9 @@ class SshEngine(LocalEngine):
         if slices is not None:
             raise BywaysError("give --hostfile to add slices, or --slices to remove some, not both")
         workload = folder.record().workload
-        known = {box.host for boxes in size.physical.values() for box in boxes}
+        known = {machine.host for machines in size.physical.values() for machine in machines}
         groups = read_hostfile(Path(hostfile), devices=workload.devices)
         groups = [new for group in groups if (new := [b for b in group if b.host not in known])]
-        return self._ask_to_resize(name, size.slices + len(groups), check_boxes(workload, groups))
+        return self._ask_to_resize(
+            name, size.slices + len(groups), check_machines(workload, groups)
+        )

@@ -17,9 +17,9 @@ from byways.base.errors import BywaysError
 from byways.launch.head_roles import HeadRoles
 from byways.launch.local.background import run_head
 from byways.launch.local.head import Head, Service, abandon
-from byways.launch.local.size import Box, shape_of
+from byways.launch.local.size import Machine, shape_of
 from byways.launch.spec.settings import PROXY, WORKER
-from byways.launch.ssh.boxes import LOGINS_AT_ONCE, UNREACHABLE, python_command
+from byways.launch.ssh.machines import LOGINS_AT_ONCE, UNREACHABLE, python_command
 from byways.protocol.hardware import CUDA
 from byways.transport.secret import SECRET_VARIABLE
 
@@ -35,7 +35,7 @@ _SHAPE_FLAGS = "--slices=", "--topology="
 class _Worker:
     slice: int
     host: int
-    box: Box
+    machine: Machine
     shape: str
     ssh: Process | None = None
     due: float = 0.0
@@ -47,7 +47,7 @@ class _Worker:
         return f"worker-{self.slice}-{self.host}"
 
 
-class _Boxes(Service):
+class _Machines(Service):
     def __init__(self, head: Head) -> None:
         self._head, self._roles = head, HeadRoles(head)
         self._workers: list[_Worker] = []
@@ -56,12 +56,14 @@ class _Boxes(Service):
 
     def start(self) -> None:
         size, roles = self._head.folder.size(), self._roles
-        over_ipv6 = any(":" in box.head for boxes in size.physical.values() for box in boxes)
+        over_ipv6 = any(
+            ":" in machine.head for machines in size.physical.values() for machine in machines
+        )
         self._manager = roles.start_manager("::" if over_ipv6 else "0.0.0.0")
         self._head.folder.write(
             "manager", str(manager := Address("::1" if over_ipv6 else "127.0.0.1", self._manager))
         )
-        shapes = [shape_of(boxes).spelling for boxes in size.physical.values()][: size.slices]
+        shapes = [shape_of(machines).spelling for machines in size.physical.values()][: size.slices]
         words = self._head.workload.cluster.arguments(PROXY, manager)
         words = [word for word in words if not word.startswith(_SHAPE_FLAGS)]
         self.host, self.port = roles.start_proxy([*words, f"--virtual-slices={','.join(shapes)}"])
@@ -69,9 +71,11 @@ class _Boxes(Service):
 
     def start_slices(self, indices: Collection[int]) -> None:
         for index in indices:
-            boxes = self._head.folder.size().physical[index]
-            shape = shape_of(boxes).spelling
-            self._workers += [_Worker(index, host, box, shape) for host, box in enumerate(boxes)]
+            machines = self._head.folder.size().physical[index]
+            shape = shape_of(machines).spelling
+            self._workers += [
+                _Worker(index, host, machine, shape) for host, machine in enumerate(machines)
+            ]
 
     def end_slices(self, indices: Collection[int]) -> None:
         ending = [w.ssh for w in self._workers if w.slice in indices and w.ssh is not None]
@@ -107,7 +111,7 @@ class _Boxes(Service):
             elif worker.trouble and "serving as" in self._head.folder.last_line(worker.name):
                 worker.trouble = ""
         troubled = [worker for worker in self._workers if worker.trouble or not ready]
-        last = {w.box.host: w.trouble or self._head.folder.last_line(w.name) for w in troubled}
+        last = {w.machine.host: w.trouble or self._head.folder.last_line(w.name) for w in troubled}
         # A healthy worker says "serving on" and then "serving as", and neither is a reason.
         return "; ".join(
             [f"{h}: {line}" for h, line in last.items() if line and "serving " not in line][:3]
@@ -128,15 +132,15 @@ class _Boxes(Service):
 
     def _start(self, worker: _Worker) -> None:
         workload, folder = self._head.workload, self._head.folder
-        arguments = workload.cluster.arguments(WORKER, Address(worker.box.head, self._manager))
+        arguments = workload.cluster.arguments(WORKER, Address(worker.machine.head, self._manager))
         arguments += [
             f"--topology={worker.shape}",
             f"--slice={worker.slice}",
             f"--host={worker.host}",
         ]
         variables = workload.env | {SECRET_VARIABLE: folder.read("secret")}
-        gpus = worker.box.devices * (workload.platform == CUDA)
-        command = python_command(workload, worker.box.host, "-Pm", "byways.launch.ssh.keeper")
+        gpus = worker.machine.devices * (workload.platform == CUDA)
+        command = python_command(workload, worker.machine.host, "-Pm", "byways.launch.ssh.keeper")
         log = folder.logs / f"{worker.name}.log"
         worker.ssh = Process(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
         worker.logging_in = True
@@ -169,11 +173,11 @@ class _Boxes(Service):
         self._restarts[worker.slice] += not together
         worker.trouble = f"its worker ended with status {code}"
         if not ready and self._restarts[worker.slice] >= min(_FALSE_STARTS, limit + 1):
-            raise BywaysError(f"the worker on {worker.box.host} cannot start: {last}")
+            raise BywaysError(f"the worker on {worker.machine.host} cannot start: {last}")
         if self._restarts[worker.slice] > limit:
             worker.trouble, worker.due = f"it has used --max-slice-restarts {limit}", float("inf")
             abandon(self._head.folder, worker.slice, worker.trouble)
-        logger.warning("%s: %s", worker.box.host, worker.trouble)
+        logger.warning("%s: %s", worker.machine.host, worker.trouble)
 
 
 def _close_pipes(ssh: Process) -> None:
@@ -184,4 +188,4 @@ def _close_pipes(ssh: Process) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(run_head(sys.argv[1], _Boxes))
+    sys.exit(run_head(sys.argv[1], _Machines))

@@ -7,7 +7,7 @@ import msgspec
 
 from byways.base.errors import BywaysError
 from byways.base.topology import MAX_DEVICES, MAX_SLICES, check_count
-from byways.launch.local.size import Box
+from byways.launch.local.size import Machine
 from byways.launch.spec.file import read_text
 
 _HOST = re.compile(r"([\w.][\w.\\$-]*@)?[\w:][\w.:%-]*", re.ASCII)
@@ -15,7 +15,7 @@ _KEYS = {"devices": "devices", "slots": "devices", "slice": "slice"}
 _UNUSED = ("max_slots", "max-slots")
 
 
-def _read_line(line: str) -> tuple[Box, int | None]:
+def _read_line(line: str) -> tuple[Machine, int | None]:
     host, *words = re.sub(r"\s*=\s*", "=", line).split()
     if not _HOST.fullmatch(host) or re.fullmatch(r"[^:]+:[0-9]+", host):
         raise BywaysError(
@@ -32,21 +32,25 @@ def _read_line(line: str) -> tuple[Box, int | None]:
             raise BywaysError(f"it gives two numbers for {_KEYS[key]}: keep one")
     check_count("devices", given.get("devices", 1), 1, MAX_DEVICES)
     check_count("slice", given.get("slice", 0), 0, MAX_SLICES - 1)
-    return Box(host, given.get("devices", 0)), given.get("slice")
+    return Machine(host, given.get("devices", 0)), given.get("slice")
 
 
-def read_hostfile(path: Path, slices: int = 1, devices: int | None = None) -> list[list[Box]]:
+def read_hostfile(path: Path, slices: int = 1, devices: int | None = None) -> list[list[Machine]]:
     """The machines of each slice. If the file names no slice, they are divided into `slices`."""
-    entries: dict[str, tuple[Box, int | None]] = {}
+    entries: dict[str, tuple[Machine, int | None]] = {}
     try:
         for number, line in enumerate(read_text(path).split("\n"), 1):
             try:
                 if text := line.partition("#")[0].strip():
-                    box, index = _read_line(text)
-                    if box.host in entries:
-                        raise BywaysError(f"{box.host} is listed twice: give it devices=N instead")
-                    box = msgspec.structs.replace(box, devices=box.devices or devices or 0)
-                    entries[box.host] = box, index
+                    machine, index = _read_line(text)
+                    if machine.host in entries:
+                        raise BywaysError(
+                            f"{machine.host} is listed twice: give it devices=N instead"
+                        )
+                    machine = msgspec.structs.replace(
+                        machine, devices=machine.devices or devices or 0
+                    )
+                    entries[machine.host] = machine, index
             except BywaysError as error:
                 raise BywaysError(f"line {number}: {error}") from None
         if not entries:
@@ -56,16 +60,18 @@ def read_hostfile(path: Path, slices: int = 1, devices: int | None = None) -> li
         raise BywaysError(f"{path}: {error}") from None
 
 
-def _group(entries: list[tuple[Box, int | None]], slices: int) -> list[list[Box]]:
+def _group(entries: list[tuple[Machine, int | None]], slices: int) -> list[list[Machine]]:
     if all(index is None for _, index in entries):
         if len(entries) % slices:
             raise BywaysError(
                 f"its {len(entries)} machines do not divide into {slices} slices: give each slice=N"
             )
-        entries = [(box, at * slices // len(entries)) for at, (box, _) in enumerate(entries)]
-    groups: dict[int, list[Box]] = {}
-    for box, index in entries:
-        groups.setdefault(index or 0, []).append(box)
+        entries = [
+            (machine, at * slices // len(entries)) for at, (machine, _) in enumerate(entries)
+        ]
+    groups: dict[int, list[Machine]] = {}
+    for machine, index in entries:
+        groups.setdefault(index or 0, []).append(machine)
     if slices not in (1, len(groups)):
         raise BywaysError(f"it has {len(groups)} slices, and the flags ask for {slices}")
     return [groups[index] for index in sorted(groups)]

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from byways.launch.engine import own_source
-from byways.launch.local.size import Box
+from byways.launch.local.size import Machine
 from byways.launch.spec.workload import Workload
-from byways.launch.ssh.boxes import ENVIRONMENT, last_line_of, on_each, python_command
+from byways.launch.ssh.machines import ENVIRONMENT, last_line_of, on_each, python_command
 from byways.protocol.hardware import CUDA
 
 ENVIRONMENT_FORMAT = 1
@@ -61,7 +61,7 @@ def _files(source: str, requirements: Sequence[Path]) -> tuple[str, dict[str, by
 
 def set_up(
     settings: Workload,
-    boxes: Sequence[Box],
+    machines: Sequence[Machine],
     source: str | None,
     packages: Sequence[str],
     requirements: Sequence[Path],
@@ -81,9 +81,9 @@ def set_up(
     digest = hashlib.sha256(data := archive.getvalue()).hexdigest()
     recipe = json.dumps({"format": ENVIRONMENT_FORMAT, "install": install, "files": digest})
 
-    def install_on(box: Box) -> str:
+    def install_on(machine: Machine) -> str:
         arguments = "-c", _SCRIPT, ENVIRONMENT, recipe, str(force)
-        command = python_command(settings, box.host, *arguments, own=False)
-        return f"{box.host}: {last_line_of(command, _INSTALL_SECONDS, data)}"
+        command = python_command(settings, machine.host, *arguments, own=False)
+        return f"{machine.host}: {last_line_of(command, _INSTALL_SECONDS, data)}"
 
-    return on_each(settings, boxes, install_on)
+    return on_each(settings, machines, install_on)

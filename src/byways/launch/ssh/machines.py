@@ -1,4 +1,4 @@
-"""Runs commands on the machines of a hostfile ("boxes"), and checks that each can be a worker."""
+"""Runs commands on the machines of a hostfile, and checks that each can be a worker."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from byways.base.version import __version__
 from byways.ifrt.versions import own_jaxlib
 from byways.launch.engine import require
 from byways.launch.local.folder import DEFAULT_STATE_DIR
-from byways.launch.local.size import Box
+from byways.launch.local.size import Machine
 from byways.launch.login_shell import through_sh
 from byways.launch.spec.workload import Workload
 from byways.protocol.hardware import CUDA
@@ -71,24 +71,30 @@ def last_line_of(command: Sequence[str], seconds: float, stdin: bytes = b"") -> 
     return last
 
 
-def on_each(settings: Workload, boxes: Sequence[Box], work: Callable[[Box], T]) -> list[T]:
+def on_each(
+    settings: Workload, machines: Sequence[Machine], work: Callable[[Machine], T]
+) -> list[T]:
     """Runs `work` for all machines in parallel. If any fail, raises one error that names them."""
     require((settings.ssh or ["ssh"])[0], "install an SSH client, or name one with --ssh")
     with ThreadPoolExecutor(LOGINS_AT_ONCE) as pool:
-        futures = [pool.submit(work, box) for box in boxes]
-    errors = zip(boxes, (future.exception() for future in futures), strict=True)
-    if problems := [f"\n  {box.host}: {e}" for box, e in errors if isinstance(e, BywaysError)]:
+        futures = [pool.submit(work, machine) for machine in machines]
+    errors = zip(machines, (future.exception() for future in futures), strict=True)
+    if problems := [
+        f"\n  {machine.host}: {e}" for machine, e in errors if isinstance(e, BywaysError)
+    ]:
         raise BywaysError(
-            f"{len(problems)} of {len(boxes)} machines cannot be used:" + "".join(problems)
+            f"{len(problems)} of {len(machines)} machines cannot be used:" + "".join(problems)
         )
     return [future.result() for future in futures]
 
 
-def check_boxes(settings: Workload, groups: list[list[Box]]) -> list[list[Box]]:
+def check_machines(settings: Workload, groups: list[list[Machine]]) -> list[list[Machine]]:
     """Checks that each machine can be a worker. Returns them with `devices` and `head` set."""
 
-    def check(box: Box) -> Box:
-        command = python_command(settings, box.host, "-Pm", "byways.launch.ssh.keeper", "describe")
+    def check(machine: Machine) -> Machine:
+        command = python_command(
+            settings, machine.host, "-Pm", "byways.launch.ssh.keeper", "describe"
+        )
         try:
             found = json.loads(last_line_of(command, _CHECK_SECONDS))
         except (BywaysError, ValueError) as error:
@@ -99,21 +105,21 @@ def check_boxes(settings: Workload, groups: list[list[Box]]) -> list[list[Box]]:
             text = "Byways {} (link {}) and jaxlib {}"
             raise BywaysError(f"it has {text.format(*theirs)}, not {text.format(*ours)}: {_SETUP}")
         on_gpus = settings.platform == CUDA
-        if on_gpus and found["gpus"] < (box.devices or 1):
+        if on_gpus and found["gpus"] < (machine.devices or 1):
             raise BywaysError(
-                f"nvidia-smi shows {found['gpus']} GPUs there, not {box.devices or 1}"
+                f"nvidia-smi shows {found['gpus']} GPUs there, not {machine.devices or 1}"
             )
-        devices = box.devices or (found["gpus"] if on_gpus else 1)
-        return Box(box.host, devices, settings.head_address or found["head"])
+        devices = machine.devices or (found["gpus"] if on_gpus else 1)
+        return Machine(machine.host, devices, settings.head_address or found["head"])
 
-    boxes = [box for group in groups for box in group]
-    checked = iter(on_each(settings, boxes, check))
+    machines = [machine for group in groups for machine in group]
+    checked = iter(on_each(settings, machines, check))
     if folder := settings.resume_folder:
-        _check_shared(settings, boxes, folder)
+        _check_shared(settings, machines, folder)
     return [[next(checked) for _ in group] for group in groups]
 
 
-def _check_shared(settings: Workload, boxes: Sequence[Box], folder: str) -> None:
+def _check_shared(settings: Workload, machines: Sequence[Machine], folder: str) -> None:
     """Raises unless every machine shares the `--resume` folder with this one, and can write it.
 
     The test is a private temporary folder, made in `folder` or its nearest existing parent.
@@ -124,8 +130,8 @@ def _check_shared(settings: Workload, boxes: Sequence[Box], folder: str) -> None
     except OSError as error:
         raise BywaysError(f"--resume: cannot write in {nearest}: {error.strerror}") from None
 
-    def check(box: Box) -> None:
-        command = python_command(settings, box.host, "-Ic", _PROBE, probe.name)
+    def check(machine: Machine) -> None:
+        command = python_command(settings, machine.host, "-Ic", _PROBE, probe.name)
         if last_line_of(command, _CHECK_SECONDS) != "True":
             raise BywaysError(
                 f"it does not share {folder} with this machine, as the same user: give --resume "
@@ -133,4 +139,4 @@ def _check_shared(settings: Workload, boxes: Sequence[Box], folder: str) -> None
             )
 
     with probe:
-        on_each(settings, boxes, check)
+        on_each(settings, machines, check)
