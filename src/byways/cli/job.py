@@ -211,12 +211,12 @@ def _await(engine: Engine, name: str, timeout: float | None) -> int:
     return report.exit_code or int(report.status in (Status.FAILED, Status.CANCELLED))
 
 
-def _printable(text: str) -> str:
+def _on_one_line(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _describe(report: Report) -> str:
-    reason = f": {_printable(report.reason)}" if report.reason else ""
+    reason = f": {_on_one_line(report.reason)}" if report.reason else ""
     return f"{report.name} is {report.status}{reason}"
 
 
@@ -236,7 +236,7 @@ def _list(options: argparse.Namespace) -> int:
     rows = [["NAME", "STATUS", "CREATION_TIME", "COMPLETION_TIME", "EXIT", "REASON"]]
     for r in reports:
         code = "-" if r.exit_code is None else str(r.exit_code)
-        rows.append([r.name, r.status, r.created, r.completed or "-", code, _printable(r.reason)])
+        rows.append([r.name, r.status, r.created, r.completed or "-", code, _on_one_line(r.reason)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
