@@ -24,6 +24,7 @@ from byways.launch.spec.file import read_env_file, read_spec
 from byways.launch.spec.layers import make_layer
 from byways.launch.spec.settings import SSH
 from byways.launch.spec.workload import SETTINGS, Workload, check_name
+from byways.observe.render import table
 
 TIMED_OUT = 124
 _THEIR_ACTIONS = {"submit": ["create-pathways"], "cancel": ["delete"]}
@@ -237,9 +238,7 @@ def _list(options: argparse.Namespace) -> int:
     for r in reports:
         code = "-" if r.exit_code is None else str(r.exit_code)
         rows.append([r.name, r.status, r.created, r.completed or "-", code, _on_one_line(r.reason)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(table(rows))
     return 0
 
 

@@ -17,6 +17,7 @@ from byways.base.errors import BywaysError
 from byways.launch.spec.workload import Workload
 from byways.protocol.resume import LAST_SNAPSHOT_SECONDS
 
+_POLL_SECONDS = 0.5
 _TOOL_SECONDS = 120.0
 _STOP_SECONDS = 30.0
 
@@ -141,12 +142,16 @@ class Engine(ABC):
         )
 
     def await_release(self, name: str, seconds: float = 120.0) -> bool:
-        deadline = time.monotonic() + seconds
-        while not self.released(name):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.5)
-        return True
+        return happens_within(lambda: self.released(name), seconds)
+
+
+def happens_within(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True
 
 
 def stop_seconds(workload: Workload) -> float:

@@ -10,7 +10,7 @@ import yaml
 from byways.base.errors import BywaysError
 from byways.base.logs import tell
 from byways.launch import resuming, suspension
-from byways.launch.engine import Engine, Logs, Report, Status, Tunnel, stop_seconds
+from byways.launch.engine import Engine, Logs, Report, Status, Tunnel, happens_within, stop_seconds
 from byways.launch.kubernetes import status
 from byways.launch.kubernetes.checks import check_cluster, check_location, check_network
 from byways.launch.kubernetes.image import check_image, prepare_image
@@ -42,15 +42,6 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)
-
-
-def _happens(condition: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(_POLL_SECONDS)
-    return True
 
 
 class KubernetesEngine(Engine):
@@ -229,7 +220,9 @@ class KubernetesEngine(Engine):
         if live := list(filter(status.is_live, status.pods_of(resources, HEAD))):
             for job in status.head_jobs(resources):
                 self._patch(job, {"spec": {"parallelism": 0}})
-            _happens(stopped, live[-1]["spec"]["terminationGracePeriodSeconds"] + _REMOVAL_SECONDS)
+            happens_within(
+                stopped, live[-1]["spec"]["terminationGracePeriodSeconds"] + _REMOVAL_SECONDS
+            )
 
     def suspend(self, name: str) -> None:
         self.report(name)
@@ -269,7 +262,7 @@ class KubernetesEngine(Engine):
             kinds = f"{self._kinds(plain=not record.jobset)},pods"
             return not self._kubectl.find(kinds, f"{WORKLOAD_LABEL}={name}")
 
-        if not _happens(settled, stop_seconds(record.workload)):
+        if not happens_within(settled, stop_seconds(record.workload)):
             raise resuming.still_ending(name)
         with self._records.locked(name), record.settings(self.settings) as workload:
             report = self.report(name)
@@ -280,7 +273,7 @@ class KubernetesEngine(Engine):
             workload.check()
             check_cluster(self._kubectl, workload, record.jobset)
             self._delete(name, plain=not record.jobset)
-            if not _happens(removed, _REMOVAL_SECONDS):
+            if not happens_within(removed, _REMOVAL_SECONDS):
                 raise resuming.still_ending(name)
             engine = KubernetesEngine(workload)
             objects = engine._objects(record.jobset, record.image)
