@@ -67,14 +67,16 @@ class State(msgspec.Struct, frozen=True):
 
 
 _Stored = TypeVar("_Stored", Record, State, Size)
+_FORMATS = {Record: FOLDER_FORMAT, State: FOLDER_FORMAT, Size: SIZE_FORMAT}
 
 
 def decode(data: bytes | str, kind: type[_Stored], source: object) -> _Stored:
+    expected = _FORMATS[kind]
     try:
         match msgspec.json.decode(data):
-            case {"format": version} as content if version == FOLDER_FORMAT:
+            case {"format": version} as content if version == expected:
                 return msgspec.convert(content, kind, str_keys=True)
-        problem = f"it is not in format {FOLDER_FORMAT}, which this release reads"
+        problem = f"it is not in format {expected}, which this release reads"
     except msgspec.DecodeError as error:
         problem = str(error)
     raise BywaysError(f"cannot read {source}: {problem}")
