@@ -138,8 +138,9 @@ class _Processes(Service):
             self.supervisor.establish()
         if self.supervisor.ended.is_set():
             failure = str(self.supervisor.failure)
-            last = f". {self._folder.last_line('proxy')}" * ("its proxy" in failure)
-            raise BywaysError(failure + last)
+            if self.supervisor.failed_child == "proxy":
+                failure += f". {self._folder.last_line('proxy')}"
+            raise BywaysError(failure)
         return ""
 
     def start_slices(self, indices: Collection[int]) -> None:

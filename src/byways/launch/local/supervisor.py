@@ -122,6 +122,8 @@ class Supervisor:
         self.established = False
         """Whether the cluster has started. Until then, any child's exit fails the whole cluster."""
         self.failure: str | None = None
+        self.failed_child: str | None = None
+        """The name of the child whose exit is the `failure`, if that is its cause."""
         self.ended = threading.Event()
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._present: dict[int, Address] = {}
@@ -296,6 +298,7 @@ class Supervisor:
         if child.restart is None or not self.established:
             where = f"; its log is in {self._log_dir}" if self._log_dir else ""
             self.failure = f"the cluster has ended, because its {child.name} {how}{where}"
+            self.failed_child = child.name
             return
         if child.position is not None and not self._may_restart(child, child.position[0]):
             return
