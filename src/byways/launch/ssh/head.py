@@ -52,6 +52,8 @@ class _Machines(Service):
         self._head, self._roles = head, HeadRoles(head)
         self._workers: list[_Worker] = []
         self._restarts: Counter[int] = Counter()
+        self._restart_due: dict[int, float] = {}
+        """When each slice's last counted restart is due."""
         self._manager = 0
 
     def start(self) -> None:
@@ -167,10 +169,10 @@ class _Machines(Service):
         if code == UNREACHABLE:
             worker.trouble = last or "it cannot be reached"
             return
-        together = any(
-            w.ssh is None and w.slice == worker.slice for w in self._workers if w is not worker
-        )
-        self._restarts[worker.slice] += not together
+        # Workers that die before the first of them is started again are one restart of their slice.
+        if time.monotonic() >= self._restart_due.get(worker.slice, 0.0):
+            self._restarts[worker.slice] += 1
+            self._restart_due[worker.slice] = worker.due
         worker.trouble = f"its worker ended with status {code}"
         if not ready and self._restarts[worker.slice] >= min(_FALSE_STARTS, limit + 1):
             raise BywaysError(f"the worker on {worker.machine.host} cannot start: {last}")
