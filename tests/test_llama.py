@@ -116,3 +116,11 @@ def test_smollm_answers_as_on_one_device_through_20_kills(start_cluster, llama):
         strike(cluster, number % 2)
         assert len(answering.output) < len(expected) - 1, "the answer ended before the kills"
     assert answering.finish(timeout=600) == expected and losses(cluster) == 20
+
+
+def test_without_its_extra_it_says_what_to_install(processes):
+    script = "import runpy, sys; sys.modules['optax'] = None; runpy.run_module(sys.argv[1])"
+    process = processes.start(sys.executable, "-c", script, "byways.examples.llama")
+    assert process.wait() == 1
+    assert "needs optax" in process.output and "[examples]" in process.output
+    assert "Traceback" not in process.output

@@ -18,10 +18,15 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax  # type: ignore[import-untyped]
 
 import byways
-from byways.examples.llama import files, model
+
+try:
+    import optax  # type: ignore[import-untyped]
+
+    from byways.examples.llama import files, model
+except ModuleNotFoundError as missing:
+    sys.exit(f"this example needs {missing.name}: pip install '.[examples]' in a clone of Byways")
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
