@@ -1,4 +1,7 @@
-"""Decides which leases a proxy holds, and when it gives one up. Events go in, actions come out."""
+"""Decides when a proxy takes and gives up leases, the manager's grants of a slice of workers.
+
+It does no I/O: it is told of events, and returns the actions for its caller to perform.
+"""
 
 import logging
 from collections import Counter
@@ -93,7 +96,7 @@ class Yielded:
 
 @dataclass(frozen=True, slots=True)
 class Obstructed:
-    """The proxy could not use the workers that it was granted."""
+    """An event: the proxy could not connect to workers that it was granted, due to `obstacle`."""
 
     lease: mem.Lease
     obstacle: str
@@ -115,7 +118,10 @@ class _Holding:
 
 
 class Leases:
-    """Places and loses the proxy's slices. After each event, do what `take_actions` returns."""
+    """Gets workers for the proxy's slices from the manager, and notices when they are lost.
+
+    After each call that reports an event, the caller must do what `take_actions` returns.
+    """
 
     def __init__(self, proxy: Proxy, name: str) -> None:
         self._proxy, self._name = proxy, name
@@ -240,7 +246,7 @@ class Leases:
     def attached(
         self, lease: str, wires: Sequence[Wire], forwarders: Sequence[ForwarderLink] = ()
     ) -> None:
-        """Place the slice, now that the links to all of the lease's workers are open."""
+        """Put a leased slice into use, now that the connections to all of its workers are open."""
         if holding := self._holdings.get(lease):
             holding.wires, holding.silence = wires, [Silence() for _ in wires]
             self._actions.append(Placed(holding.lease))
@@ -271,7 +277,10 @@ class Leases:
         self._lose(holding, f"{worker} is gone: {reason}")
 
     def tick(self, elapsed: float) -> None:
-        """Ping the workers and time their silence, since the manager may be away or not notice."""
+        """Ping the workers, and give up a slice if one of its workers is silent for too long.
+
+        The manager watches them too, but it may be down or not notice.
+        """
         away = {(s.slice, s.host_in_slice) for s in self._proxy.restarts.pending if s.away}
         silences = [each for holding in self._holdings.values() for each in holding.silence]
         patience = mem.CUT_OFF_TIMEOUTS * self.timeout

@@ -33,7 +33,7 @@ def list_holdings(proxy: Proxy) -> dict[HostSlot, list[Holding]]:
 
 
 def list_copies(proxy: Proxy) -> dict[HostSlot, dict[int, list[int]]]:
-    """For each host slot and session, the handles of the copies that repair keeps there."""
+    """The handles of the backup copies that `--repair` keeps, by host and session number."""
     copies: dict[HostSlot, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for number, session in proxy.sessions.items():
         for copy in session.repairer.protector.snapshotter.copies() if session.repairer else ():
@@ -54,7 +54,11 @@ def count_neighbours(proxy: Proxy) -> list[int]:
 def capacity(
     proxy: Proxy, device: int, usage: reports.Usage | None, neighbours: list[int]
 ) -> int | None:
-    """The bytes that a device can hold. A CPU device with no limit needs its worker's `usage`."""
+    """Returns the bytes that a device can hold, or None if that is unknown.
+
+    A CPU device with no limit gets an equal share of the machine's memory, which `usage` reports.
+    `neighbours` is the result of `count_neighbours`.
+    """
     topology, limit = proxy.fleet.topology, proxy.memory_accounting.limits[device]
     where = topology.all_devices[device]
     lease = proxy.fleet.slices[where.slice].lease

@@ -61,7 +61,7 @@ class Proxy:
         clock: Callable[[], float] = float,
         resume: Setup | None = None,
     ) -> None:
-        """`wake` asks for a call of `flush` at the end of this turn of the event loop."""
+        """The proxy calls `wake` to have `flush` called at the end of this event loop pass."""
         self.policy, self.compiler, self.spill_buffer = policy, compiler, spill_buffer
         self.wake, self.now, self.clock = wake, now, clock
         self.shares = Shares(clock, side_by_side=policy.platform == CPU)
@@ -69,7 +69,7 @@ class Proxy:
         self.direct_moves = policy.direct_moves
         self.builds = Builds(compiler)
         self._numbers = itertools.count(1)
-        """The source of unique numbers for host slots, sessions, gangs, programs and queries."""
+        """One counter for all the ids that the proxy assigns, such as of sessions and programs."""
         self.fleet, self.device_lists = (
             Fleet(topology, self._numbers, fanout),
             DeviceLists(topology),
@@ -86,7 +86,7 @@ class Proxy:
             topology, policy.device_memory, policy.client_memory
         )
         self.sessions: dict[int, Session] = {}
-        """The admitted sessions by number, including the one that holds published arrays."""
+        """The admitted sessions by number, including one that owns the arrays clients publish."""
         self.published = Published(self._open_holder, self._close_holder)
         self.restarts = WorkerRestarts(self.fleet, self.outbox, self.sessions, wake)
         self.outages = Outages(self.fleet, policy.repair) if policy.repair else None

@@ -27,7 +27,10 @@ def plan_start(
 
 
 def by_block(lease: Lease, blocks: Sequence[int]) -> Lease:
-    """Renumber the workers, so that clients see the coordinates which their chips really have."""
+    """Returns `lease` with worker `i` renumbered as host `blocks[i]`, and sorted by that number.
+
+    `blocks` says where in the slice each worker's chips are, so clients see their true coordinates.
+    """
     workers = [
         msgspec.structs.replace(worker, host=block)
         for worker, block in zip(lease.workers, blocks, strict=True)

@@ -24,7 +24,7 @@ class DeviceList:
         self.position_of: list[int] = []
         self.device_mask = sum(1 << number for number in devices)
         self.mask = 0
-        """A bit for each slice that has any of the devices."""
+        """A bit mask in which bit `i` is set if slice `i` has any of the devices."""
         for index, number in enumerate(devices):
             device = topology.all_devices[number]
             indices = self.hosts.setdefault(device.host, [])

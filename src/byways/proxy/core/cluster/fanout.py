@@ -1,4 +1,7 @@
-"""The outbox of a large cluster: it writes an instruction once for each fan-out group."""
+"""Sends a large cluster's instructions once for each group of hosts, instead of once a host.
+
+One worker of each such fan-out group, its forwarder, passes them on to the others.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -45,7 +48,7 @@ def _masks_of(host_slots: Iterable[HostSlot]) -> GroupMasks:
 
 
 class _Spreader:
-    """Carries a chunk to several members of a fan-out group, through their forwarder."""
+    """Sends a chunk of data to one worker, which forwards it to the group members in `mask`."""
 
     def __init__(self, forwarder: Carrier, mask: int) -> None:
         self._forwarder, self._mask = forwarder, mask
@@ -60,9 +63,9 @@ class _Spreader:
 
 
 class FanoutOutbox(Outbox):
-    """An outbox that sends instructions through the forwarders of fan-out groups.
+    """An outbox that writes to one worker of each group of hosts, which forwards to the rest.
 
-    Consecutive instructions for the same `HostSlots` make one batch, which those groups share.
+    Consecutive instructions for the same `HostSlots` form one batch, which is encoded only once.
     """
 
     def __init__(self, fleet: Fleet, wake: Callable[[], None]) -> None:
@@ -71,9 +74,9 @@ class FanoutOutbox(Outbox):
         self._later: dict[FanoutGroup, None] = {}
         self._batch = Batch()
         self._receivers: GroupMasks | None = None
-        """The receivers of the last batch, or None once no more instructions may join it."""
+        """The hosts that the newest batch of instructions is for, or None once it takes no more."""
         self._pause = 0
-        """How many more calls of `catch_up` must pass before the collected launches are sent."""
+        """The calls of `catch_up` left until the launches that `post_soon` delayed are sent."""
         self._collected = False
 
     def post(self, host_slots: Iterable[HostSlot], message: Message) -> None:
@@ -86,7 +89,7 @@ class FanoutOutbox(Outbox):
         self._queue(host_slots, message)
 
     def post_soon(self, host_slots: Iterable[HostSlot], message: Message) -> None:
-        """Post a launch that nothing waits for yet.
+        """Send an instruction to run a program whose end nothing waits for yet, perhaps delayed.
 
         Writing to many groups is slow, so the launches that follow it closely are collected, and
         share one write.
@@ -107,9 +110,10 @@ class FanoutOutbox(Outbox):
     def respondents(
         self, host_slots: Iterable[HostSlot], session: int, query: int
     ) -> set[HostSlot]:
-        """Returns one host slot for each fan-out group, whose answer stands for the whole group's.
+        """Returns the hosts from which to expect an answer to `query`: one of each group of hosts.
 
-        If several members of a group are asked, their forwarder is told to gather the answers.
+        If several hosts of a group are asked, the worker that forwards to them is told to merge
+        their answers into one.
         """
         first = set()
         for fanout_group, mask in _masks_of(host_slots).items():
@@ -188,7 +192,11 @@ class FanoutOutbox(Outbox):
 
 
 def _frame(batches: Sequence[tuple[int, Batch]]) -> tuple[bytes, Payload]:
-    """Returns an encoded `Pass` and its payload. Large batches are not joined, to save a copy."""
+    """Returns the message and payload that have a worker forward `batches` to its group.
+
+    Each batch of instructions comes with a bit mask of its receivers. A large payload is left in
+    parts, to save a copy.
+    """
     message = encode(Pass([(mask, len(batch.data)) for mask, batch in batches]))
     parts = [batch.data for _, batch in batches]
     return message, b"".join(parts) if sum(map(len, parts)) <= _JOINED_BYTES else [*parts]

@@ -17,7 +17,7 @@ _MAX_REMEMBERED = 4096
 
 
 class Carrier(Protocol):
-    """A link that takes bulk bytes."""
+    """A connection on which the proxy sends large data, such as arrays' bytes, to workers."""
 
     @property
     def congested(self) -> bool:
@@ -27,22 +27,23 @@ class Carrier(Protocol):
 
 
 class Wire(Carrier, Protocol):
-    """The instruction link and the bulk link to one worker."""
+    """The proxy's two connections to one worker: one for instructions, and one for large data."""
 
     def instruct(self, encoded: Sequence[bytes]) -> None: ...
 
 
 class ForwarderLink(Carrier, Protocol):
-    """The instruction link and the bulk link to the forwarder of a fan-out group."""
+    """The connections, for instructions and for large data, to a worker that forwards to others."""
 
     def instruct(self, encoded: Sequence[bytes], payload: Payload = b"") -> None: ...
 
 
 @dataclass(slots=True, eq=False)
 class HostSlot:
-    """One worker's time as a virtual host. It ends when the slice is lost.
+    """The proxy's record of the worker that serves as one of the client's virtual hosts.
 
-    Instructions queue here until the slice is placed.
+    Instructions queue here until the slice has workers. If the slice is lost, the worker that
+    replaces this one gets a new `HostSlot`.
     """
 
     number: int
@@ -56,12 +57,15 @@ class HostSlot:
     away: bool = False
     """True while the worker may be restarting."""
     spare: int | None = None
-    """Under repair: the bytes of free host memory that the worker last reported."""
+    """The bytes of free host memory that the worker last reported. Only `--repair` uses this."""
     queue: list[bytes] = field(default_factory=list)
     fanout_group: "FanoutGroup | None" = None
-    """The host's fan-out group, if any. Instructions then queue there, and not in `queue`."""
+    """The group of hosts with which this one gets its instructions through one worker, if any.
+
+    Instructions then queue in the group, and not in `queue`.
+    """
     bit: int = 0
-    """This host's bit in the masks of its fan-out group."""
+    """`1 << i` if this host is member `i` of `fanout_group`, for bit masks of the members."""
     peers: set["HostSlot"] = field(default_factory=set)
     """The host slots whose addresses this worker is given, because it sends data to them."""
 
@@ -71,7 +75,7 @@ class HostSlot:
 
 
 class Batch:
-    """Consecutive instructions for the same host slots."""
+    """Consecutive instructions that all go to the same workers, and so are encoded as one list."""
 
     def __init__(self) -> None:
         self.encoded: list[bytes] = []
@@ -90,9 +94,9 @@ class FanoutGroup:
     host_slots: list[HostSlot]
     wire: ForwarderLink | None = None
     queue: list[tuple[int, Batch]] = field(default_factory=list)
-    """The unsent batches, each with the mask of the members that it is for."""
+    """The unsent batches of instructions, each with a bit mask of the `host_slots` that get it."""
     notes: list[Message] = field(default_factory=list)
-    """The unsent messages for the forwarder itself."""
+    """The unsent messages that the group's first host is to act on itself, and not pass on."""
 
     def clear(self) -> None:
         self.queue.clear()
@@ -100,16 +104,16 @@ class FanoutGroup:
 
 
 GroupMasks = dict[FanoutGroup, int]
-"""A set of host slots, as a mask of members for each fan-out group."""
+"""A set of hosts: maps each group to a bit mask, in which bit `i` selects its `host_slots[i]`."""
 
 
 class HostSlots(list[HostSlot]):
-    """The host slots behind a device list. Callers share the list, and must not change it."""
+    """The `HostSlot` of each host in a device list. Callers share it, and must not change it."""
 
     def __init__(self, host_slots: Iterable[HostSlot]) -> None:
         super().__init__(host_slots)
         self.masks: GroupMasks = {}
-        """The same host slots as masks of fan-out groups, computed at first use."""
+        """The same hosts, as a bit mask of members for each `FanoutGroup`. Filled on first use."""
 
 
 class State(enum.StrEnum):
@@ -124,12 +128,12 @@ class State(enum.StrEnum):
 
 @dataclass(slots=True)
 class Outage:
-    """The wait for a lost slice's replacement, under repair."""
+    """Why a slice was lost, and how long `--repair` has waited for its replacement."""
 
     reason: str
     seconds: float = 0.0
     timed: bool = True
-    """Whether `--repair-timeout` applies. It does not if the slice left during a suspension."""
+    """Whether `--repair-timeout` limits the wait. False if the slice left a suspended job."""
 
 
 @dataclass(slots=True)
@@ -144,17 +148,20 @@ class Slice:
     """After a preemption notice: the workers that wait for permission to exit."""
     announced: bool = False
     senders: list[tuple[HostSlot, HostSlot]] = field(default_factory=list)
-    """Pairs of a sender and a receiver on this slice, which is not placed yet.
+    """Pairs of a host that has data to send and its receiver on this slice, which has no workers.
 
     Once it is placed, each sender is told its receiver's address.
     """
 
 
 class Fleet:
-    """All of a proxy's virtual slices, and the host slot that is now behind each virtual host."""
+    """The state of all of a proxy's virtual slices, and of the worker behind each virtual host."""
 
     def __init__(self, topology: Topology, numbers: Iterator[int], fanout: int = 0) -> None:
-        """`fanout` is the most hosts in a fan-out group. With 0 there are no groups."""
+        """`fanout` is the most hosts that get their instructions through one forwarding worker.
+
+        With 0, the proxy writes to every worker itself.
+        """
         self.topology, self._numbers, self._fanout = topology, numbers, fanout
         self.slices = [Slice() for _ in topology.shapes]
         self.wanted = len(self.slices)
@@ -170,7 +177,7 @@ class Fleet:
             for index in range(len(self.slices))
             for host_slot in self._new_host_slots(index)
         ]
-        """The current host slot of each virtual host."""
+        """For each virtual host, by its number, the record of its current or awaited worker."""
         self.by_number = {host_slot.number: host_slot for host_slot in self.host_slots}
 
     def extend(self) -> None:
@@ -246,7 +253,7 @@ class Fleet:
         return self._counts[state]
 
     def mask_of(self, state: State) -> int:
-        """A bit for each slice that is in this state."""
+        """Returns a bit mask in which bit `i` is set if slice `i` is in this state."""
         return sum(1 << index for index, each in enumerate(self.slices) if each.state is state)
 
     def _become(self, index: int, slice_: Slice) -> None:
@@ -264,7 +271,10 @@ class Fleet:
         }
 
     def reopen(self, index: int) -> list[HostSlot]:
-        """Make a lost slice wait for workers again, in new host slots. Returns its host slots."""
+        """Make slice `index` wait for workers again, if it is lost, with a new `HostSlot` a host.
+
+        Returns the slice's `HostSlot`s, whether they are new or not.
+        """
         if self.slices[index].state is State.LOST:
             for host, host_slot in zip(
                 self.topology.hosts_of_slice[index], self._new_host_slots(index), strict=True

@@ -1,6 +1,6 @@
-"""Counts device memory in program order, to enforce its limits.
+"""Counts device memory in the order of the clients' requests, to enforce its limits.
 
-The proxy counts, and not the workers, so that all members of a gang agree on what fits.
+The proxy counts, and not the workers, so that all hosts that run a program agree on what fits.
 """
 
 from collections import Counter
@@ -19,7 +19,7 @@ class Charge:
     size: int
     holders: int = 0
     maker: Counter[int] | None = None
-    """The bytes in use, by device, of the client that made the buffer.
+    """The usage counter (bytes by device id) of the client that is charged for this buffer.
 
     None unless `--client-memory` is set.
     """

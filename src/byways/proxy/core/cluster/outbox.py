@@ -1,4 +1,4 @@
-"""Queues instructions for workers: each is encoded once, and written once a turn of the loop."""
+"""Queues instructions for workers, so that each worker gets one write per event loop pass."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -19,13 +19,13 @@ class Outbox:
     """
 
     def __init__(self, fleet: Fleet, wake: Callable[[], None]) -> None:
-        """`wake` asks for a call of `flush`, soon."""
+        """The outbox calls `wake` when it has something to send, to have `flush` called soon."""
         self._fleet, self._wake = fleet, wake
         self._dirty: list[HostSlot] = []
         self._behind: dict[HostSlot, list[bytes]] = {}
-        """The host slots that have delayed messages, each with its queue at the last `catch_up`.
+        """Maps each host with messages from `post_later` to its `queue` at the last `catch_up`.
 
-        If that list is still the host slot's queue, nothing has been written to the worker since.
+        A write replaces that list, so if it is still the host's queue, nothing was written since.
         """
 
     def post(self, host_slots: Iterable[HostSlot], message: Message) -> None:
@@ -45,26 +45,38 @@ class Outbox:
             self._behind.setdefault(host_slot, _NO_QUEUE)
 
     post_soon = post
-    """Posts a launch that nothing waits for yet. A `FanoutOutbox` may delay it a little."""
+    """Sends an instruction to run a program whose end nothing waits for yet.
+
+    Here it is the same as `post`. A `FanoutOutbox` may delay the instruction a little.
+    """
 
     def post_directly(self, host_slots: Iterable[HostSlot], message: Message) -> None:
-        """Send a message straight to workers, bypassing forwarders, so it may overtake others.
+        """Send a message straight to workers, and never through another worker that forwards it.
 
-        The host slots must be placed.
+        It may thus overtake earlier messages. The hosts must have workers already.
         """
         self.post(host_slots, message)
 
     def respondents(
         self, host_slots: Iterable[HostSlot], session: int, query: int
     ) -> set[HostSlot]:
-        """Returns the host slots whose answers will reach the proxy, if `host_slots` are asked."""
+        """Returns the hosts from which to expect an answer, if `query` is sent to `host_slots`.
+
+        Here that is all of them. In a `FanoutOutbox`, one host may answer for several.
+        """
         return set(host_slots)
 
     def forget(self, session: int) -> None:
-        """Tell the forwarders, if there are any, to forget a session's open queries."""
+        """Tell the workers that merge other workers' answers to stop collecting any for `session`.
+
+        This does nothing here, since only a `FanoutOutbox` uses such workers.
+        """
 
     def carriers(self, host_slots: Sequence[HostSlot]) -> list[Carrier] | None:
-        """The links that take a chunk to all these host slots, or None until all are placed."""
+        """Returns the connections on which to send data so that it reaches all these hosts.
+
+        Returns None while any of them has no worker.
+        """
         wires: list[Carrier] = [
             host_slot.wire for host_slot in host_slots if host_slot.wire is not None
         ]

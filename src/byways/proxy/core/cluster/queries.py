@@ -1,4 +1,4 @@
-"""Tracks the queries that the proxy has sent to workers, until they are answered."""
+"""Tracks queries, which are the instructions that workers must answer, until the answers come."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,7 +12,10 @@ from byways.proxy.core.cluster.outbox import Outbox
 NO_CLIENT = 0
 
 Listener = Callable[[Any, Any], None]
-"""Called once with a query's subject, and with the first `Failure` or else the last answer."""
+"""A callback for the workers' answer to an instruction. It is called once.
+
+It gets the `subject` given to `Queries.ask`, and the first `Failure` or else the last answer.
+"""
 
 
 @dataclass(slots=True)
@@ -30,12 +33,12 @@ class Query:
 
 
 class Queries:
-    """The open queries of all clients, by number."""
+    """The instructions of all clients that workers have yet to answer, each under a number."""
 
     def __init__(
         self, numbers: Iterator[int], outbox: Outbox, on_error: Callable[[int, Exception], None]
     ) -> None:
-        """`on_error` is called with the query's client and the exception, if a listener raises."""
+        """If the callback for an answer raises, `on_error` gets the session number and error."""
         self._numbers, self._outbox, self._on_error = numbers, outbox, on_error
         self.open: dict[int, Query] = {}
 
@@ -48,9 +51,10 @@ class Queries:
         last: Callable[[], None] | None = None,
         gathered: bool = True,
     ) -> int:
-        """Open a query. Returns its number, which the instruction and the answers must carry.
+        """Start waiting for answers from `host_slots`. Returns the number for the instruction.
 
-        Unless the answers are `gathered`, a forwarder leaves each host to answer for itself.
+        The caller sends the instruction. `listener` then gets `subject` and the outcome. If
+        `gathered`, a worker that forwards the instruction to others merges their answers.
         """
         number, outbox = next(self._numbers), self._outbox
         respondents = (
@@ -60,9 +64,9 @@ class Queries:
         return number
 
     def answer(self, host_slot: HostSlot | None, message: reports.Answer) -> None:
-        """Record a worker's answer, and call the query's listener if that decides the outcome.
+        """Record a worker's answer. On the first failure or the last answer, call the listener.
 
-        `host_slot` is None if a forwarder reports a failure before all of its group have answered.
+        `host_slot` is None if a worker that merges its group's answers reports a failure early.
         """
         if query := self.open.get(message.query):
             query.host_slots.discard(host_slot)
@@ -71,7 +75,7 @@ class Queries:
                 self._tell(message.query, error or message)
 
     def fail_lost(self, error: Failure) -> None:
-        """Fail the queries that a lost host slot had yet to answer."""
+        """Fail, with `error`, each instruction that still awaits the answer of a lost worker."""
         for number, query in list(self.open.items()):
             if number in self.open and (
                 lost := {host_slot for host_slot in query.host_slots if host_slot.lost}

@@ -1,4 +1,4 @@
-"""One client's interface to the workers: it finds host slots, posts instructions, asks queries."""
+"""One client's interface for sending instructions to workers, and awaiting their answers."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +14,7 @@ from byways.proxy.core.cluster.queries import Listener, Queries, Query
 
 
 class Workers:
-    """One client's access to the workers. It adds the client's session number to each query."""
+    """Sends one client's instructions to workers, and notes which slices the client has used."""
 
     def __init__(
         self, numbers: Iterator[int], fleet: Fleet, outbox: Outbox, queries: Queries
@@ -25,7 +25,7 @@ class Workers:
         self.post_soon, self.carriers = outbox.post_soon, outbox.carriers
         self._introduce = outbox.introduce
         self.touched = 0
-        """A bit for each slice that has been given any of this client's work."""
+        """A bit mask in which bit `i` is set if slice `i` was given any of this client's work."""
 
     def host_slot(self, host: int) -> HostSlot:
         host_slot = self.fleet.host_slots[host]
@@ -37,7 +37,7 @@ class Workers:
         return self.fleet.host_slots_of(device_list)
 
     def peer(self, sender: HostSlot, host: int) -> HostSlot:
-        """Returns the host slot of `host`, and has its address sent to `sender` if need be."""
+        """Returns the `HostSlot` of `host`, and has `sender` told its address if it lacks that."""
         receiver = self.host_slot(host)
         if receiver not in sender.peers:
             self._introduce(sender, receiver)
@@ -54,7 +54,10 @@ class Workers:
         return self._queries.ask(host_slots, self.session, subject, listener, last, gathered)
 
     def redirect(self, number: int, subject: Any, listener: Listener) -> None:
-        """Give an open query another subject and listener."""
+        """Have the outcome of the unanswered instruction `number` go to `listener` instead.
+
+        It is called with `subject` and the outcome.
+        """
         query = self._queries.open[number]
         query.subject, query.listener = subject, listener
 
@@ -84,7 +87,7 @@ class Workers:
             then(failures)
 
     def open_queries(self) -> list[Query]:
-        """This client's queries that workers have yet to answer, oldest first."""
+        """This client's instructions that workers have yet to answer, oldest first."""
         return [each for each in self._queries.open.values() if each.client == self.session]
 
     def subject_of(self, number: int) -> object:

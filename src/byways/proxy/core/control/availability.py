@@ -1,4 +1,4 @@
-"""Handles the placement, loss and removal of slices, and the effects on clients and batch runs."""
+"""Handles slices that get workers, lose them or are removed, and what that means for clients."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -53,7 +53,7 @@ class Availability:
         self._fleet, self._outbox, self._sessions = owner.fleet, owner.outbox, owner.sessions
         self._outages, self._recovery_coordinator = owner.outages, owner.recovery_coordinator
         self.min_slices = owner.policy.min_slices
-        """Once this many slices are placed, ops that need the others fail instead of waiting.
+        """Once this many slices have workers, ops that need the others fail instead of waiting.
 
         It starts as `Policy.min_slices`, and each resize adjusts it.
         """
@@ -97,16 +97,20 @@ class Availability:
         return any(session.uses(index) for session in self._sessions.values())
 
     def unplace(self, index: int) -> None:
-        """Give an unused slice to another proxy. The slice then counts as never placed."""
+        """Note that an unused slice's workers went to another proxy.
+
+        The slice then counts as one that has never had workers.
+        """
         logger.info("Transition slice %d: placed -> unplaced, for another proxy", index)
         self.fail_slice(index, Failure.of(Code.CANCELLED, f"slice {index} went to another proxy"))
         self._fleet.reopen(index)
         self._stop_waiting_if_enough()
 
     def resize(self, shapes: Sequence[SliceShape]) -> None:
-        """Grow or shrink to `shapes`, which must agree with the slices that have existed so far.
+        """Change the job's slices to one for each of `shapes`, by adding or removing at the end.
 
-        The caller must already have released the leases of the slices that are removed.
+        An index that has existed before must keep its shape. The caller must already have given up
+        the workers of the slices that are removed.
         """
         fleet, before = self._fleet, self._fleet.wanted
         if added := shapes[len(fleet.slices) :]:
@@ -123,7 +127,10 @@ class Availability:
     def place(
         self, lease: Lease, wires: Sequence[Wire], forwarders: Sequence[ForwarderLink] = ()
     ) -> None:
-        """Put a slice into use, given wires to its workers and to its groups' forwarders."""
+        """Put the slice of `lease` into use, and send its workers what was queued for them.
+
+        `wires` connect to each worker, and `forwarders` to those that pass instructions on.
+        """
         fleet, senders = self._fleet, self._fleet.slices[lease.virtual].senders
         fleet.place(lease, wires, forwarders)
         for sender, receiver in senders:

@@ -11,7 +11,7 @@ class Policy:
     """A proxy's settings for slices, clients, memory limits and repair."""
 
     min_slices: int
-    """Once this many slices are placed, ops that need the others fail instead of waiting."""
+    """Once this many slices have workers, ops that need the others fail instead of waiting."""
     elastic_slices: int = 0
     """How many slices may be missing while the proxy still counts as ready."""
     batch: bool = False

@@ -1,4 +1,7 @@
-"""Coordinates all clients under repair, for slice losses, preemptions and suspension."""
+"""Has all clients recover from a lost slice, or save their arrays before slices go away.
+
+This applies under `--repair`. Slices go away when they are preempted or the job is suspended.
+"""
 
 import logging
 from collections.abc import Callable
@@ -14,7 +17,10 @@ from byways.proxy.core.session.session import Session
 logger = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 15.0
-"""How long a preemption or a suspension waits for unfinished work, which is then replayed."""
+"""How long to let running work finish before a preemption or a suspension of the job.
+
+Work that is still unfinished then is run again later.
+"""
 
 
 class RecoveryCoordinator:

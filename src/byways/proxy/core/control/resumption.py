@@ -1,4 +1,4 @@
-"""Coordinates all clients under `--resume`: their shared record, and their last snapshots."""
+"""Coordinates what all clients store under `--resume`, so that a restarted job can go on."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from byways.proxy.core.session.session import Session
 
 
 class Resumption:
-    """The part of `--resume` that all clients share: the stored run, and the last snapshots."""
+    """The `--resume` state that clients share: what is stored, and who is still saving."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class Resumption:
         self.totals = Totals(finished=deque(maxlen=MAX_PROGRAMS * is_batch))
         self.publications = Publications(self.record, published, self._snapshotter_of)
         self.leaving: dict[Session, float] = {}
-        """The sessions that stay for a last snapshot, with the seconds since their clients left."""
+        """The sessions still saving their arrays, each with the seconds since its client left."""
 
     @property
     def idle(self) -> bool:
@@ -47,7 +47,7 @@ class Resumption:
         return None if self.leaving else self.record.past()
 
     def saved(self) -> list[Session]:
-        """Remove and return the leaving sessions that have no more to save."""
+        """Go on saving departed clients' arrays. Remove and return the sessions that are done."""
         done = []
 
         def save(session: Session, seconds: float) -> None:

@@ -1,6 +1,7 @@
 """Restarts workers that run a program that cannot be stopped. See `protocol/sessions.py`.
 
-1. Every client's gangs on the worker retire after their last runs, and no new gangs form there.
+1. The worker's gangs, the sets of hosts that run programs with it, finish their runs and end.
+   No new gangs form there.
 2. The worker's peers withhold their transfers, and the proxy buffers its messages for the worker.
 3. The worker restarts with its arrays, or reports that it is still busy and is asked again.
 """
@@ -18,9 +19,9 @@ from byways.proxy.core.session.session import Session
 logger = logging.getLogger(__name__)
 
 _HOLD_ALL_SECONDS = 2.0
-"""For this long after a restart is requested, no client may form a gang on the worker.
+"""For this long after a restart is requested, no client may start new runs on the worker.
 
-After that, only the clients that still have gangs there are kept from forming more.
+After that, this holds only for the clients whose earlier runs have not ended, until they have.
 """
 _TRY_SECONDS = 120.0
 _REST_SECONDS = 120.0
@@ -48,9 +49,9 @@ class _Restart:
     """The seconds until the restart is tried again."""
     age: float = 0.0
     slow: set[int] = field(default_factory=set)
-    """The sessions that still had gangs on the worker after `_HOLD_ALL_SECONDS`.
+    """The numbers of the sessions whose runs had not left the worker after `_HOLD_ALL_SECONDS`.
 
-    They may form no new gang there, or else they might never all be idle at the same time.
+    They may start no new runs there, or else they might never all be idle at the same time.
     """
     buffered: _BufferingWire | None = None
     asked: bool = False
@@ -58,7 +59,7 @@ class _Restart:
 
 
 class WorkerRestarts:
-    """The pending restarts of workers. Each waits until no client has a gang on its worker."""
+    """The pending restarts of workers. Each waits until all clients' runs have left its worker."""
 
     def __init__(
         self, fleet: Fleet, outbox: Outbox, sessions: dict[int, Session], wake: Callable[[], None]

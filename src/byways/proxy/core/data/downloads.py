@@ -46,7 +46,10 @@ class Lookup(Protocol):
 
 @dataclass(slots=True, eq=False)
 class Staged:
-    """A large buffer that waits on its worker. Its op is pending until the last byte has come."""
+    """A large fetched buffer that stays on its worker, to be read in chunks as the client takes it.
+
+    Its `Fetch` op is unfinished until the last byte has come.
+    """
 
     op: Fetch
     host_slot: HostSlot
@@ -67,7 +70,7 @@ class Downloads:
         self._told: set[int] = set()
         self.max_told = MAX_TOLD
         self.on_told: Callable[[int], None] | None = None
-        """Called with the handle of each buffer that the client is told to look up."""
+        """Called with a fetched buffer's handle, when the client is told that it can read it."""
         self.on_bytes: Callable[[Fetch, Buffer, int], None] | None = None
         """Called with each piece of a fetched shard, in order, and with the shard's size."""
         self.untold: deque[tuple[int, ReplyTo]] = deque()
@@ -88,9 +91,10 @@ class Downloads:
         self._promised[handle] = stream
 
     def expect(self, handle: int, reply_to: ReplyTo | None) -> None:
-        """Tell the client to look up a buffer before its worker has answered, to save a round trip.
+        """Reply to a fetch before the worker has answered, so the client asks for the bytes early.
 
-        This does nothing if the client has been told of too many buffers already.
+        That saves a round trip. This does nothing if the client already has too many buffers to
+        read.
         """
         room = len(self._promised) < _MAX_PROMISED and len(self._told) < self.max_told
         if reply_to and room and self.on_told is None and handle not in self._promised:
@@ -202,7 +206,10 @@ class Downloads:
         return isinstance(staged, Staged) and staged.host_slot.lost and staged.loss is None
 
     def restage(self, handle: int, outcome: HostSlot | Failure) -> bool:
-        """Resume or fail a buffer whose worker was lost. Returns whether the buffer resumed."""
+        """Go on reading a buffer whose worker was lost from the host `outcome`, or else fail it.
+
+        Returns whether the reading goes on.
+        """
         if not self.is_stranded(handle):
             return False
         staged = self._buffers[handle]

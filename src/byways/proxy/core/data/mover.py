@@ -61,7 +61,10 @@ class Mover:
         self._log.append(kind(None, handle, target, shards))
 
     def _charges(self, target: Array, shards: Sequence[Sequence[Part]]) -> list[Charge]:
-        """The target's memory charges. A whole shard that stays on its device costs nothing new."""
+        """Returns the device memory to count for each shard of `target`, given its parts.
+
+        A shard that is a whole source shard on the same device shares that one's `Charge`.
+        """
         charges = target.charges()
         for index, (charge, parts) in enumerate(zip(charges, shards, strict=False)):
             if len(parts) == 1 and parts[0].box is None and parts[0].into is None:
@@ -72,5 +75,8 @@ class Mover:
 
 
 def _holds_data(array: Array) -> bool:
-    """Whether an array has any data. JAX passes tokens as empty arrays, and the other way round."""
+    """Whether an array has any data, which tokens and empty arrays do not.
+
+    JAX passes each of those two in place of the other.
+    """
     return array.dtype.name != "token" and 0 not in array.shape

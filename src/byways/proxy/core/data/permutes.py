@@ -16,7 +16,10 @@ from byways.proxy.core.ops.ops import Move
 
 Pairs = tuple[tuple[int, int], ...]
 PieceKey = tuple[int, int, int, Box | None]
-"""A host that needs a piece, and the piece's array, shard and box."""
+"""Identifies a piece of an array that is sent to a host.
+
+It holds that host, the array's handle, the shard's index, and the region of it (None for all).
+"""
 
 
 def piece_key(host: int, part: Part) -> PieceKey:
@@ -25,7 +28,10 @@ def piece_key(host: int, part: Part) -> PieceKey:
 
 @dataclass(slots=True)
 class Permute:
-    """Pieces of one shape that travel at once. A device sends at most one, and gets at most one."""
+    """One collective permute, which moves equally shaped pieces of arrays between devices.
+
+    A device sends at most one piece, and gets at most one.
+    """
 
     shape: Shape
     sent: dict[int, Part] = field(default_factory=dict)
@@ -69,9 +75,9 @@ def plan_permutes(op: Move, most: int) -> list[Permute] | None:
 def permute_program(
     dtype: DType, shape: Shape, devices: int, pairs: Pairs
 ) -> tuple[Signature, bytes]:
-    """Returns the signature and the encoded `Binary` of a program that runs one permute.
+    """Returns the signature and the encoded `Binary` of a program that runs a collective permute.
 
-    The binary holds only source: GPU workers compile it, so the head need not.
+    The binary holds only source, which the GPU workers compile themselves.
     """
     tensor, listed = tensor_type(dtype, shape), [list(pair) for pair in pairs]
     module = (

@@ -1,4 +1,4 @@
-"""Plans a reshard: which boxes of which source shards fill each target shard."""
+"""Plans a reshard: which regions of which source shards fill each target shard."""
 
 import functools
 from collections.abc import Sequence
@@ -9,7 +9,10 @@ from byways.base.topology import VirtualDevice
 
 
 class Copy(NamedTuple):
-    """A copy of `box` of a source shard to `into` of a target shard. None means a whole shard."""
+    """A copy of the region `box` of source shard number `source` to `into` of a target shard.
+
+    A region of None is the whole shard.
+    """
 
     source: int
     box: Box | None = None
@@ -32,7 +35,10 @@ def _within(box: Box, outer: Box) -> Box | None:
 
 
 def _nearest(holders: list[int], devices: Sequence[VirtualDevice], target: VirtualDevice) -> int:
-    """Returns the replica nearest to `target`. Ties are spread over the replicas' hosts."""
+    """Returns the one of `holders`, which are indices into `devices`, that is nearest to `target`.
+
+    The same device is best, then the same host, then the same slice. Ties are spread over hosts.
+    """
     for near in (
         [at for at in holders if devices[at].id == target.id],
         [at for at in holders if devices[at].host == target.host],

@@ -1,4 +1,4 @@
-"""Matches the bytes on the plugin's transfer connections with the requests that they belong to.
+"""Matches array bytes on the client plugin's own connections with the requests they belong to.
 
 The two come on different connections, so either may come first. `protocol/plugin.py` has the
 messages, and `programs/transfers.py` the requests.
@@ -36,7 +36,7 @@ class TransferConnection(Protocol):
 
 
 class PluginTransfers:
-    """One client's transfer connections, and the uploads that have come on them."""
+    """The extra connections on which one client's plugin moves array bytes, and their uploads."""
 
     def __init__(
         self,
@@ -50,10 +50,10 @@ class PluginTransfers:
         self._table, self._log, self._spare_handles = table, log, spare_handles
         self.uploads, self._downloads, self._wake = uploads, downloads, wake
         self.reserved: dict[int, tuple[int, Callable[[int, int], None]]] = {}
-        """The arrays that are reserved for small uploads, but not made yet, by handle.
+        """The small uploaded arrays that are made only once a run takes them as arguments.
 
-        Each has its upload's number, and a function that makes the array from the handle and that
-        number.
+        Maps each array's handle to its upload's number, and to a function that makes the array from
+        the handle and that number.
         """
         self.awaited = 0
         """The number of the small upload that the session's next request waits for, or 0."""
@@ -145,10 +145,10 @@ class PluginTransfers:
             raise refusal(_CUT_OFF, Code.UNAVAILABLE)
 
     def make_reserved(self, arguments: list[int]) -> Push | None:
-        """Make the reserved arrays among a run's arguments, from their small uploads.
+        """Make those of a run's `arguments` that so far exist only as small uploads.
 
-        Returns the push that those uploads ask for, if any. Raises `EarlyRequestError` if an upload
-        is still to come.
+        Returns the uploads' request, if any, to send the run's results as soon as they are ready.
+        Raises `EarlyRequestError` if an upload is still to come.
         """
         push = None
         for handle in filter(self.reserved.__contains__, arguments):

@@ -53,7 +53,7 @@ class Segment:
 
 @dataclass(slots=True, eq=False)
 class ClientBuffer:
-    """One client's part of the spill buffer."""
+    """Tracks one client's uploaded bytes that the proxy holds, in memory or in a file."""
 
     changed: Callable[[], None]
     """Called when the disk has done something for this client, or has made room."""
@@ -142,7 +142,10 @@ class SpillBuffer:
         client_buffer.in_memory += size
 
     def _spill(self) -> None:
-        """Write one batch to disk: the largest client's newest bytes, which are needed last."""
+        """Write some bytes of the client with the most in memory to disk.
+
+        Its newest bytes go first, since they are needed last.
+        """
         client_buffer = max(self._client_buffers, key=lambda client_buffer: client_buffer.in_memory)
         if self._writing or not client_buffer.movable:
             return

@@ -48,7 +48,7 @@ class BufferUpload:
     segments: deque[Segment] = field(default_factory=deque)
     failure: Failure | None = None
     host_slots: list[HostSlot] | None = None
-    """The receivers, or None until a request has named the buffer."""
+    """The hosts to send the buffer to, or None until a request has said what it is for."""
     transfer: int = 0
     expected: int | None = None
     """The size in bytes that the array's shape and type require, if that is known."""
@@ -57,7 +57,7 @@ class BufferUpload:
     awaited: bool = False
     """Whether an op is held until the buffer has arrived."""
     kept: list[Segment] | None = None
-    """The segments that were sent, kept for a replay. None if no replay can need them."""
+    """The bytes already sent, kept in case a lost slice needs them again. None if not kept."""
     hasher: xxhash.xxh3_128 | None = None
     on_hashed: Callable[[bytes | None], None] | None = None
 
@@ -72,7 +72,7 @@ class Uploads:
         self._spill_buffer, self._client_buffer = spill_buffer, spill_buffer.client_buffer(wake)
         self._wake = wake
         self.may_wait = True
-        """Whether a small upload's op may be held until its bytes arrive."""
+        """Whether the op that makes a small array may be delayed until its bytes have arrived."""
         self.hashes = False
         """Whether buffers are hashed as they arrive."""
         self._had_disk_error = False
@@ -153,7 +153,10 @@ class Uploads:
         return bool(upload and any(not host_slot.lost for host_slot in upload.host_slots or ()))
 
     def keep(self, handle: int) -> None:
-        """Keep a buffer's bytes for a replay. If it was sent before, prepare to send it again."""
+        """Keep a buffer's bytes after sending them, in case a lost slice needs them again.
+
+        If they were kept and sent before, prepare to send them again.
+        """
         upload = self._upload(handle)
         if upload.kept is not None and upload.host_slots is not None:
             self._finish(upload)
@@ -171,7 +174,7 @@ class Uploads:
         return sum(each.received for each in self._uploads.values() if each.kept is not None)
 
     def problem_with_kept(self) -> str | None:
-        """Why bytes that were kept for a replay are gone, if any are."""
+        """Returns a message if a disk error lost bytes that `keep` was to keep, else None."""
         suspects = self._uploads.values() if self._had_disk_error else ()
         kept = (segment for each in suspects for segment in each.kept or ())
         error = next((segment.error for segment in kept if segment.error), None)
@@ -197,7 +200,10 @@ class Uploads:
         return upload.awaited
 
     def take_whole(self, sizes: dict[int, int]) -> list[bytes] | None:
-        """Take the bytes of these small buffers, or return None unless all are whole in memory."""
+        """Remove and return the bytes of small buffers, given as a map from handle to size.
+
+        Returns None, and takes nothing, unless all have fully arrived and are in memory.
+        """
         uploads = [(self._upload(handle), size) for handle, size in sizes.items()]
         for upload, size in uploads:
             whole = upload.received == size and self._is_unclaimed(upload, size)

@@ -41,12 +41,12 @@ class Calls:
         self._workers, self._log, self._throttle = workers, log, throttle
         self._reply_queue, self._uploads = reply_queue, uploads
         self.defined: dict[int, list[HostSlot]] = {}
-        """For each function, the host slots on which it is defined."""
+        """Maps each colocated Python function's number to the hosts that were sent its code."""
         self.objects = Objects(workers)
         self.terms: Callable[[ColocatedCall], colocated.Repeatable | None] = lambda _: None
-        """Returns what workers need in order to repeat a call safely, or None without repair.
+        """Returns the settings with which workers make a call so that it can be safely repeated.
 
-        Repair sets this and `on_end`.
+        Under `--repair`, the recovery code sets this and `on_end`. Otherwise it returns None.
         """
         self.on_end: Callable[[ColocatedCall, Failure | None], None] = lambda *_: None
 
@@ -91,7 +91,10 @@ class Calls:
         self._reply_queue.settle(issued.op.waiter, outcome)
 
     def _define(self, function: Function, host_slots: list[HostSlot]) -> None:
-        """Define a function on the hosts that lack it. The other hosts keep their objects."""
+        """Send a colocated Python function to those of `host_slots` that do not have it yet.
+
+        The others are left alone, so that they keep the Python objects that it has made.
+        """
         workers, known = self._workers, set(self.defined.get(function.number, ()))
         pairs = zip(function.device_list.hosts, host_slots, strict=True)
         new = {host: host_slot for host, host_slot in pairs if host_slot not in known}

@@ -1,8 +1,8 @@
 """Copies large arrays between GPU hosts from device to device, through NCCL.
 
-Such a copy runs collective permutes on a gang of the devices that send or receive. So it is in
-order with all other collectives, and a loss ends it as it ends them. The log still has one `Move`,
-and each time that it is issued it may take either route.
+Such a copy runs as programs of collective permutes on the devices that send or receive. So it is in
+order with all other collectives, and a lost slice ends it as it ends them. It is still one `Move`
+op, and each time that it is issued it may go this way or through host memory.
 """
 
 import logging
@@ -40,7 +40,7 @@ MAX_BYTES = 1 << 30
 A collective permute needs twice that much memory on every device.
 """
 MAX_UNFINISHED_BYTES = 256 << 20
-"""A direct copy is held while earlier ones have this many bytes unfinished, to bound memory."""
+"""A device-to-device copy waits while earlier ones have this many bytes left, to bound memory."""
 _MAX_PERMUTES = 16
 _MAX_PROGRAMS = 256
 
@@ -58,7 +58,10 @@ class DirectMoves:
         self._unjoinable: set[frozenset[HostSlot]] = set()
 
     def issue(self, op: Move) -> bool:
-        """Issue a copy by the best route. Returns False if it has to be held."""
+        """Start a copy, from device to device if that pays, or else through host memory.
+
+        Returns False if the copy cannot start yet, and must be tried again later.
+        """
         permutes = self._plan(op)
         if not permutes or (gang := self._gang_for(permutes)) is None:
             self._transfers.move(op)
@@ -102,7 +105,7 @@ class DirectMoves:
         return self._gangs.gang_for(device_list)
 
     def _try(self, gang: Gang, pairs: Pairs) -> bool:
-        """Whether NCCL is known to connect these pairs of the gang's devices.
+        """Whether NCCL is known to connect `pairs`, the (sender, receiver) ranks in `gang`.
 
         The first call launches a trial permute of one number, and returns False.
         """

@@ -1,6 +1,7 @@
-"""A gang is the hosts behind one list of devices, for one client. The proxy keeps them in step.
+"""Coordinates gangs. A gang is the hosts that run one client's programs on one list of devices.
 
-The proxy counts the members' votes, serves their rendezvous, and rules on a run that failed:
+The proxy tells the members when all are ready, keeps the key-value store through which they
+connect, and handles a run that failed:
 
 1. A member reports that launch *k* failed. The others are told to halt: each finishes the launches
    before *k*, and says which later ones it has *spent*, so that they cannot run again.
@@ -25,31 +26,41 @@ from byways.proxy.core.dispatch.throttle import Throttle
 from byways.proxy.core.ops.arrays import Array
 
 MAX_GANGS_PER_HOST = 12
-"""The most gangs of several devices that one client keeps on a host. Each costs a dozen threads."""
-MAX_RETIRING_PER_HOST = 4
-"""The most gangs on a host that may still be finishing their last runs in order to retire.
+"""The most lists of several devices on which one client stays ready to run programs, per host.
 
-Past this many, a run that needs a new gang is held.
+The hosts of each list form a gang, whose connections cost a dozen threads on each.
+"""
+MAX_RETIRING_PER_HOST = 4
+"""How far a host may exceed `MAX_GANGS_PER_HOST` while old gangs finish their last runs.
+
+A gang is the hosts that run programs on one list of devices. Past this, a new one has to wait.
 """
 _LENIENCE = 2
 IDLE_SECONDS = 30.0
 
 
 class Gang:
-    """The proxy's side of one gang: it counts votes, serves the rendezvous and handles errors."""
+    """Coordinates a gang: the hosts that run one client's programs on one list of devices.
+
+    It tells them when all are ready, keeps the key-value store through which they connect, and has
+    them all go on from the same run after an error.
+    """
 
     def __init__(self, workers: Workers, device_list: DeviceList) -> None:
         self._session, self._workers, self.device_list = workers.session, workers, device_list
         self.number = next(workers.numbers)
         self.host_slots = workers.host_slots_of(device_list)
         self.open = True
-        """Whether the gang takes further launches."""
+        """Whether these hosts accept new runs under this `Gang`. False once it is ending."""
         self.over = False
         self.launches = self.unmarked = self.last_used = 0
         self.idle, self.launches_seen = 0.0, 0
-        """The seconds since the gang's last launch, and its count of launches at the last tick."""
+        """The seconds for which no run was sent to these hosts, and `launches` at the last tick."""
         self.joined: dict[tuple[tuple[int, int], ...], bool] = {}
-        """The pairs of devices that were tried for a direct copy, and whether that has worked."""
+        """Maps each tested set of (sender, receiver) device ranks to whether NCCL has connected it.
+
+        A device-to-device copy is made only after such a test has succeeded.
+        """
         self._begin_epoch(0)
         ranks = {host: rank for rank, host in enumerate(device_list.hosts)}
         devices = [workers.fleet.topology.devices[device] for device in device_list.devices]
@@ -127,7 +138,10 @@ class Gang:
 
 
 class Gangs:
-    """One client's gangs. A gang of several devices costs threads, so their number is limited."""
+    """One client's gangs, each being the hosts that run its programs on one list of devices.
+
+    A gang of several devices costs threads, so their number is limited.
+    """
 
     def __init__(self, workers: Workers, throttle: Throttle) -> None:
         self._workers, self._throttle = workers, throttle
@@ -137,10 +151,9 @@ class Gangs:
         self._forbidden: set[HostSlot] = set()
 
     def gang_for(self, device_list: DeviceList) -> Gang | None:
-        """Returns the gang for these devices, and forms one if none is open.
+        """Returns the `Gang` of hosts that runs programs on these devices, and forms it if need be.
 
-        Returns None while one of the hosts has too many gangs, or allows none because it is to
-        restart.
+        Returns None while one of the hosts is in too many gangs, or is waiting to restart.
         """
         if (gang := self._open.get(device_list.devices)) is None:
             if self._forbidden and not self._forbidden.isdisjoint(
@@ -158,9 +171,10 @@ class Gangs:
         return any(host_slot in gang.host_slots for gang in self.by_number.values())
 
     def forbid(self, host_slot: HostSlot, forbidden: bool) -> bool:
-        """Retire and forbid gangs on a host, or allow them again.
+        """Keep this client's new runs off a host that is to restart, or allow them again.
 
-        Returns False if it was so already.
+        Forbidding also ends each `Gang` with that host after its last run. Returns whether the
+        setting changed.
         """
         if forbidden == (host_slot in self._forbidden):
             return False
@@ -172,13 +186,20 @@ class Gangs:
         return True
 
     def retire_on(self, host_slot: HostSlot) -> None:
-        """Retire the gangs of several devices on a host. Each forms again when next needed."""
+        """Free a host's threads, by ending each multi-device `Gang` on it after its last run.
+
+        Each forms again when a program next runs on its devices.
+        """
         for gang in _multi_device(self._open.values()):
             if host_slot in gang.host_slots:
                 self._retire(gang)
 
     def tick(self, elapsed: float, arrays: Iterable[tuple[int, Array]]) -> None:
-        """Retire idle gangs, unless arrays on their devices would keep their threads anyway."""
+        """End each multi-device `Gang` that has been idle for `IDLE_SECONDS`, to free its threads.
+
+        One stays if any of the client's `arrays` is on its devices, since that keeps the threads
+        anyway.
+        """
         gangs = _multi_device(self._open.values())
         for gang in gangs:
             gang.idle = gang.idle + elapsed if gang.launches == gang.launches_seen else 0.0
@@ -225,7 +246,7 @@ class Gangs:
                 del self.by_number[gang.number]
 
     def lose(self, slices: int) -> None:
-        """Forget the gangs that use any slice in the bit mask `slices`.
+        """Forget each `Gang` with a host on any of the slices in the bit mask `slices`.
 
         Workers end those gangs by themselves, after a loss or an interrupt.
         """
@@ -247,7 +268,7 @@ def ran_short(report: reports.GangReport) -> bool:
 
 
 def _multi_device(gangs: Iterable[Gang]) -> list[Gang]:
-    """Returns the gangs of several devices, the least recently used first."""
+    """Returns those of `gangs` that have more than one device, the least recently used first."""
     multi_device = (gang for gang in gangs if len(gang.device_list.devices) > 1)
     return sorted(multi_device, key=lambda gang: gang.last_used)
 

@@ -1,7 +1,7 @@
-"""Tracks a client's colocated objects, so that one that is lost is never constructed afresh.
+"""Tracks a client's colocated Python objects, so that a lost one is never silently made anew.
 
 JAX constructs an object on each host at its first method call there, and hides the object's id in
-the pickled method. So the proxy learns of objects from the sidecars.
+the pickled method. So the proxy learns of objects from the processes that run the methods.
 """
 
 from collections.abc import Container, Iterable
@@ -18,7 +18,7 @@ LOST_WITH_ITS_SLICE = "its slice was lost"
 
 @dataclass(slots=True, eq=False)
 class ColocatedObject:
-    """An instance of a colocated Python class, which lives in the sidecars of some hosts."""
+    """An instance of a colocated Python class, which lives in helper processes beside workers."""
 
     uid: int
     devices: dict[int, int] = field(default_factory=dict)
@@ -33,9 +33,10 @@ class Objects:
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self.repaired = False
-        """Whether repair rebuilds lost objects.
+        """Whether `--repair` rebuilds lost objects.
 
-        If so, repair calls `keep_only`, and `drop` does not.
+        If so, it may need dropped functions, so it calls `keep_only` itself instead of `drop` doing
+        so.
         """
         self.live: set[int] = set()
         """The functions that the client has called, and not yet dropped."""

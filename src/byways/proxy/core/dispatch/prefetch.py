@@ -1,7 +1,7 @@
-"""Asks for a run's small results together with its launch, if the client fetched the last ones.
+"""Asks workers for a run's small results at launch, if the client fetched the previous run's.
 
-A loop that fetches after every call then costs its workers one message a step. An early answer is
-outside the log: it only stands in for the answer that a later `Fetch` op would have asked for.
+A loop that fetches after every call then costs its workers one message a step. An early request is
+not an op: its answer is only kept for the `Fetch` op that is expected to follow.
 """
 
 from dataclasses import dataclass
@@ -16,7 +16,10 @@ from byways.proxy.core.ops.ops import Fetch, Run
 _MAX_SHARDS = 16
 
 _Shard = tuple[int, int, int]
-"""A result's index among a run's results, a host, and the position of a shard on that host."""
+"""Identifies a shard of a program's result.
+
+It holds the result's index, a host, and the shard's index among the result's shards on that host.
+"""
 
 
 @dataclass(slots=True, eq=False)
@@ -67,7 +70,10 @@ class Prefetcher:
                 workers.post(host_slots, fetch)
 
     def serve(self, op: Fetch, listener: Listener) -> bool:
-        """Give `listener` an early answer to `op`, now or later. False if none was asked for."""
+        """Pass the answer to `listener`, now or when it comes, if `op`'s shard was asked for early.
+
+        Returns False if the caller has to ask the worker itself.
+        """
         if op.staged or op.strides is not None or (run := self.last) is None:
             return False
         host = op.device_list.host_of[0]

@@ -64,10 +64,10 @@ class Reads:
         self._reply_queue.settle(op.waiter, failure)
 
     def hash(self, op: Hash) -> None:
-        """Have the workers hash the op's arrays.
+        """Have the workers hash the shards that the op lists.
 
-        The log gets a failure as the op's answer, or else the joined hashes of each array's shards,
-        by handle.
+        `Log.on_answer` then gets a failure, or a map from each array's handle to its shards'
+        hashes, concatenated.
         """
         workers, answers = self._workers, dict[int, reports.Hashed | Failure]()
         self._log.begin(op)

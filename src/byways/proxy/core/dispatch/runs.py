@@ -1,4 +1,4 @@
-"""Loads XLA programs on gangs, and launches their runs."""
+"""Sends compiled XLA programs to the hosts that run them together, and starts their runs."""
 
 import functools
 
@@ -18,7 +18,7 @@ from byways.proxy.core.services.callbacks import Callbacks
 
 
 class Runs:
-    """Sends one client's `Run` and `Unload` ops to gangs, and loads each program where needed."""
+    """Sends one client's `Run` and `Unload` ops to workers, and loads each program where needed."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Runs:
         self.seconds: dict[int, float] = {}
         """How long each program's last reported run took."""
         self.account: Account | None = None
-        """The client's account while it takes turns with other clients, or else None."""
+        """The client's use of device time, while clients take turns on the devices, else None."""
 
     def run(self, op: Run, watched: bool = False) -> bool:
         program, workers, load = op.program, self._workers, self._throttle
@@ -91,9 +91,10 @@ class Runs:
     def run_unlogged(
         self, program: BoundProgram, argument: int, result: int, subject: object, then: Listener
     ) -> None:
-        """Launch a run that has no op of its own in the log, such as one step of a direct copy.
+        """Run a program for the proxy itself, such as one step of a device-to-device copy.
 
-        The program's gang must be open already.
+        `then` gets `subject` and the outcome. `Gangs.gang_for` must already have succeeded for the
+        program's devices.
         """
         workers, gang = self._workers, self._loaded.get(program.number)
         if gang is None or not gang.open:
@@ -140,7 +141,11 @@ class Runs:
         self._reply_queue.settle(op.waiter, outcome)
 
     def _release_callbacks(self, program: BoundProgram, user: int) -> None:
-        """Have the plugin forget a program's callbacks once it is unloaded and has no run left."""
+        """Note that a run, or the loaded program itself, no longer needs the host callbacks.
+
+        `user` is the run's op number, or 0 for the program. Once no user is left, the client's
+        plugin is told to forget the callbacks.
+        """
         if program.signature.callbacks:
             users = self._calling.get(program.number, {0})
             users.discard(user)

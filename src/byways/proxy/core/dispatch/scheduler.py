@@ -1,4 +1,4 @@
-"""Issues one client's ops, by handing each to the part that knows its kind."""
+"""Sends one client's ops to the workers, through a handler for each kind of op."""
 
 from collections.abc import Callable
 from typing import Any
@@ -76,7 +76,7 @@ class Scheduler:
         return bool(self.calls.defined or self.storage.tracing)
 
     def issue(self, op: ops.Op) -> bool:
-        """Give an op to the workers. Returns False, having made no result, if it must be held."""
+        """Give an op to the workers. Returns False if it has to be tried again later."""
         if type(op) is ops.Run:
             return self.runs.run(op)
         if type(op) is ops.Upload:
@@ -92,7 +92,7 @@ class Scheduler:
             self._send_to_devices(handle, array)
 
     def cancel(self, op: ops.Op, error: Failure) -> None:
-        """Fail an op that will never be issued, or issued again."""
+        """Report `error` to whoever awaits an op that will not be sent, or resent, to workers."""
         self._log.finish(op)
         match op:
             case ops.Run():

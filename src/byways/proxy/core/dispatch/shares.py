@@ -21,20 +21,27 @@ from byways.proxy.core.cluster.device_lists import DeviceList
 _TURN_SECONDS = 0.02
 """How much device time a client may get ahead of another, and how much it may have queued."""
 _WATCH_SECONDS = 0.005
-"""Workers report the end of a run about once in this much device time."""
+"""The device time that short runs may add up to before workers are asked to report their end."""
 _HANDOVER_SECONDS = 0.005
 """About how long it takes to hear of one run's end, and to get the next to the workers."""
 _CPU_HANDOVER_SECONDS = 0.001
-"""Replaces `_HANDOVER_SECONDS` on CPU.
+"""On CPU, how long before one client's runs end the next client's run is sent to the workers.
 
-It is shorter, since runs that overlap there slow each other down, and so cannot be timed.
+It is less than `_HANDOVER_SECONDS`, since runs that overlap on CPU slow each other down, and so
+cannot be timed.
 """
 _THINK_SECONDS = 0.005
 """A client still counts as wanting the devices for this long after its last run has ended."""
 _CREDIT_SECONDS = 0.25
-"""The most device time that a client can be owed, and its longest wait for a rival's run."""
+"""The most device time that a client may catch up on after using less than its share.
+
+It is also the longest that a client waits for another client's run to end.
+"""
 _CONTENTION_SECONDS = 0.01
-"""On CPU, a reported time may be this much too long because of other programs."""
+"""On CPU, the seconds by which a run may exceed its estimate without being charged for them.
+
+Other programs on the same cores may have caused that delay.
+"""
 _RECENT_RUNS = 128
 
 
@@ -59,15 +66,15 @@ class Account:
     """One client's use of device time, which decides whether its next run must wait its turn."""
 
     def __init__(self, shares: "Shares", backlogged: Callable[[], bool]) -> None:
-        """`backlogged` tells whether further runs are held behind the client's next one."""
+        """`backlogged` returns whether the client has more runs waiting behind its next one."""
         self._shares, self._backlogged = shares, backlogged
         self.weight = 1.0
         self._standing = 0.0
         self._unreported: list[TimedRuns] = []
         self._progress = self._reported_at = 0.0
-        """When the oldest unreported runs began, at the latest, and when the last report came."""
+        """Two clock times: by when the oldest unfinished runs began, and when runs last ended."""
         self._wanted = 0
-        """A bit for each device of the client's held run, or else of its last run."""
+        """A bit mask, by device id, of the devices of the client's waiting run or else its last."""
         self.waiting = False
         self._unwatched: dict[int, float] = {}
         self._allowance = self._earned_at = 0.0
@@ -78,7 +85,10 @@ class Account:
         self._recent: dict[int, deque[float]] = {}
 
     def estimate(self, program: int, last: float | None) -> float | None:
-        """The time that a program's next run will be charged, given that of its `last` run."""
+        """Returns the seconds that a program's next run is expected to take, or None if unknown.
+
+        That is `last`, the time of its last run, or on CPU the time of its fastest recent run.
+        """
         return min(recent) if (recent := self._recent.get(program)) else last
 
     def note_run(self, program: int, seconds: float) -> None:
@@ -94,7 +104,10 @@ class Account:
         )
 
     def _standing_at(self, now: float) -> float:
-        """The client's device time divided by its weight, with the time that runs are overdue."""
+        """The device time that the client has used by `now`, divided by its weight.
+
+        It includes the time by which unfinished runs have exceeded their estimate.
+        """
         return self._standing + self._overdue(now) / self.weight
 
     def _queued_on(self, devices: int) -> list[TimedRuns]:
@@ -116,9 +129,10 @@ class Account:
         return left > handover and running < _CREDIT_SECONDS
 
     def _can_afford(self, seconds: float, rivals: list["Account"], now: float) -> bool:
-        """Whether a short run is within the client's share of the time that has passed.
+        """Whether a run of `seconds` fits in the allowance that the client earns as time passes.
 
-        Such a run need not wait for rivals to catch up, which they do only in whole turns.
+        The allowance grows by the client's share of all weights. A run within it need not wait for
+        the `rivals`, the other clients that want its devices, to catch up in device time.
         """
         share = self.weight / (self.weight + sum(rival.weight for rival in rivals))
         earned, self._earned_at = (now - self._earned_at) * share, now
@@ -147,10 +161,10 @@ class Account:
     def charge(
         self, device_list: DeviceList, estimate: float | None, watched: bool
     ) -> TimedRuns | None:
-        """Charge the client for a run that is being issued.
+        """Add the `estimate`d seconds of a run that is starting to the client's used device time.
 
         Returns the runs to `settle` once workers report this run's end, or None if no report is
-        needed.
+        needed. `watched` says that workers will report it anyway.
         """
         devices, seconds = device_list.device_mask, estimate or 0.0
         self._standing += seconds / self.weight
@@ -173,7 +187,10 @@ class Account:
         self._recent.clear()
 
     def settle(self, runs: TimedRuns, seconds: float | None) -> None:
-        """Correct the charge for runs that have ended. `seconds` is None if they failed."""
+        """Correct the client's used device time, now that `runs` are known to have taken `seconds`.
+
+        If they failed, `seconds` is None, and the estimate stands.
+        """
         if runs not in self._unreported:
             return
         self._unreported.remove(runs)

@@ -31,13 +31,17 @@ class Storage:
         self._workers, self._log, self._reply_queue = workers, log, reply_queue
         self.tracing: dict[int, list[HostSlot]] = {}
         self.checksums: dict[int, dict[int, dict[int, int]]] | None = None
-        """Under repair, by op number, host and handle: the checksums of what restores have read."""
+        """The checksums of what each checkpoint restore read, by op number, host and array handle.
+
+        They show whether a restore that is repeated reads the same bytes. None without `--repair`.
+        """
         self.restored: set[int] = set()
-        """The numbers of the restores that have succeeded. A replay must read the same bytes."""
+        """The op numbers of the restores that succeeded. A rerun must read the same bytes."""
         self._committing: set[int] = set()
         """The op numbers of the saves that have begun to write their metadata.
 
-        A replay of such a save may overwrite the checkpoint, since that is its own.
+        If a lost slice makes such a save run again, it may overwrite the checkpoint, which is its
+        own.
         """
 
     def save(self, op: Save) -> None:
@@ -134,9 +138,9 @@ class Storage:
         fields: dict[HostSlot, Any],
         then: Callable[[_Round], None],
     ) -> None:
-        """Send an instruction of type `kind` to each host slot, and call `then` once all answer.
+        """Send an instruction of type `kind` to each host in `fields`. Call `then` once all answer.
 
-        `fields` has each host slot's values for the instruction's fields that follow the query.
+        `fields` maps each host to the arguments for `kind` that follow `session` and `query`.
         """
         workers, round_ = self._workers, _Round(op, list(fields), then)
         if kind is not storage.Commit:  # A commit is the second round of its save.

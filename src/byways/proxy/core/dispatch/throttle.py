@@ -16,15 +16,19 @@ LENIENCE = 64
 
 
 class Throttle:
-    """Counts a client's unanswered units of load. A query goes out about every `MARK` units."""
+    """Counts the work that a client has queued on workers, so that it can be paused past `LIMIT`.
+
+    A run or a transfer is one unit, plus one for each MiB that it brings. About every `MARK` units,
+    workers are asked to report when they have got that far, which takes those units off the count.
+    """
 
     def __init__(self, workers: Workers, callbacks: Callbacks, wake: Callable[[], None]) -> None:
         self._workers, self._callbacks, self._wake = workers, callbacks, wake
         self.units = 0
         self.new_array_weight = 0
-        """The units of load of the arrays that were made since the last launch.
+        """Extra units of queued work to count for the next run, mainly one per MiB of new arrays.
 
-        They are added to the next launch's load, since that launch may keep the arrays alive.
+        Those are the arrays uploaded or copied since the last run, which the next may keep alive.
         """
 
     @property
@@ -47,10 +51,10 @@ class Throttle:
         then: Listener | None = None,
         gathered: bool = True,
     ) -> int:
-        """Add `weight` to the load, and open a query whose last answer takes it off again.
+        """Count `weight` more units of queued work, until all of `host_slots` have answered.
 
-        The first failure is not enough: a host that fails quickly must not let the queue of a
-        slower host grow.
+        Returns the number to put in the instruction that they answer. Even after a failure all must
+        answer, so that a host that fails quickly does not let the queue of a slower host grow.
         """
         # One array, however large, must not stop a client that waits for it on another thread.
         weight = min(weight, LIMIT // 2)

@@ -30,7 +30,7 @@ Pieces = list[list[ins.Held | ins.Arriving]]
 
 
 class Transfers:
-    """Sends workers the instructions that upload, copy, pack and free one client's arrays."""
+    """Sends workers the instructions that upload, copy, join and free one client's arrays."""
 
     def __init__(self, workers: Workers, load: throttle.Throttle, uploads: Uploads) -> None:
         self._workers, self._throttle, self._uploads = workers, load, uploads
@@ -38,7 +38,10 @@ class Transfers:
         self._topology = workers.fleet.topology
 
     def upload(self, op: Upload) -> bool:
-        """Issue an upload. A small one is held until its bytes come, to save workers a wake-up."""
+        """Have workers make an array from the client's bytes. Returns False if it has to wait.
+
+        A small array waits until its bytes have come, so that one message carries everything.
+        """
         buffers, uploads = op.buffers, self._uploads
         shape = buffers[0].shape
         sizes = {
@@ -137,8 +140,9 @@ class Transfers:
     def move(self, op: Move, received: Mapping[PieceKey, tuple[int, int]] = {}) -> None:
         """Make the op's array from parts of other arrays, and have other hosts send their parts.
 
-        If collective permutes have already brought those parts, `received` has the handle and
-        position of each, and nothing is sent.
+        If collective permutes have already brought those parts, nothing is sent. `received` then
+        maps each to the handle of the array that holds it, and its index among that array's local
+        shards.
         """
         workers, target, sent = self._workers, op.array, 0
         for host, indices in target.device_list.hosts.items():
@@ -229,7 +233,7 @@ class Transfers:
         post([workers.host_slot(host)], assemble)
 
     def _weigh(self, op: Make, weight: int) -> None:
-        """Add a new array's transfers to the client's load."""
+        """Count a new array as `weight` units of queued work, too much of which pauses a client."""
         self._throttle.new_array_weight += weight - 1
         self._unmarked += weight
         if self._unmarked >= throttle.MARK:

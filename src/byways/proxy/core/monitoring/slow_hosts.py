@@ -26,7 +26,7 @@ _MIN_SLOWDOWN = 2.5
 _MIN_STOPPED = 0.1
 """A host is slow if the share of time that it is stopped exceeds the median host's by this much."""
 _MIN_SHARE = 0.4
-"""The least share of its time that a host must wait for CPUs, or use them, to be slow for that."""
+"""A host's CPUs are blamed only if it waits for them, or uses them, this fraction of the time."""
 _LEAST_USE = 0.01
 _UNCONTENDED = 1.1
 """A host counts as having its CPUs to itself if waits slow it by less than this factor."""
@@ -40,7 +40,7 @@ class Slowness(NamedTuple):
 
 
 class _Shares(NamedTuple):
-    """A host's `Condition` report, with its times as fractions of the period that it covers."""
+    """A host's CPU measurements, with each time as a fraction of the period that they cover."""
 
     used: float
     stopped: float
@@ -62,9 +62,9 @@ class _Period(NamedTuple):
     seconds: float
     own: _Shares
     usual: _Shares
-    """The same measurements for the median host, at the same time."""
+    """The median host's CPU measurements over the same period, to compare `own` with."""
     busy: Slowness | None
-    """The verdict on the host's processors from this period alone, or None if they kept up."""
+    """How slow the host's CPUs were in this period alone, and why, or None if they kept up."""
 
 
 @dataclass(slots=True)
@@ -75,9 +75,10 @@ class _Host:
     periods: deque[_Period] = field(default_factory=lambda: deque(maxlen=_PERIODS))
 
     def latest(self) -> _Shares:
-        """The host's last report, with its stopped share raised to the mean of its last few.
+        """Returns the host's latest CPU measurements, with `stopped` at least its recent mean.
 
-        A stop of all hosts may fall into a different period on each, and must not single one out.
+        `stopped` is the fraction of time that the worker stood still. A pause of all hosts may fall
+        into a different period on each, and must not single one out.
         """
         last = _Shares.of(self.heard[-1])
         stopped = sum(each.stopped for each in self.heard) / sum(c.seconds for c in self.heard)
@@ -106,7 +107,7 @@ def _judge_processors(own: _Shares, usual: _Shares) -> Slowness | None:
 
 
 def _stopped(periods: Sequence[_Period]) -> tuple[float, float]:
-    """The shares of these periods for which the host, and the median host, were stopped."""
+    """Returns the fractions of `periods` for which this worker, and the median one, stood still."""
     seconds = sum(each.seconds for each in periods)
     own = sum(each.seconds * each.own.stopped for each in periods)
     return own / seconds, sum(each.seconds * each.usual.stopped for each in periods) / seconds
@@ -179,7 +180,10 @@ class SlowHosts:
             self._note(host_slot, found.get(host_slot))
 
     def _note(self, host_slot: HostSlot, slowness: Slowness | None) -> None:
-        """Record a verdict. A host stays slow until several good ticks, so that it cannot flap."""
+        """Mark a host as slow, or count a tick in which it was not, if `slowness` is None.
+
+        The mark is removed only after `_GOOD_TICKS` such ticks in a row, so that it does not flap.
+        """
         if slowness is not None:
             if host_slot not in self.slow:
                 self.on_change(host_slot, slowness)

@@ -26,9 +26,12 @@ class TimeAccounting:
         Reports may come after a session ends.
         """
         self._owners: dict[int, ClientLabel] = {}
-        """For each client number, the last client that got it."""
+        """Maps each of the status's reusable client numbers to the last client that had it."""
         self.by_client: dict[ClientLabel, float] = {}
-        """The seconds that programs have run, for the latest client with each client number."""
+        """The seconds that each client's programs have run.
+
+        A departed client stays until a new one is given its number in the status.
+        """
         self.extend()
 
     def extend(self) -> None:

@@ -65,7 +65,7 @@ class Usage:
         self.totals: dict[tuple[int, Spent], float] = defaultdict(float)
         """Seconds by slice and activity, since the proxy started."""
         self.seconds = 0.0
-        """The window's length, which grows to `WINDOW_SECONDS`."""
+        """The seconds that the recent sums cover: the proxy's age, up to `WINDOW_SECONDS`."""
 
     def tick(self, elapsed: float) -> None:
         self.seconds = min(self.seconds + elapsed, WINDOW_SECONDS)

@@ -12,7 +12,10 @@ from byways.proxy.core.ops.ops import Alias, Fetch, Free, Op
 
 
 class Aliases:
-    """One client's delayed `Alias` ops. A fetch of such an alias reads its source instead."""
+    """Holds back ops that make an array of one shard of another, in case it is only fetched.
+
+    A fetch of such an array reads the original shard instead, so workers may never have to make it.
+    """
 
     def __init__(self, pass_on: Callable[[Op], None]) -> None:
         self._pass_on = pass_on

@@ -16,7 +16,7 @@ from byways.proxy.core.ops.ops import Free, Op, Run
 MIN_STREAK = 32
 MAX_LENGTH = 64
 SHARE = 8
-"""The runs that wait to be fused are at most 1/`SHARE` of the loop's runs so far.
+"""Limits the runs that are delayed, to be sent as one op, to 1/`SHARE` of the loop's runs so far.
 
 Workers thus have earlier runs to work on meanwhile, and devices hardly idle.
 """
@@ -91,7 +91,7 @@ class FusedLoops:
             self._pass_on(op)
 
     def take(self) -> list[Op]:
-        """Remove and return the delayed runs and frees.
+        """Remove and return the delayed `Run` and `Free` ops, with runs merged where possible.
 
         A run whose results have all been freed is fused with the next run.
         """

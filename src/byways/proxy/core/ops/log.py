@@ -54,36 +54,37 @@ class Log:
     def __init__(self, keeps_history: bool, wake: Callable[[], None]) -> None:
         self._keeps_history, self._wake = keeps_history, wake
         self.records_issued = keeps_history
-        """Whether the log itself adds an op to the history once `issue` has accepted the op.
+        """Whether the log itself adds each op that `issue` accepts to `history`, for a later rerun.
 
-        If False under repair, `issue` must call `record` for the ops that a replay may need.
+        If False under `--repair`, `issue` must call `record` for the ops that may have to run
+        again.
         """
         self.on_answer: Callable[[Op, object], None] | None = None
-        """Called with a pending op and the workers' answer, unless a replay must redo the op."""
+        """Called with an op and the workers' answer, unless a lost slice makes the op rerun."""
         self._numbers = itertools.count(1)
         self.held: OrderedDict[int, Op] = OrderedDict()
-        """The held ops by number, in the order in which they are to be issued."""
+        """The ops that cannot be sent to workers yet, by number, in the order to send them in."""
         self.pending: dict[int, Op] = {}
-        """The pending ops by number, in the order in which they were issued."""
+        """The ops whose end the proxy waits to hear of, by number, in the order of sending."""
         self.history: list[Op] = []
-        """The issued ops that a replay may need, in the order of their first issue."""
+        """The ops that may have to rerun if a slice is lost, in the order they were first sent."""
         self.at_risk: set[int] = set()
-        """The numbers of the pending ops that may still fail because of a recent loss."""
+        """The numbers of the unanswered ops that may still fail because a slice was just lost."""
         self.broken: set[int] = set()
         self.absent: set[int] = set()
-        """The arrays that are still needed, but that a loss took off the workers, or may have."""
+        """The handles of needed arrays that were lost with a slice, or may have been."""
         self.deferred: set[int] = set()
-        """The client's arrays that no worker has, because their ops were deferred."""
+        """The handles of arrays that no worker has, because `--resume` skipped their ops."""
         self.temporaries: dict[int, Array] = {}
-        """Under `--resume`: the intermediate arrays of deferred ops that are now being issued.
+        """The intermediate arrays, by handle, of ops that `--resume` skipped but now has to run.
 
-        Only other deferred ops read them, and not the client.
+        Only other such ops read them, and not the client.
         """
         self.made: Mapping[int, Array] = {}
-        """Under `--resume`: the results of issued and deferred ops, until their frees are issued.
+        """Under `--resume`: the arrays, by handle, of ops that were run or skipped, until freed.
 
-        The table is not enough, since a deferred op may read an array that the client has deleted.
-        This is a view of `Keys.arrays`.
+        It includes arrays that the client has deleted, since a skipped op may yet have to read
+        them. This is a view of `Keys.arrays`.
         """
         self.delays_frees = False
         self.deleted: dict[int, Array] = {}
@@ -94,11 +95,11 @@ class Log:
         self._succeeded: set[int] = set()
         """The ops of the history that workers have reported as successful."""
         self._unwritten: set[int] = set()
-        """The arrays that the held ops will make."""
+        """The handles of the arrays that will be made by ops that still wait in `held`."""
         self._last_passed = 0
-        """The number of the newest held op when `resume_independent` last ran out of ops to try.
+        """The newest op number in `held` when `resume_independent` last found no more to send.
 
-        That method does nothing while this op is still the newest.
+        That method skips its search until a newer op is waiting.
         """
         self._aliases, self._fused_loops = Aliases(self._enter), FusedLoops(self._enter)
 
@@ -148,9 +149,9 @@ class Log:
             self.history.append(op)
 
     def _may_overtake(self, op: Op) -> bool:
-        """Whether `op` may be issued ahead of the held ops.
+        """Whether `op` may go to the workers ahead of earlier ops that are still waiting.
 
-        A wait, a fetch or an op that makes one array may, unless it reads a held op's result.
+        An `Await`, a `Fetch` or a `Make` may, unless it reads the result of a waiting op.
         """
         harmless = isinstance(op, Await | Fetch | Make)
         return harmless and self._unwritten.isdisjoint(op.reads())
@@ -165,15 +166,15 @@ class Log:
         self._unwritten.update(op.writes())
 
     def resume(self) -> None:
-        """Issue held ops, until one has to wait."""
+        """Send waiting ops to the workers in order, until one still cannot be sent."""
         while self.held and self.issue(op := next(iter(self.held.values()))):
             self._note_issued(op)
             self._last_passed = 0
 
     def resume_independent(self) -> None:
-        """Issue held ops out of order, if they depend on no earlier held op and have no effects.
+        """Send waiting ops out of order, if they need no earlier waiting op and have no effects.
 
-        The first held op may be waiting for a host callback, which in turn waits for these ops.
+        The first waiting op may be blocked by a host callback, which in turn waits for these ops.
         """
         if not self.held or (last := next(reversed(self.held))) == self._last_passed:
             return
@@ -196,16 +197,15 @@ class Log:
             self.history.append(op)
 
     def begin(self, op: Op) -> None:
-        """Mark an op as pending. The scheduler calls `finish` when the op has ended."""
+        """Note that the proxy awaits the workers' answer to an op. Call `finish` when it ends."""
         self.pending[op.number] = op
         if self.broken:
             self.broken.discard(op.number)
 
     def breaks(self, op: Op, outcome: object) -> bool:
-        """Record the workers' answer to a pending op, and return whether a loss made it fail.
+        """Record the workers' answer to an op, and return whether a lost slice made it fail.
 
-        If so, the op is now broken: a replay will issue it again, and the caller must not finish
-        it.
+        If so, `--repair` will run the op again, and the caller must not finish it.
         """
         if not self._keeps_history:
             return False
@@ -236,19 +236,19 @@ class Log:
 
     @property
     def backlogged(self) -> bool:
-        """Whether there is a run among the next few held ops after the first."""
+        """Whether more runs are queued up: True if a `Run` closely follows the first waiting op."""
         return any(type(op) is Run for op in itertools.islice(self.held.values(), 1, 16))
 
     def allow_fused_loops(self, allowed: bool) -> None:
-        """Turn the fusing of runs on or off.
+        """Set whether consecutive runs of a tight loop may be merged into one op.
 
-        It is off while clients take turns on the devices, since a fused loop may outlast a turn.
+        They may not while clients take turns on the devices, since such an op may outlast a turn.
         """
         self._fused_loops.end()
         self._fused_loops.enabled = allowed
 
     def forbid_fused_loops(self, forbidden: bool) -> None:
-        """Forbid the fusing of runs, or lift that ban.
+        """Forbid merging a loop's runs into one op, despite `allow_fused_loops`, or lift that ban.
 
         Under `--resume`, runs must stay separate while they are being skipped, since skipping may
         end at any one of them.
@@ -256,14 +256,14 @@ class Log:
         self._fused_loops.forbidden = forbidden
 
     def catch_up(self) -> None:
-        """Release the runs that wait to be fused. The proxy calls this every few milliseconds."""
+        """Send the runs that were delayed for merging into one op. This is called on a timer."""
         if self._fused_loops.waiting:
             self._fused_loops.catch_up()
 
     # Ops that will never be issued.
 
     def withdraw(self, doomed: Callable[[Op], bool]) -> list[Op]:
-        """Remove and return the held ops that match, and the held ops that read their results."""
+        """Remove and return the unsent ops that are `doomed`, and those that read their results."""
         self._aliases.release()  # An alias on another slice outlives its source.
         ops = [*self._take_held(), *self._fused_loops.take()]
         withdrawn, missing = [], set[int]()
@@ -294,20 +294,27 @@ class Log:
         self.absent.update(handles)
 
     def mark_present(self, handles: Iterable[int]) -> None:
-        """Note that absent arrays have survived after all, or that their replay is issued."""
+        """Note that arrays thought lost with a slice have survived, or are being made again."""
         self.absent.difference_update(handles)
 
     def enable_resume(self, made: Mapping[int, Array]) -> None:
-        """Prepare for `--resume`. The caller keeps `made` up to date."""
+        """Switch to `--resume`, under which frees are delayed and the caller fills `history`.
+
+        The caller keeps `made` up to date, with the unfreed results of the ops that were run or
+        skipped.
+        """
         self.records_issued, self.delays_frees, self.made = False, True, made
 
     def defer(self, writes: Iterable[int], frees: Iterable[int]) -> None:
-        """Note that an op which makes `writes` and frees `frees` is deferred."""
+        """Note that `--resume` skipped an op, so no worker has the arrays `writes` that it makes.
+
+        The arrays `frees`, which the op frees, are no longer tracked as skipped.
+        """
         self.deferred.difference_update(frees)
         self.deferred.update(writes)
 
     def mark_materialized(self, handle: int) -> None:
-        """Note that a deferred array is now loaded, or that its op is issued."""
+        """Note that an array whose op `--resume` had skipped is now being loaded or computed."""
         self.deferred.remove(handle)
 
     def add_temporary(self, handle: int, array: Array) -> None:
@@ -317,7 +324,10 @@ class Log:
         del self.temporaries[handle]
 
     def take_temporaries(self) -> dict[int, Array]:
-        """Remove and return all temporaries. The caller must free them."""
+        """Remove and return the intermediate arrays of the ops that `--resume` ran after all.
+
+        The caller must free them.
+        """
         taken = self.temporaries.copy()
         self.temporaries.clear()
         return taken
@@ -325,7 +335,7 @@ class Log:
     # Snapshots and replays. Call these between requests, when the client's table is up to date.
 
     def needed_arrays(self) -> set[int]:
-        """The results of issued ops that the client, or an op yet to be issued, can still read."""
+        """The handles of the arrays made so far that the client or an unsent op can read."""
         unissued = [
             *self.held.values(),
             *self._aliases.waiting.values(),
@@ -340,7 +350,7 @@ class Log:
         return itertools.chain(self.live(), self.made.items(), self.temporaries.items())
 
     def describe(self, handles: set[int]) -> dict[int, Array]:
-        """Returns the description of each of `handles` that exists, or that the history made."""
+        """Maps each of `handles` to its `Array`, if it exists or an op in `history` made it."""
         found = {handle: array for handle, array in self._held_arrays() if handle in handles}
         rest = handles - found.keys()
         for op in reversed(self.history):
@@ -352,7 +362,7 @@ class Log:
         return found
 
     def record(self, op: Op) -> None:
-        """Add an op to the history, for a caller that has issued the op by itself."""
+        """Keep an op that the caller has sent to workers itself, to rerun it if a slice is lost."""
         self.number(op)
         self.history.append(op)
 
@@ -371,11 +381,11 @@ class Log:
         return succeeded
 
     def trim(self, covered: Container[int], keep: Iterable[int], links: Links) -> set[int]:
-        """Drop the ops that no replay needs from the history.
+        """Drop from `history` the ops that would not have to run again if a slice were lost.
 
-        Returns the arrays that a replay may use.
-
-        A replay need not make the `covered` arrays again. The ops numbered in `keep` always stay.
+        The `covered` arrays need no op to make them again, and the ops numbered in `keep` always
+        stay. Returns the handles of the arrays that are still needed, or that the remaining ops
+        read.
         """
         ops = (*self.pending, *self.broken, *keep)
         kept, used = dependencies(self.history, self.needed_arrays(), ops, covered, links)
@@ -387,9 +397,9 @@ class Log:
         return used
 
     def materialize(self, ops: set[int], sources: Sources) -> Plan:
-        """Plan how to make the absent arrays again, and to redo `ops` and the broken ops.
+        """Plan to remake lost arrays, and to rerun the numbered `ops` and those that a loss failed.
 
-        The plan reads the other arrays where they are, and changes none of them.
+        The plan reads the surviving arrays where they are, and changes none of them.
         """
         needed = self.needed_arrays()
         self.absent &= needed

@@ -1,7 +1,7 @@
-"""The kinds of op: units of a client's work, already checked, over virtual hosts.
+"""The kinds of op. An op is one validated step of a client's work, such as a run or an upload.
 
-An op is a value. It names no worker, link or gang and holds no callback, so the log can keep it,
-hold it, or issue it to whichever workers are behind its hosts at the time.
+An op is a value. It names only virtual hosts, never a worker or a connection, and holds no
+callback. So it can be kept, delayed, or sent to whichever workers are behind its hosts at the time.
 """
 
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -20,7 +20,7 @@ from byways.proxy.core.ops.arrays import Array, Part
 Waiter = ReplyTo | int | None
 """Who is told how an op ended: a request, the handle of a client's future, or nobody."""
 DISCARDED = 0
-"""The handle that a replayed op gives to a result that is not to be kept."""
+"""The handle given to a result that is not to be kept, when an op reruns after a slice's loss."""
 
 
 def _only(results: list[int], wanted: Container[int]) -> list[int]:
@@ -29,7 +29,7 @@ def _only(results: list[int], wanted: Container[int]) -> list[int]:
 
 class _Numbered(msgspec.Struct, frozen=True, gc=False, kw_only=True):
     number: int = 0
-    """The op's position in its client's log, from 1. The log sets it, and a replay keeps it."""
+    """The op's position among its client's ops, from 1. It stays the same if the op runs again."""
 
 
 class Op(_Numbered, frozen=True):
@@ -37,7 +37,7 @@ class Op(_Numbered, frozen=True):
 
     waiter: Waiter
     replayable: ClassVar[bool] = True
-    """Whether the log's history keeps this kind of op, so that a replay can issue it again."""
+    """Whether ops of this kind are kept, so that they can run again after a slice is lost."""
 
     def device_lists(self) -> Sequence[DeviceList]:
         """The devices that the op needs. If they are lost for good, the op fails."""
@@ -57,13 +57,13 @@ class Op(_Numbered, frozen=True):
         return ()
 
     def only(self, wanted: Container[int]) -> Self:
-        """A copy of the op for a replay, which discards the results that are not `wanted`."""
+        """Returns a copy of the op that discards the results whose handles are not in `wanted`."""
         return self
 
     def renamed(self, names: Mapping[int, int]) -> Self:
-        """A copy of the op with its handles mapped through `names`.
+        """Returns a copy of the op in which each array handle `h` is replaced by `names[h]`.
 
-        Only the kinds of op that `--resume` can defer implement this.
+        Only the kinds of op that `--resume` can skip implement this.
         """
         raise NotImplementedError
 
@@ -84,7 +84,7 @@ class BoundProgram(msgspec.Struct, frozen=True, gc=False):
 
 
 class Run(Op, frozen=True):
-    """Run a compiled program once, or several times if it is a fused loop."""
+    """Run a compiled program once, or, with `fused_loop`, several times, each feeding the next."""
 
     program: BoundProgram
     arguments: list[int]
@@ -144,7 +144,7 @@ class Function(msgspec.Struct, frozen=True, gc=False):
 
 
 class ColocatedCall(Op, frozen=True):
-    """Call a colocated Python function in the sidecar of each of its hosts."""
+    """Call a colocated Python function on each of its hosts, in a process beside the worker."""
 
     function: Function
     stream: int
@@ -168,7 +168,7 @@ class ColocatedCall(Op, frozen=True):
 
 
 class DropFunction(Op, frozen=True):
-    """Have the sidecars drop a colocated Python function."""
+    """Have the hosts that were sent a colocated Python function forget it."""
 
     replayable = False
     function: int
@@ -264,7 +264,7 @@ class Pack(Make, frozen=True):
     device_list: DeviceList
     sources: list[int]
     shards: list[int]
-    """For each shard of the pack, the index of the shard that it takes from every source."""
+    """For each shard of the joined array, the index of the shard that it takes from each source."""
 
     def device_lists(self) -> Sequence[DeviceList]:
         return (self.device_list,)
@@ -282,7 +282,7 @@ class Unpack(Op, frozen=True):
     pack: int
     device_list: DeviceList
     results: list[int]
-    """The handle of each array in the pack, or `DISCARDED` for one that is not to be made."""
+    """The handle for each array whose bytes are in `pack`, or `DISCARDED` to skip that array."""
     leaves: list[Array]
 
     def device_lists(self) -> Sequence[DeviceList]:
@@ -305,9 +305,9 @@ class Unpack(Op, frozen=True):
 
 
 class Adopt(Op, frozen=True):
-    """Make aliases of another session's arrays.
+    """Make arrays that share the buffers of the arrays `sources` of another session, `owner`.
 
-    This op fails if a replay needs it, since the other session's arrays may be gone by then.
+    This op cannot run again after a slice is lost, since those arrays may be gone by then.
     """
 
     handles: list[int]
@@ -354,7 +354,7 @@ class Fetch(Op, frozen=True):
     """Fetch a shard from the first host of `device_list`, as the client's host buffer `buffer`."""
 
     waiter: ReplyTo | None
-    """The client's request, or None if the buffer goes on a transfer connection."""
+    """The request to reply to, or None if the bytes go on the client plugin's own connection."""
     handle: int
     device_list: DeviceList
     strides: Shape | None
@@ -366,9 +366,9 @@ class Fetch(Op, frozen=True):
     """
     program: str | None
     position: int = 0
-    """The shard's position among the array's shards on its host."""
+    """The shard's index among those of the array's shards that are on the same host."""
     is_push: bool = False
-    """Whether the shard is sent before the program asks for it, because the plugin expects that."""
+    """Whether the client's plugin asked for the shard in advance, guessing that it will be read."""
 
     def device_lists(self) -> Sequence[DeviceList]:
         return (self.device_list,)
@@ -385,7 +385,7 @@ class Save(Op, frozen=True):
 
     sources: list[DeviceList]
     shares: dict[int, list[storage.Writing]]
-    """What each host writes, by host."""
+    """Maps each host's number to the parts of the arrays that it writes."""
     arrays: list[storage.Written]
 
     def device_lists(self) -> Sequence[DeviceList]:
@@ -401,7 +401,7 @@ class Restore(Op, frozen=True):
     targets: dict[int, Array]
     """The arrays to make, by handle."""
     shares: dict[int, list[storage.Reading]]
-    """What each host reads, by host."""
+    """Maps each host's number to the parts of the arrays that it reads."""
 
     def device_lists(self) -> Sequence[DeviceList]:
         return [array.device_list for array in self.targets.values()]
@@ -452,20 +452,23 @@ class DropTrace(Op, frozen=True):
 class Hash(Await, frozen=True):
     """Have the workers hash arrays whose contents do not follow from their op's inputs.
 
-    `--resume` needs this for restored arrays, for example, in order to give them keys.
+    `--resume` identifies such an array, like one read from a checkpoint, by the hash of its bytes.
     """
 
     shards: dict[int, list[tuple[int, list[int]]]] = {}
-    """For each host, the arrays to hash there: a handle, and the positions of distinct shards."""
+    """Maps each host's number to what it hashes: pairs of an array's handle and shard indices.
+
+    An index counts among the array's shards on that host. Only one replica of a shard is listed.
+    """
 
 
 class Load(Make, frozen=True):
-    """Make an array again, from its snapshot."""
+    """Make a lost or skipped array from the backup copy that was saved of it."""
 
     replayable = False
 
 
 class SaveObject(ColocatedCall, frozen=True):
-    """Make an array of a colocated object's state on each host, for a snapshot."""
+    """Save a colocated Python object's state on each host into an array, to be backed up."""
 
     replayable = False

@@ -1,4 +1,4 @@
-"""Which of a log's past ops a replay needs, and the plan that issues them again."""
+"""Plans a replay, which runs some of a client's past ops again to remake its lost arrays."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
@@ -10,17 +10,17 @@ from byways.proxy.core.ops.arrays import Array
 from byways.proxy.core.ops.ops import DISCARDED, ColocatedCall, Free, Load, Op, Run, Unload
 
 Links = Mapping[int, Iterable[int]]
-"""Maps an op's number to the earlier ops that it depends on through a sidecar's state."""
+"""Maps an op's number to those of earlier ops that it needs for their colocated Python state."""
 
 
 @dataclass(frozen=True, slots=True)
 class Sources:
-    """What a replay is planned from: the arrays in snapshots, and the rules for repeating ops."""
+    """The inputs to a plan for remaking lost arrays: the saved arrays, and which ops may rerun."""
 
     loadable: Mapping[int, Array]
     """The arrays that can be loaded from a snapshot, by handle."""
     failure_of: Callable[[int], Failure]
-    """Returns the error for an array that neither a snapshot nor the history can provide."""
+    """Returns the error for an array, by handle, that can be neither loaded nor computed again."""
     obstacle: Callable[[Op], Failure | None]
     """Returns the reason why an op must not be issued again, or None if it may be."""
     links: Links
@@ -28,11 +28,11 @@ class Sources:
 
 @dataclass(slots=True)
 class Plan:
-    """The ops that a replay issues, in order, and the arrays and ops that it cannot recover."""
+    """The ops to run, in order, to remake lost arrays, and what cannot be recovered."""
 
     steps: list[Op] = field(default_factory=list)
     temporaries: set[int] = field(default_factory=set)
-    """The arrays that the steps make only for later steps."""
+    """The handles of the intermediate arrays, which `steps` make or load only for later steps."""
     failed_arrays: dict[int, Failure] = field(default_factory=dict)
     failed_ops: list[tuple[Op, Failure]] = field(default_factory=list)
 
@@ -102,9 +102,10 @@ def plan_replay(
 def _with_loads(
     ops: Sequence[Op], arrays: Collection[int], present: set[int], loadable: Mapping[int, Array]
 ) -> list[Op]:
-    """Returns `ops` with a load before each missing input's first use, and a free after its last.
+    """Returns `ops`, with ops added that load missing inputs and free intermediate arrays.
 
-    A replay thus takes no more of a device's memory than the first attempt did.
+    An input is loaded just before its first use, and freed after its last unless it is in `arrays`.
+    Running the ops again thus takes no more of a device's memory than the first attempt did.
     """
     last_use = {handle: at for at, op in enumerate(ops) for handle in op.reads()}
     made: dict[int, Array] = {}

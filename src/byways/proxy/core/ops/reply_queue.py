@@ -80,7 +80,7 @@ class ReplyQueue:
         return replies
 
     def promise(self, handle: int) -> None:
-        """Make a future that the client will check once."""
+        """Register an unfinished future under `handle`. The client may ask for its outcome once."""
         self._futures[handle] = _Future()
 
     def settle(self, waiter: Waiter, outcome: object) -> None:

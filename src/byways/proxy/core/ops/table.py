@@ -114,7 +114,7 @@ class Table:
         return _Making(self, handle)
 
     def poison(self, handles: Iterable[int], failure: Failure) -> None:
-        """Make `failure` the value of each result that a failed request has not made."""
+        """Store `failure` under each of `handles` that has no entry, so that using it raises."""
         for handle in handles:
             self.entries.setdefault(handle, failure)
 
@@ -146,7 +146,7 @@ class Table:
         return ((handle, entry) for handle, entry in self.entries.items() if type(entry) is Array)
 
     def lose(self, index: int, error: Failure, unmade: Container[int]) -> None:
-        """Fail the arrays on the lost slice `index`, and the `unmade` results of withdrawn ops."""
+        """Fail the arrays on the lost slice `index`, and the `unmade` results of dropped ops."""
         doomed: dict[str | None, list[int]] = {}
         for handle, array in self.arrays():
             if array.device_list.mask >> index & 1 or handle in unmade:
