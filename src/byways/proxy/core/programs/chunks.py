@@ -33,7 +33,11 @@ def chunk_shape(
 def choose_writers(
     boxes: Sequence[Box], hosts: Sequence[int], itemsize: int, load: Counter[int]
 ) -> list[int]:
-    """Choose one shard to write for each distinct box: the replica on the least loaded host."""
+    """Returns the indices of the shards to write, with one replica of each part of the array.
+
+    Shard `i` covers the region `boxes[i]`, and is on `hosts[i]`. The replica whose host has the
+    fewest bytes to write so far is chosen. `load` counts those bytes by host, and is updated.
+    """
     replicas: dict[Box, list[int]] = {}
     for index, box in enumerate(boxes):
         replicas.setdefault(box, []).append(index)

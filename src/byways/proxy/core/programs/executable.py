@@ -25,16 +25,23 @@ class Executable(Protocol):
     device_list: DeviceList
     fingerprint: bytes
     metadata: bytes
-    """An encoded `MetadataResponse`."""
+    """The encoded `MetadataResponse` that tells the client the program's donations and layouts."""
     outputs: list[pb.ExecuteResponse.Output]
 
     def run(
         self, arguments: list[int], results: list[int], kept: list[int], waiter: Waiter
     ) -> None:
-        """Enter the results in the table and append the ops to the log, or raise `FailureError`."""
+        """Queue one run of the program for the workers, or raise `FailureError`.
+
+        `arguments` and `results` are array handles. `kept` has the positions of the arguments that
+        must not be donated. `waiter`, unless None, is told when the run has ended.
+        """
 
     def donated(self, arguments: list[int], kept: list[int]) -> list[int]:
-        """The arrays that the client gives up by this call, whether or not it succeeds."""
+        """The handles in `arguments` that a run donates, even if it fails.
+
+        `kept` has the positions of the arguments that the client has asked not to donate.
+        """
 
     def unload(self) -> None: ...
 
@@ -54,7 +61,8 @@ class XlaExecutable:
         self._accepted: list[Array | Failure | None] = [DELETED] * len(signature.parameters) + [
             None
         ]
-        """The last arguments that passed `_check`. A run with the same descriptions skips it."""
+        """The descriptions of the last arguments that passed `_check`. A run whose arguments have
+        the same descriptions is not checked again."""
 
         metadata = pb.MetadataResponse.FromString(self.metadata)
         self._scratch = metadata.compiled_memory_stats.temp_size_in_bytes
@@ -145,5 +153,8 @@ class XlaExecutable:
 
 
 def _is_empty(dtype: str, shapes: set[tuple[int, ...]]) -> bool:
-    """Whether a value has no data. JAX passes tokens as empty arrays, and the other way round."""
+    """Whether a value is an XLA token, or has only empty shards.
+
+    JAX may pass either of these where a program takes the other.
+    """
     return dtype == "token" or not any(map(math.prod, shapes))

@@ -34,7 +34,11 @@ def describe_leaf(table: Table, leaf: requests.Leaf, sharding: Sharding) -> Arra
 
 
 def _rows_of(sharding: Sharding) -> tuple[int, ...]:
-    """For each device, the row of the pack that holds its shard. Replicas share a row."""
+    """For each device of `sharding`, the row that holds its shard when arrays are packed.
+
+    Packing joins arrays into one 2-D byte array, with a row for each distinct shard. Devices that
+    hold replicas of a shard share a row.
+    """
     tiling = sharding.tiling
     if tiling is None or tiling.partial:
         raise refusal("an array whose shards are not plain parts of it cannot be packed")
@@ -66,7 +70,10 @@ class _Packed(Builtin):
 
 
 class Unpacking(_Packed):
-    """Splits a pack into its arrays. One that does not fit in memory fails without the others."""
+    """The built-in program that splits one uploaded byte array into the arrays packed in it.
+
+    If one of those does not fit in memory, only that one fails.
+    """
 
     name = "unpack"
 
@@ -106,7 +113,7 @@ class Unpacking(_Packed):
 
 
 class Packing(_Packed):
-    """Joins arrays into one pack."""
+    """The built-in program that joins arrays into one byte array, so that one fetch gets all."""
 
     name = "pack"
 

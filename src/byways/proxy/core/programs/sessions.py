@@ -30,7 +30,10 @@ class Answered(Builtin):
 
 
 class Offering(Builtin):
-    """The built-in program that notes its arguments' handles, for a later `Publishing` to name."""
+    """The first step of `byways.publish`: a built-in program that notes its arguments' handles.
+
+    A later `Publishing` program takes no arguments, and finds its arrays in these notes.
+    """
 
     name = "offer"
     metadata = NO_DONATION

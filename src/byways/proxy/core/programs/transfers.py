@@ -16,18 +16,18 @@ from byways.proxy.core.programs.builtin import NO_DONATION, Builtin, output_of
 from byways.proxy.core.programs.packing import describe_leaf
 
 _CONSTANT_BYTES = 1 << 10
-"""The largest upload whose bytes are kept inside a `Constant` op.
+"""The largest upload, in bytes, whose data is kept inside its op, which is then a `Constant`.
 
-Larger ones go through the spill buffer, so that they can move to disk while repair keeps them for a
-replay.
+Larger ones go to a buffer that can spill to disk, since the proxy may have to keep them in order to
+send them again after a slice is lost.
 """
 
 
 class Uploading(Builtin):
-    """Makes an array from the upload that the run's tag names, or reserves arrays for later ones.
+    """The built-in program that makes an array from bytes that the client's plugin uploads.
 
-    A reserved array is not in the table until a run takes it as an argument. So such an argument
-    needs no request of its own, and is still made in program order.
+    A run may instead reserve handles for later small uploads. Each such array is made when a
+    program first takes it as an argument, so it needs no request of its own.
     """
 
     name = "upload"
@@ -41,7 +41,8 @@ class Uploading(Builtin):
         self._array = array = describe_leaf(table, leaf, request.sharding)
         self._transfers, self._reserves, self._tag = transfers, bool(request.reserved), 0
         self._shards: dict[int, list[int]] = {}
-        """For each uploaded shard, the indices of the array's shards that it fills."""
+        """Maps the position of each distinct shard in the upload to the indices of the array's
+        shards that get its bytes. Replicas are uploaded only once."""
         for index, row in enumerate(request.rows):
             self._shards.setdefault(row, []).append(index)
         self._size = array.shard_bytes(0)
@@ -54,7 +55,7 @@ class Uploading(Builtin):
         self.outputs = [output_of(array, request.xla_hlo_sharding)] * (request.reserved or 1)
 
     def begin(self, tag: int) -> None:
-        """Set the tag that names the next run's upload.
+        """Say which upload the next run reads. `tag` is the number that the client gave it.
 
         Raises `EarlyRequestError` if that is a small upload that has not arrived yet.
         """
@@ -108,7 +109,10 @@ class Uploading(Builtin):
 
 
 class Fetching(Builtin):
-    """Sends some shards of each argument on the connection that the run's tag names."""
+    """The built-in program that sends chosen shards of its arguments to the client's plugin.
+
+    They go over one of the plugin's own connections, which each run names by a number.
+    """
 
     name = "fetch"
     metadata = NO_DONATION

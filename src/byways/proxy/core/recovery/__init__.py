@@ -1,1 +1,1 @@
-"""One client's snapshots and repairs, so that it sees a lost slice only as a slow call."""
+"""Backs up a client's arrays and rebuilds lost ones, so that a lost slice only delays it."""

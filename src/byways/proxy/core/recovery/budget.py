@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from byways.proxy.core.cluster.fleet import Fleet
 
 _CROWDED = 4
-"""Safe copies are taken off a host once they use this many times its remaining free memory."""
+"""Arrays' backups leave a host once they use over this many times the memory still free there."""
 
 
 class Budget:

@@ -1,7 +1,7 @@
-"""Makes and frees the copies of a client's snapshots in the workers' memory, within the budget.
+"""Makes and frees the backup copies of a client's arrays in the workers' memory.
 
-A tree has thousands of small arrays. So those that go the same way are pinned by one instruction,
-and cross the network as one pack.
+A pytree may have thousands of small arrays. So those on the same devices share one message to each
+worker, and cross the network joined into one byte array.
 """
 
 import functools
@@ -25,9 +25,10 @@ _MAX_REMEMBERED = 1024
 
 @functools.lru_cache(_MAX_REMEMBERED)
 def _pin_of(array: Array) -> tuple[tuple[int, ...], Placing]:
-    """Returns the shards that an array's own hosts keep for a snapshot, and where those are.
+    """Choose the shards that an array's own hosts keep as the first copy for its snapshot.
 
-    A host with several replicas of a shard keeps only one.
+    Returns their indices, and for each its device and the index of the first shard with the same
+    contents. A host with several replicas of a shard keeps only one.
     """
     places, pieces = array.device_list, pieces_of(array)
     shards = tuple(
@@ -37,7 +38,7 @@ def _pin_of(array: Array) -> tuple[tuple[int, ...], Placing]:
 
 
 def distinct_shards(array: Array) -> tuple[int, ...]:
-    """The indices of an array's shards, with only one from each host's replicas of a shard."""
+    """The indices of an array's shards, leaving out those that duplicate one on the same host."""
     return _pin_of(array)[0]
 
 
@@ -46,9 +47,9 @@ def _is_packable(array: Array) -> bool:
 
 
 class Copier:
-    """Makes and frees safe copies in the workers' memory.
+    """Makes and frees backup copies of arrays in the workers' memory.
 
-    Pins and copies of small arrays are collected, and go out together at `send`.
+    Calls of `pin`, and calls of `copy` for small arrays, take effect together at the next `send`.
     """
 
     def __init__(
@@ -84,9 +85,10 @@ class Copier:
         return Array(array.dtype, array.shape, sharding, places, shapes, None), pieces, sizes
 
     def reserve(self, array: Array, placings: Iterable[Placing]) -> list[Copy] | int:
-        """Reserve memory for one copy of `array` for each placing, without making the copies.
+        """Reserve host memory for copies of `array`, without making them.
 
-        Returns the copies, or else the number of a host that has no room.
+        Each placing describes one copy, as pairs of a device and a shard's index. Returns the
+        copies, or else the number of a host that has no room.
         """
         copies: list[Copy] = []
         for placing in placings:
@@ -98,9 +100,10 @@ class Copier:
         return copies
 
     def pin(self, handle: int, array: Array, donated: bool) -> list[Copy] | int:
-        """Have an array's own hosts keep it under a second handle, from the next `send` on.
+        """Have an array's hosts keep a copy that outlives its deletion or donation.
 
-        Returns a list of that one copy, or else the number of a host that has no room.
+        This takes effect at the next `send`. Returns a list of that one copy, or else the number of
+        a host that has no room.
         """
         shards, placing = _pin_of(array)
         if isinstance(copies := self.reserve(array, [placing]), list):
@@ -108,7 +111,7 @@ class Copier:
         return copies
 
     def copy(self, copy: Copy, parts: list[Part]) -> None:
-        """Make a reserved copy from these shards of other copies."""
+        """Fill `copy`, whose memory is reserved already. Its shard `i` is read from `parts[i]`."""
         source = parts[0]
         if _is_packable(copy.array) and all(part.handle == source.handle for part in parts):
             shards = tuple(part.shard for part in parts)
@@ -168,7 +171,10 @@ class Copier:
             self._budget.give_back(copy.sizes)
 
     def release_slice(self, copies: Iterable[Copy], index: int) -> None:
-        """Return to the budget what these copies took on a lost slice, for its replacement."""
+        """Stop counting the memory that these copies took on the lost slice `index`.
+
+        The slice that replaces it can then use that much for new copies.
+        """
         hosts = set(self._device_lists.topology.hosts_of_slice[index])
         for copy in copies:
             if not hosts.isdisjoint(sizes := copy.sizes):

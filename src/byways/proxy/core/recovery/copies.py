@@ -14,10 +14,10 @@ from byways.proxy.core.ops.arrays import Array, Part
 
 _MAX_REMEMBERED = 1024
 SMALL_BYTES = 1 << 20
-"""A shard of up to this size is kept on three slices instead of two.
+"""A shard of up to this many bytes is backed up so that it is on three slices instead of two.
 
-With replicated weights, a program's batches and its loader's state then outlive the loss of any two
-slices at once.
+A training job's small arrays, such as its batches and its data loader's state, then survive the
+loss of any two slices at once.
 """
 Placing = tuple[tuple[int, int], ...]
 """Where a safe copy goes: pairs of a device, and the index of the shard that it is to hold."""
@@ -53,10 +53,13 @@ class ArraySnapshot:
     handle: int
     array: Array
     urgent: bool
-    """Whether a replay of the array's op is unsafe, so that the array is copied at once."""
+    """Whether the array is copied at once, instead of at the next periodic snapshot.
+
+    One reason is that running its op again might give another value.
+    """
     copies: list[Copy] = field(default_factory=list)
     in_scratch: bool = False
-    """Whether the snapshot is in the scratch location, instead of in `copies`."""
+    """Whether the snapshot has been written to files in storage. If so, `copies` is empty."""
     files: str = ""
     """The prefix of the snapshot's file names.
 
@@ -68,7 +71,7 @@ class ArraySnapshot:
     failure: Failure | None = None
     """The error that the array itself has instead of a value, if any. It then has no copies."""
     safe: bool = False
-    """Whether the array is as safe as it can be made, so that the log can drop its ops."""
+    """Whether copying has ended, so that the ops which made the array need no longer be kept."""
 
     def key(self, piece: int) -> str:
         """The prefix of the names of the files that hold one of the array's distinct shards."""
@@ -84,7 +87,8 @@ class Route(NamedTuple):
 
     placing: Placing
     sources: list[tuple[int, int]]
-    """For each shard of the new copy: which of the snapshot's copies to read, and which shard."""
+    """Where to read each shard of the new copy: an index into the snapshot's existing `copies`, and
+    the index of a shard within that copy."""
 
 
 class Holders:

@@ -1,4 +1,4 @@
-"""The state of one client's repair, and the work that its losses may have reached."""
+"""Tracks one client's recovery from lost slices, and finds the work that they may have broken."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -27,11 +27,13 @@ class Repair:
     outcome: Outcome = field(default_factory=Outcome)
     attempt: int = 0
     unconfirmed: set[int] = field(default_factory=set)
-    """The arrays on surviving slices that count as absent until workers report them ready."""
+    """The handles of arrays on surviving slices that may depend on a lost one. They count as lost
+    until their workers report them ready."""
     inspecting: bool = False
     plan_due: bool = True
     awaited_ops: set[int] = field(default_factory=set)
-    """The pending ops that must end before the next plan."""
+    """The numbers of the ops that the repair must repeat, but that are still running. It plans
+    again once they have ended."""
     steps: deque[Op] = field(default_factory=deque)
     temporaries: set[int] = field(default_factory=set)
     remade: set[int] = field(default_factory=set)
@@ -39,11 +41,14 @@ class Repair:
     redone: set[int] = field(default_factory=set)
     """The ops that this repair has issued again."""
     issued: bool = False
-    """Whether the whole plan has been issued."""
+    """Whether all the ops that rebuild the lost arrays have been sent to the workers."""
 
 
 def trace(log: Log, repair: Repair) -> tuple[set[int], list[int]]:
-    """Returns the arrays and the pending ops that may fail with one of the repair's losses."""
+    """Find the work that uses a lost slice, or depends on work that does, and so may fail.
+
+    Returns the handles of such arrays, and the numbers of such ops that are still unfinished.
+    """
     at_risk: list[int] = []
     arrays, streams = log.absent | repair.remade, set[int]()
     for op in log.history:

@@ -20,12 +20,12 @@ class Saving:
     """The progress of saving one object."""
 
     load: ColocatedCall | None = None
-    """The call that would load the object's latest saved state into a new sidecar.
+    """The call that would restore the object's latest saved state, if its process were lost.
 
-    It is None except while that state's safe copies are being made.
+    It is None except while that state is being copied to other slices or to storage.
     """
     gap: str | None = None
-    """Why the history cannot rebuild the object, or None if it can."""
+    """Why the object could not be rebuilt if its slice were lost, or None if it could."""
     rest: int = 0
     dirty: bool = True
     """Whether the object may have changed since its last saved state."""
@@ -49,11 +49,11 @@ class StateSaver:
     def save(
         self, devices: tuple[int, ...], stream: int, note: Callable[[ColocatedCall], None]
     ) -> ColocatedCall:
-        """Save an object's state as an array, and begin a snapshot of that array.
+        """Save a colocated Python object's state as an array, and begin to back that array up.
 
-        Returns the call that would load the state, which is added to the history and passed to
-        `note` before the save is issued. The save and the load share an op number, so a host that
-        has saved the state never loads it.
+        Returns the call that would restore the state. That call is recorded for a repair, and
+        passed to `note`, before the save is sent. The two share an op number, so a host that has
+        saved the state never loads it.
         """
         device_list, shapes = self._device_lists.of(devices), ((1,),) * len(devices)
         sharding = Sharding(devices, HOST_MEMORY, None, shapes)

@@ -1,4 +1,4 @@
-"""The slices that a proxy under repair waits for, or is about to lose."""
+"""Tracks the lost slices that await a replacement, and those that are about to be preempted."""
 
 import enum
 from collections.abc import Callable
@@ -15,7 +15,7 @@ SWEEP_AFTER_SECONDS = (1.0, 30.0, 600.0)
 
 @dataclass(frozen=True)
 class RepairPolicy:
-    """The settings of repair, and the functions through which it reaches the scratch location."""
+    """The settings for recovery from lost slices, and functions to read and erase backup files."""
 
     timeout: float
     """How long to wait for a lost slice's replacement."""
@@ -23,7 +23,7 @@ class RepairPolicy:
     grace: float
     """How long a preempted worker may wait for its arrays to be copied elsewhere."""
     scratch: str | None = None
-    """The location for snapshots' files. Under `--resume` it is that of the run."""
+    """The directory or URL for snapshots' files, if any. With `--resume`, it is that location."""
     erase: Callable[[str, set[str] | None], None] = lambda *_: None
     """Removes the files with the given name prefixes from a scratch folder, in the background.
 
@@ -38,7 +38,10 @@ class RepairPolicy:
     joined: bool = False
     """Whether all slices share one TPU runtime, and so are lost together."""
     read: Callable[[str, list[str], Callable[[bytes | Failure], None]], None] | None = None
-    """Reads and joins shards from a scratch folder on the head, in the background."""
+    """Reads saved shards in the proxy itself, in the background, for when no worker is left.
+
+    It takes a folder, the shards' file name prefixes, and a callback for their joined bytes.
+    """
     owner: str = ""
     """The start of the names of this proxy's scratch folders."""
 
@@ -73,7 +76,8 @@ class Outages:
     def __init__(self, fleet: Fleet, policy: RepairPolicy) -> None:
         self._fleet, self.policy = fleet, policy
         self.on_repair: Callable[[int, int, Outcome], None] = lambda *_: None
-        """Called with a session's number and the slice that it lost, when its repair ends."""
+        """Called when a session's repair ends, with the session's number, the index of the lost
+        slice, and the outcome."""
         self.can_adopt: Callable[[Adopt], bool] = lambda _: True
         """Tells whether the arrays that an `Adopt` op takes from another session are readable."""
         self.budget = Budget(fleet, policy.memory)
@@ -81,7 +85,7 @@ class Outages:
         self.refusal: str | None = None
         """Why the last suspension failed."""
         self.paused = False
-        """Whether new ops are held, for a suspension or after a preemption notice."""
+        """Whether clients' new work must wait, as the job is suspended or a slice is preempted."""
         self.target_slices: list[int] = []
         """The slices that can take safe copies."""
         self.placements = 0
@@ -97,10 +101,10 @@ class Outages:
 
     @property
     def needs_scratch(self) -> bool:
-        """Whether safe copies must go to the scratch location, because no other slice will do.
+        """Whether arrays must be backed up to files in storage, because no other slice will do.
 
         That is so with fewer than two usable slices, or if all slices are lost together. After a
-        preemption notice, one slice that stays is enough. Without a scratch location it is False.
+        preemption notice, one slice that stays is enough. With no storage configured, it is False.
         """
         if self.policy.scratch is None:
             return False

@@ -7,18 +7,23 @@ from byways.proxy.core.dispatch import throttle
 
 MIN_SECONDS, MIN_SECONDS_FOR_FILES = 1.0, 4.0
 BYTES_PER_SECOND = 20 << 20
-"""The bytes that a host may copy for each second between snapshots: a few percent of its time."""
+"""Limits how often snapshots are taken, so that copying takes a few percent of a host's time.
+
+After one that copies N bytes from a host, the next waits N / `BYTES_PER_SECOND` seconds.
+"""
 ARRAYS_PER_SECOND = 100
-"""The arrays that a snapshot may copy for each second since the last, however small they are."""
+"""Limits how often snapshots of many arrays are taken, however small the arrays are.
+
+A snapshot of N arrays waits until N / `ARRAYS_PER_SECOND` seconds have passed since the last.
+"""
 MAX_ENTRIES = 250_000
 """A snapshot is due once the ops since the last one, and their results, number this many."""
 MAX_BYTES = 1 << 30
 """A snapshot is due after this many bytes of uploads and callbacks' results."""
 OVERFLOW_ENTRIES, OVERFLOW_BYTES = 2 * MAX_ENTRIES, 4 * MAX_BYTES
-"""The limits on the history's ops and results, and on its bytes.
+"""The most ops plus results, and the most bytes of data, that the proxy keeps for replay.
 
-If snapshots fall so far behind, the history is dropped, and the arrays that depended on it cannot
-be rebuilt.
+If snapshots fall so far behind, those ops are dropped, and their arrays cannot be rebuilt.
 """
 _TRIM_ENTRIES, _TRIM_BYTES = 16_000, 8 << 20
 _PREFERRED_COST, _HIGHEST_COST = 0.01, 0.035
@@ -31,29 +36,35 @@ _SHARE_OF_THE_LIMIT = 0.8  # The rest is for the time that a snapshot takes.
 
 
 def weight_of(seconds: float | None, share: float) -> int:
-    """The units of load to add for a run of `seconds` on this `share` of the cluster's devices.
+    """How much a run counts towards the limit on a client's unfinished work.
 
-    They make backpressure keep the client only a few seconds ahead of the workers. A snapshot
-    follows the last issued op, so it would otherwise wait behind minutes of queued work.
+    The run takes `seconds`, if known, on this `share` of the cluster's devices. Weighting by time
+    keeps only a few seconds of work queued, so a snapshot never waits behind minutes of it.
     """
     whole = throttle.MARK if seconds is None else seconds / _AHEAD_SECONDS * throttle.LIMIT
     return int(whole * share)
 
 
 class Pace:
-    """Counts a client's work since its last snapshot, and says when a snapshot or a trim is due."""
+    """Counts a client's work, and says when to take the next snapshot of its arrays.
+
+    It also says when to trim the ops that are kept for replay, by dropping those no longer needed.
+    """
 
     def __init__(self, max_replay: float) -> None:
         self._longest = max_replay * _SHARE_OF_THE_LIMIT
         self._work: dict[DeviceList, float] = defaultdict(float)
         self._entries = self._earlier = 0
         self.cost = 0.0
-        """Under `--resume`: the seconds that the last snapshot in storage took from a host."""
+        """With `--resume`: roughly how many seconds a host spends on storing one snapshot."""
         self.restart(0)
         self.trimmed(0, 0)
 
     def trimmed(self, entries: int, size: int) -> None:
-        """Note what the history still holds after a trim."""
+        """Schedule the next trim, now that one has dropped the ops that no replay needs.
+
+        `entries` counts the remaining ops and their results, and `size` is the bytes of their data.
+        """
         # A trim drops the ops that only deleted arrays needed. Its time grows with the history, so
         # the next one is due once the history has about doubled.
         self._entries_left = min(max(entries, _TRIM_ENTRIES), OVERFLOW_ENTRIES // 8)
@@ -118,9 +129,10 @@ class Pace:
         self.due |= total >= self.interval
 
     def tick(self, elapsed: float) -> None:
-        """Count elapsed time towards the next snapshot, if any op was issued since the last.
+        """Count `elapsed` seconds towards the next snapshot, if any op was issued since the last.
 
-        Run times alone would miss transfers, and would never free an idle client's old copies.
+        Counting only programs' run times would miss transfers, and would never give an idle client
+        the snapshot that frees its old copies.
         """
         if self._entries:
             self._age += elapsed

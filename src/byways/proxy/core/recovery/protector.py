@@ -1,4 +1,7 @@
-"""Keeps one client's arrays protected: takes snapshots, and trims the history they cover."""
+"""Takes periodic snapshots of one client's arrays, and drops the ops that they make needless.
+
+After a slice is lost, its arrays are rebuilt from a snapshot by replaying the ops since then.
+"""
 
 from collections.abc import Iterable
 from typing import Protocol
@@ -24,7 +27,7 @@ _BEHIND = "snapshots fell so far behind the program that the head gave up its hi
 
 
 class Follower(Protocol):
-    """The part of `--resume` that uses a client's snapshots."""
+    """The hooks through which `--resume` learns of a client's snapshots, in order to store them."""
 
     @property
     def is_saving(self) -> bool:
@@ -77,7 +80,7 @@ class Protector:
 
     @property
     def trouble(self) -> str | None:
-        """Why some of the client's state would not survive a loss, or None if all of it would."""
+        """Why some of the client's state would not survive a lost slice, or None if all would."""
         outages, trouble = self._outages, self.snapshotter.trouble or self.sidecars.trouble
         trouble = trouble or self._uploads.problem_with_kept()
         alone = len(outages.target_slices) < 2 and outages.policy.scratch is None
@@ -125,7 +128,7 @@ class Protector:
             self.trim()
 
     def _retry(self, elapsed: float) -> None:
-        """Make missing copies again, with growing pauses, even if the client is idle."""
+        """Retry the backups of arrays that have too few copies, with ever longer pauses."""
         snapshotter = self.snapshotter
         if not (self._may_lack_copies or snapshotter.trouble):
             self._retry_after = self._retry_in = _FIRST_RETRY_SECONDS
@@ -185,10 +188,10 @@ class Protector:
         return self._log.needed_arrays() - self._log.absent - self.snapshotter.by_handle.keys()
 
     def hand_over(self, patient: bool) -> bool:
-        """Copy all arrays off the slices that are leaving, so that their loss costs no replay.
+        """Copy all arrays off the slices that are about to stop, so that none has to be recomputed.
 
         Call this until it returns True. Unless `patient`, it does not wait for arrays that are
-        still being computed, and leaves them to a replay.
+        still being computed, and those are computed again later.
         """
         snapshotter = self.snapshotter
         # Arrays that did not fit are tried again for as long as others make room for them.
@@ -246,6 +249,6 @@ class Protector:
             self.trim()
 
     def ops_kept(self) -> int:
-        """The number of ops in the history that a snapshot has yet to cover."""
+        """The number of ops that are kept for replay only until a snapshot holds their results."""
         standing = self.sidecars.standing()
         return sum(op.number not in standing for op in self._log.history)

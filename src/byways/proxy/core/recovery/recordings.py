@@ -31,9 +31,10 @@ class _Recording:
     entries: dict[_Caller, list[_Entry]] = field(default_factory=dict)
     """The run's recorded calls by caller, in the order in which they were made."""
     unused: dict[tuple[int, _Caller], list[_Entry]] = field(default_factory=dict)
-    """The recorded calls that an attempt at the run has yet to repeat, by attempt and caller.
+    """The recorded host callback calls that each attempt at the run has yet to repeat.
 
-    Each list is in reverse order.
+    A run is attempted again after a slice is lost. Each key is an attempt's id and a `_Caller`, and
+    each list has the next call last.
     """
     ended: bool = False
     size: int = 0
@@ -43,7 +44,8 @@ class _Recording:
     muted: dict[int, list[Value | None]] | None = None
     """Set if the client has already run this run's callbacks, so that they must not run again.
 
-    It maps each callback's index to the tokens with which the proxy answers instead.
+    It maps each callback's index in the program to the recorded results, which hold no data, that
+    the proxy sends back instead.
     """
 
 
@@ -108,7 +110,10 @@ class Recordings:
         ]
 
     def mute(self, run: int, calls: list[Callback]) -> None:
-        """Answer a run's host callbacks in the proxy, since the client has already run `calls`."""
+        """Keep the host callbacks of the op numbered `run` from reaching the client again.
+
+        The client has already run them as `calls`, so the proxy answers with those calls' results.
+        """
         self._by_run[run] = _Recording(muted={call.index: call.results for call in calls})
 
     def note_ended(self, unfinished: Container[int]) -> None:
@@ -121,10 +126,11 @@ class Recordings:
 
     @staticmethod
     def _take(unused: list[_Entry], digest: bytes, ended: bool) -> _Entry | None:
-        """Remove and return the recorded call whose arguments have this digest.
+        """Remove and return the recorded callback in `unused` whose arguments hash to `digest`.
 
-        If none has and the run had `ended`, the next recorded call is taken instead: such a run
-        must make no new call, even if a GPU now rounds differently. Otherwise this returns None.
+        If none matches, this returns None, unless the original run had `ended`. Then it takes the
+        next one anyway, since the replay of a finished run must not call the client again, even if
+        a GPU now rounds the arguments differently.
         """
         for at in range(len(unused) - 1, -1, -1):
             if unused[at].digest == digest:

@@ -40,7 +40,7 @@ _CHANGING_HANDS = Failure.data_loss("an array was lost just as it changed hands"
 
 
 class Repairer:
-    """Issues one client's ops under repair, and after a loss makes its lost arrays again."""
+    """Sends one client's ops to the workers, and rebuilds its arrays after a slice is lost."""
 
     def __init__(
         self,
@@ -148,9 +148,10 @@ class Repairer:
     # Finding what a loss took.
 
     def lose(self, index: int, by_fault: bool) -> None:
-        """Begin to repair a lost slice. Call this before the lost workers' queries fail.
+        """Begin to rebuild the arrays of the lost slice `index`.
 
-        `by_fault` is False for a preemption or a suspension, for which no run is to blame.
+        Call this before failing the replies that its workers still owe. `by_fault` is False for a
+        preemption or a suspension, for which no program is to blame.
         """
         if by_fault:
             self._blame(index)
@@ -179,7 +180,10 @@ class Repairer:
             self._outages.on_repair(self._workers.session, index, Outcome(0, error, lost))
 
     def interrupt(self, error: Failure) -> None:
-        """Keep the runs that an interrupt may have cancelled out of every replay."""
+        """Note that the client was interrupted, so that no repair restarts a cancelled run.
+
+        A lost array that needs such a run fails with `error` instead.
+        """
         self._interrupted = max((op.number for op in self._log.history), default=0), error
         if (repair := self.repair) is not None:
             if repair.redone or repair.remade:
@@ -188,7 +192,7 @@ class Repairer:
             repair.plan_due = True
 
     def reconsider(self) -> None:
-        """Plan again, since a slice has been placed."""
+        """Have a waiting repair plan again, since a slice has just been given workers."""
         if self.repair is not None and not self.repair.issued:
             self.repair.plan_due = True
 
@@ -251,10 +255,10 @@ class Repairer:
             workers.post_later(workers.fleet.in_use(), ins.Free(workers.session, stale))
 
     def _blame(self, index: int) -> None:
-        """Count a loss of slice `index` against the run that was being replayed there.
+        """Count a loss of slice `index` against the program run that was being replayed there.
 
-        After `MAX_TRIES` losses, that run is not tried again. Every run of a replay is pending
-        until it ends, so the first pending run on the slice is the one that was running.
+        That is the oldest unfinished run on the slice. After `MAX_TRIES` losses it is not tried
+        again, since it is probably what crashes the workers.
         """
         placements, self._placements = self._placements, self._outages.placements
         if self.repair is None or placements == self._placements:
@@ -355,7 +359,10 @@ class Repairer:
         return self._given_up.get(op.number)
 
     def _fail(self, plan: Plan, repair: Repair) -> bool:
-        """Fail what the plan cannot make. Returns whether that has changed what is needed."""
+        """Fail the arrays and ops that `plan` has found no way to rebuild.
+
+        Returns whether any array failed, in which case the caller must plan again.
+        """
         log, by_failure = self._log, dict[Failure, set[int]]()
         self._note_losses(repair, plan.failed_arrays)
         for op, failure in plan.failed_ops:

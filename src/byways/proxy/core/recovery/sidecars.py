@@ -1,4 +1,4 @@
-"""What a repair needs in order to give a new sidecar the state that the lost one had.
+"""Restores the state of a lost sidecar, the process that runs a client's colocated Python.
 
 A colocated object is rebuilt from its state at a snapshot, and from the calls since. A function is
 taken to have no state. A new sidecar checks that by repeating the function's last finished call.
@@ -26,10 +26,10 @@ from byways.proxy.core.recovery.object_states import Saving, StateSaver
 from byways.proxy.core.recovery.snapshotter import Snapshotter
 
 MAX_CHECKED_BYTES = 64 << 20
-"""The most bytes that a kept colocated call's arguments and results may take on a device.
+"""The most bytes that a colocated call's arguments and results may take on a device, if it is kept.
 
-A function's last call is kept so that a new sidecar can repeat it, and check that the function has
-no state.
+A function's last call is kept so that the process which replaces a lost one can repeat it. An equal
+result suggests that the function had no state to lose.
 """
 _REPLAY_STREAM = -1
 _NEVER_REPORTED = -2
@@ -63,7 +63,8 @@ def _base_name(function: Function) -> str:
 
 
 class Sidecars:
-    """Tracks one client's colocated calls and objects, and picks the calls for a replay."""
+    """Tracks one client's colocated Python calls and objects, and picks the calls to repeat after
+    the processes that ran them, the sidecars, are lost."""
 
     def __init__(
         self,
@@ -81,25 +82,28 @@ class Sidecars:
         self._objects.repaired = True
         scheduler.calls.terms, scheduler.calls.on_end = self._terms, self._note_end
         self._calls: dict[int, _Call] = {}
-        """The colocated calls of the history, by op number and in order."""
+        """The colocated Python calls that are kept for replay, by op number, oldest first."""
         self._pushes: dict[int, int] = {}
-        """The op number of each stream's last call, if that call stashed a result for the next."""
+        """Maps a JAX execution stream to the op number of its last call, if that was the first half
+        of a split call. JAX splits a function's first call: one half runs it, and one returns the
+        result."""
         self._last: dict[int | str, int] = {}
-        """The op number of each function's last finished call, by the function's number.
+        """The op number of each colocated function's last finished call, by the function's number.
 
-        A function's first call is filed under its name instead, since JAX makes it with other
-        functions.
+        A function's first call is filed under its name instead, since JAX makes that call through
+        wrappers that have numbers of their own.
         """
         self._unchecked: set[int | str] = set()
-        """The functions whose last call a new sidecar has yet to repeat, as keys of `_last`."""
+        """The keys in `_last` of the functions whose process was lost. The new process has yet to
+        repeat their last call, to check that it gets the same result."""
         self._savings: dict[int, Saving] = defaultdict(Saving)
         self._refusals: dict[int, Failure] = {}
-        """The functions that may not be called again, each with its error.
+        """The error for each colocated function that may not be called again, by its number.
 
-        Their last call could not be repeated in a new sidecar, to check that they have no state.
+        Its process was lost, and its last call could not be repeated to check that it had no state.
         """
         self._lost: set[int] = set()
-        """The slices whose sidecars were lost since the last plan."""
+        """The lost slices that held colocated Python state, until `take_stock` handles them."""
         self.redo: set[int] = set()
         """The finished calls that the next replay must repeat."""
 
@@ -110,13 +114,13 @@ class Sidecars:
 
     @property
     def unsaved(self) -> bool:
-        """Whether a later snapshot has an object to save."""
+        """Whether some colocated object has changes that are not backed up yet, and can be."""
         return any(each.dirty or each.load for each in self._savings.values() if not each.gap)
 
     # While all is well.
 
     def note(self, op: ColocatedCall) -> None:
-        """Note a call that was issued, for the first time or again."""
+        """Record a colocated Python call, new or replayed, that was just sent to the workers."""
         self._unchecked.difference_update(k for k, n in self._last.items() if n == op.number)
         if op.number in self._calls:
             return
@@ -232,7 +236,7 @@ class Sidecars:
             saving.load = None
 
     def _members(self) -> dict[ColocatedObject, list[_Call]]:
-        """For each object, the calls of the history that rebuild it."""
+        """For each colocated object, the recorded calls that would rebuild its state, in order."""
         members = defaultdict(list)
         for call in self._calls.values():
             never_ran = call.error is not None and not call.checksums
@@ -241,7 +245,11 @@ class Sidecars:
         return members
 
     def to_keep(self) -> tuple[set[int], dict[int, list[int]]]:
-        """Returns the ops that the history must keep, and the earlier ops that each op needs."""
+        """Say which colocated calls must be kept, in case the process that ran them is lost.
+
+        Returns their op numbers, and a map from a call's number to those of the earlier calls that
+        must be replayed before it.
+        """
         self._follow_savings()
         live = self._objects.live
         self._last = {key: n for key, n in self._last.items() if type(key) is str or key in live}
@@ -270,7 +278,7 @@ class Sidecars:
         )
 
     def bytes_kept(self) -> int:
-        """About how many bytes each host keeps of the results of the history's colocated calls."""
+        """About how many bytes each host holds for results of colocated calls kept for replay."""
         results = (array for call in self._calls.values() for array in call.op.function.results)
         return sum(array.shard_bytes(0) for array in results)
 
@@ -278,7 +286,10 @@ class Sidecars:
         return defaultdict(list, {n: [call.push] for n, call in self._calls.items() if call.push})
 
     def standing(self) -> set[int]:
-        """The ops that stay in the history however many snapshots are taken."""
+        """The op numbers of the calls that stay kept for replay however many snapshots are taken.
+
+        They are each function's last call, and the calls that load objects' saved states.
+        """
         last = set(self._last.values())
         loads = {number for number, call in self._calls.items() if call.uid and call.ended}
         return last | {self._calls[number].push for number in last} | loads
@@ -334,7 +345,10 @@ class Sidecars:
         self._unchecked.update(k for k, n in self._last.items() if was_there(self._calls[n]))
 
     def must_wait(self, op: ColocatedCall | DropFunction, lost: int) -> bool:
-        """Whether a new op must wait for the replay, which may use the same object or stream."""
+        """Whether `op` must wait until a repair has repeated the colocated calls that it needs.
+
+        Those may use the same object or execution stream. `lost` has a bit for each lost slice.
+        """
         earlier = [self._calls[n] for n in (*self._log.broken, *self.redo) if n in self._calls]
         if isinstance(op, DropFunction):
             return bool(self._lost) or any(
@@ -348,7 +362,11 @@ class Sidecars:
         )
 
     def check_before(self, op: ColocatedCall) -> int:
-        """Returns the number of the call that a new sidecar must repeat before `op`, or 0."""
+        """Returns the op number of an earlier call that must be repeated before `op`, or 0 if none.
+
+        After a colocated function's process is lost, the new one first repeats the function's last
+        call, to check that it gets the same result.
+        """
         function = op.function
         if self._unchecked and not function.name.endswith(POP):
             name, keys = _base_name(function), list[int | str]([function.number])
@@ -376,7 +394,10 @@ class Sidecars:
         return None if call.checksums else call.error
 
     def fail(self, op: Op, error: Failure) -> None:
-        """Note a call that a replay cannot make."""
+        """Note that a repair cannot repeat the colocated call `op`, because of `error`.
+
+        An object that needed the call is then lost, and a function that it was to check is refused.
+        """
         if (call := self._calls.get(op.number)) is None:
             return
         if op.number in self.redo and (owner := self._owner(call)):
@@ -389,9 +410,10 @@ class Sidecars:
         self._note_end(call.op, error)
 
     def prepare(self, steps: Iterable[Op]) -> list[Op]:
-        """Returns a replay's steps, with the calls that had finished moved to one stream, in order.
+        """Adjust the ops that a repair is about to replay, and return them.
 
-        At the end, it drops again the functions that the client had already dropped.
+        Colocated calls that had finished move to one execution stream, so that they run in order.
+        Ops are added at the end to drop the functions that the client had already dropped.
         """
         prepared: list[Op] = []
         revived: dict[int, None] = {}

@@ -34,7 +34,7 @@ class _Round:
 
     pinning: bool
     members: dict[ArraySnapshot, list[Copy]] = field(default_factory=dict)
-    """Each array's new copies. An array with none is written to the scratch location."""
+    """Maps each array's snapshot to its new copies. An empty list means that it goes to files."""
     lost: int = 0
     """A bit for each slice that was lost since the round began."""
     disturbed: bool = False
@@ -70,15 +70,15 @@ class Snapshotter:
         self.by_handle: dict[int, ArraySnapshot] = {}
         """The snapshot of each array by handle, whether or not its copies are complete yet."""
         self.unprotected: dict[int, tuple[Array, str]] = {}
-        """The arrays that a loss would destroy, having no safe copy and no op in the history.
+        """The arrays that have no backup and cannot be recomputed, should their slice be lost.
 
-        Each comes with its description and the reason.
+        It maps each one's handle to its description, and the reason why it has no backup.
         """
         self.lacking: dict[ArraySnapshot, str] = {}
         """The snapshots that have too few copies, each with the reason why copying failed."""
         self._rounds: dict[_Round, None] = {}
         self.changed = False
-        """Whether snapshots changed, so that the log may be trimmed. The protector resets this."""
+        """Whether snapshots have changed since `Protector` last dropped the ops they replace."""
 
     @property
     def idle(self) -> bool:
@@ -95,7 +95,10 @@ class Snapshotter:
         return reasons[0] if reasons else None
 
     def covered(self) -> set[int]:
-        """The arrays whose ops the log can drop."""
+        """The handles of the arrays whose ops need no longer be kept for replay.
+
+        Each of them has a finished snapshot, or the attempt to back it up was given up.
+        """
         return {h for h, snapshot in self.by_handle.items() if snapshot.safe} | set(
             self.unprotected
         )
@@ -142,7 +145,10 @@ class Snapshotter:
         return pinned
 
     def give_up(self, arrays: Mapping[int, Array], reason: str) -> None:
-        """Let the log drop these arrays' ops, although the arrays have no safe copy."""
+        """Stop trying to back up `arrays`, for `reason`, so that a lost slice would destroy them.
+
+        The ops that made them need then no longer be kept for replay.
+        """
         if arrays and self.trouble is None:
             logger.warning("arrays have no safe copy: %s", reason)
         self.unprotected.update({handle: (array, reason) for handle, array in arrays.items()})
@@ -195,7 +201,10 @@ class Snapshotter:
         self.unprotected = {h: each for h, each in self.unprotected.items() if h in needed}
 
     def load(self, op: Make, handle: int, shards: Iterable[int]) -> None:
-        """Make the op's array from these shards of the snapshot of `handle`."""
+        """Make `op.array` on its devices from the snapshot of the array `handle`.
+
+        `shards` has, for each of those devices, the index of the saved shard that it gets.
+        """
         snapshot, devices = self.by_handle[handle], op.array.device_list.devices
         pieces = [snapshot.pieces[at] for at in shards]
         if snapshot.in_scratch:
@@ -206,10 +215,9 @@ class Snapshotter:
             self._transfers.move(Move(None, op.handle, op.array, parts))
 
     def lose(self, index: int | None) -> None:
-        """Forget the copies on the lost slice `index`.
+        """Forget the copies on the lost slice `index`, and expect that copies under way may fail.
 
-        With None, no slice was lost, but an interrupt cut a replay short, so copies under way may
-        fail.
+        With None, only the latter applies: no slice was lost, but a repair was interrupted.
         """
         lost, self.changed = 0 if index is None else 1 << index, True
         for round_ in self._rounds:
@@ -280,7 +288,10 @@ class Snapshotter:
         return f"copies do not fit on {self._name(host)}: see --repair-memory and --scratch"
 
     def _spread(self, members: list[ArraySnapshot]) -> None:
-        """Copy these arrays to the slices or files that they lack, or else mark them safe."""
+        """Start the copies, on other slices or in files, that these snapshots still lack.
+
+        A snapshot that lacks none, or for whose copies there is no room, is marked as finished.
+        """
         outages, to_slices, to_scratch = self._outages, _Round(False), _Round(False)
         needs_scratch, routes = outages.needs_scratch, dict[object, list[Route]]()
         for snapshot in members:
@@ -310,10 +321,10 @@ class Snapshotter:
         self._begin(to_scratch)
 
     def _settle(self, snapshot: ArraySnapshot, problem: str | None) -> None:
-        """Mark a snapshot as finished, so that the log can drop its array's ops.
+        """Mark a snapshot as finished, so that the ops which made its array need not be kept.
 
-        That happens even if a `problem` left it short of copies, since the history would otherwise
-        grow without end.
+        That happens even if a `problem` left it short of copies, since the ops kept for replay
+        would otherwise pile up without end.
         """
         if problem is None:
             self.lacking.pop(snapshot, None)
@@ -398,9 +409,10 @@ class Snapshotter:
         return any(each.array.device_list is device_list and not each.urgent for each in firsts)
 
     def _adopt(self, snapshot: ArraySnapshot, copies: list[Copy], lost: int) -> bool:
-        """Add newly made copies to a snapshot, or with none, note that its files are written.
+        """Add newly made `copies` to a snapshot. An empty list means that it was written to files.
 
-        Returns whether the snapshot may need further copies.
+        `lost` has a bit for each slice that was lost meanwhile. Returns whether the snapshot may
+        need further copies.
         """
         if not copies:
             self._copier.free(snapshot.copies)

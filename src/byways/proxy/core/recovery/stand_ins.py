@@ -1,9 +1,9 @@
-"""Reads arrays from their safe copies while their own slice is awaited.
+"""Lets a client read lost arrays from their backups while their slice awaits a replacement.
 
-A wait needs no worker. A fetch, or a copy to a slice that is there, reads a temporary array that
-another host makes from the snapshot. With no slice at all, the head reads the scratch location. The
-aliases and packs that a client makes in order to fetch are only entered in the history, for the
-replay to make if they are still needed then.
+A wait for such an array needs no worker. A fetch, or a copy to a live slice, reads a temporary
+array that another host makes from the backup. With no slice at all, the proxy reads the backup's
+files. The intermediate arrays that a client makes in order to fetch are only recorded, and the
+repair makes them later if they are still needed.
 """
 
 from collections.abc import Iterator
@@ -46,7 +46,7 @@ class StandIns:
         self._temporaries: list[Part] = []
 
     def issue(self, op: Op) -> bool:
-        """Issue an op that reads absent arrays, if their safe copies can serve it."""
+        """Serve an op that reads lost arrays from their backups. Returns False if it must wait."""
         log = self._log
         absent = log.absent.intersection(op.reads())
         ready = self._fleet.mask_of(State.READY)
@@ -121,7 +121,8 @@ class StandIns:
         return self._load(part.handle, part.shard, device)._replace(box=part.box, into=part.into)
 
     def _load(self, handle: int, shard: int, device: int) -> Part:
-        """Make a temporary array of one shard, in the host memory beside `device`."""
+        """Load one shard of the lost array `handle` from its backup, as a temporary array in the
+        memory of `device`'s host."""
         postponed, whole = self.postponed.get(handle), self._array(handle)
         if type(postponed) is Alias:
             return self._load(postponed.part.handle, postponed.part.shard, device)

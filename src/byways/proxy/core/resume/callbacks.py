@@ -27,11 +27,13 @@ class SkippedCallbacks:
         self._callbacks, self._wake = callbacks, wake
         self._numbers = itertools.count(1)
         self._queue: deque[tuple[int, Call, bytes]] = deque()
-        """The callbacks that have not returned, as (number, message, payload). The first runs."""
+        """The callbacks that have not returned, as (serial number, message, argument bytes). The
+        client is running the first, and the others wait."""
         self._queued_bytes = 0
         self._waiters: list[tuple[int, Then]] = []
         self._awaited: dict[int, int] = {}
-        """For each deferred array's handle, the number of the last callback that it depends on."""
+        """Maps the handle of a skipped op's result to the serial number of the last callback that
+        must return before the client may read it."""
         self.failed: tuple[set[int], Failure] | None = None
         """After a callback has failed: the handles of the arrays that depend on it, and the error.
         `Resumer` fails those arrays, and clears this."""

@@ -1,6 +1,7 @@
-"""Keeps a client's deferred ops and their uploads on the head's disk, in case they are needed.
+"""Keeps the ops that `--resume` skips, and their uploads, on disk in case they are needed later.
 
-Ops are written in batches. There are at most two files, and the older one is dropped as a whole.
+These *deferred* ops are written in batches. There are at most two files, and the older one is
+dropped as a whole.
 """
 
 import io
@@ -20,7 +21,8 @@ MAX_BYTES = 8 << 30
 """The most bytes that a client's deferred ops may take, with their uploads and input arrays."""
 BATCH_OPS, BATCH_BYTES = 256, 1 << 20
 SMALL_PIECE_BYTES = 64 << 10
-"""An upload's pieces of up to this size are kept inside their op, and not written by themselves."""
+"""A chunk of a skipped upload with at most this many bytes is pickled along with its op. A larger
+one is written to disk by itself."""
 _MAX_UNWRITTEN_BYTES = 32 << 20
 
 
@@ -54,11 +56,11 @@ class DeferredOp(NamedTuple):
 
     op: Op
     source: bytes
-    """The key from which `result_keys` derives the keys of the op's results."""
+    """The hash of the op's computation, from which `result_keys` derives a hash for each result."""
     has_stored_result: bool
     called: Called | None
     pieces: list[list[KeptPiece]]
-    """For an upload, the bytes of each host buffer."""
+    """For an upload: one list for each buffer that the client sent, with that buffer's chunks."""
 
 
 @dataclass(slots=True, eq=False)
@@ -71,7 +73,10 @@ class Batch:
 
 
 def _shared(position: int) -> object:
-    """Stands in a pickle for an object that stays in memory."""
+    """A placeholder that is pickled instead of an object which stays in memory.
+
+    It is never called: `_Unpickler` replaces it with a lookup of `position` in `_File.shared`.
+    """
     raise NotImplementedError
 
 
@@ -90,7 +95,7 @@ def _identity(value: Array | DeviceList | BoundProgram) -> object:
 
 
 class DeferredOps:
-    """One client's deferred ops, in program order, and the files that hold them."""
+    """The ops that `--resume` has skipped for one client, kept in order in case they must run."""
 
     def __init__(self, record: Record, wake: Callable[[], None]) -> None:
         self._disk, self._numbers, self._wake = record.disk, record.disk_files, wake
@@ -99,8 +104,8 @@ class DeferredOps:
         self.batches = [Batch()]
         """The batches of deferred ops, oldest first. All but the last have their ops on disk."""
         self.inputs: dict[int, int] = {}
-        """Maps the handle of each array on the workers that a deferred op reads to the handle of
-        the snapshot that keeps its value."""
+        """Maps the handle of each real array that a skipped op reads to the handle of a backup,
+        which keeps the value in case the op must run after the array is freed."""
         self._readers: Counter[int] = Counter()
         self.disk_error: OSError | None = None
 

@@ -1,7 +1,8 @@
-"""The journal of one client's run: the keys of its ops, and the small values that it fetched.
+"""Records a hash of each of a client's ops, and the small values that the client fetched.
 
-A snapshot is stored with exactly the entries of the ops before it. With fewer, the next run would
-compute those ops, and all that they need. With more, it would defer ops past the snapshot.
+From this *journal*, a later run learns what it can skip. A snapshot is stored with exactly the
+entries of the ops before it. With fewer, the next run would compute those ops again. With more, it
+would skip ops whose results the snapshot lacks.
 """
 
 import itertools
@@ -22,8 +23,8 @@ class Journal:
         self._tickets = itertools.count(1)
         self._open: dict[int, None] = {}
         self._mark: int | None = None
-        """While a snapshot is being stored, the ticket number at which it was taken. Entries with
-        lower tickets are stored with that snapshot, and the others wait in `_later`."""
+        """While a snapshot is being stored, its place in the numbering of `reserve`. Entries
+        reserved before it are stored with that snapshot, and the others wait in `_later`."""
         self._later = bytearray()
 
     def reserve(self) -> int:
@@ -56,9 +57,10 @@ class Journal:
         self._mark = next(self._tickets)
 
     def take(self) -> tuple[list[str], bytes] | None:
-        """Return the journal up to the last `mark`: its chunks' names, and the entries after them.
+        """Return the entries from before the last `mark`, to be stored with its snapshot.
 
-        Returns None while an entry that was reserved before the mark is still missing.
+        The result has the names of the full chunks, and the encoded entries that are in no chunk
+        yet. It is None while an entry that was reserved before the mark is still missing.
         """
         assert self._mark is not None
         if next(iter(self._open), self._mark) < self._mark:

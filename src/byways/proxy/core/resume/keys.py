@@ -1,7 +1,8 @@
-"""The 128-bit keys of a client's ops and arrays. Equal keys mean the same computation.
+"""Computes keys: 128-bit hashes by which `--resume` recognizes ops and arrays across runs.
 
-A key may not be known when its op is issued, since an upload's bytes can follow its op, and workers
-hash what they restore. No op waits for its key unless it might be skipped.
+Equal keys mean the same computation. A key may not be known when its op is issued, since an
+upload's bytes can follow its op, and workers hash what they restore. No op waits for its key unless
+it might be skipped.
 
 Keys are part of the stored format: a change here makes every stored run compute again.
 """
@@ -37,34 +38,38 @@ class Key(msgspec.Struct, gc=False, eq=False):
     value: bytes = b""
     """The key's 16 bytes. They are empty until the key is known."""
     computed: bool = False
-    """For an array's key: whether a program's run made the array, or one that it derives from."""
+    """Whether this key's array comes, directly or not, from running a program, as opposed to being
+    only uploaded or restored data."""
     need: "Need | None" = None
     """For an array's key: the last op that reads the array and can never be skipped, if any."""
     is_freed: bool = False
 
 
 def result_keys(key: bytes, count: int) -> list[bytes]:
-    """The keys of an op's results. The first has the op's own key."""
+    """Derive a hash for each of an op's `count` results from `key`, the hash of the op itself.
+
+    The first result's hash equals `key`.
+    """
     number = int.from_bytes(key)
     return [(number ^ index).to_bytes(KEY_BYTES) for index in range(count)]
 
 
 def _shard_key(array: Array, shard: int, key: bytes) -> bytes:
-    """The key of one shard of the array whose key is `key`.
+    """Derive the hash that identifies one shard of `array` from `key`, the whole array's hash.
 
-    A fetch gets this same key whether it reads the shard directly or through an alias.
+    It is the same whether the client fetches the shard directly, or first makes it an array.
     """
     return key if len(array.shard_shapes) == 1 else digest(encode(("shard", shard, key)))
 
 
 class Keys:
-    """Computes the keys of one client's ops, and holds those of its live arrays."""
+    """Computes the hashes that identify a client's ops and arrays across runs."""
 
     def __init__(self, topology: Topology, uploads: Uploads, wake: Callable[[], None]) -> None:
         self._topology, self._uploads, self._wake = topology, uploads, wake
         uploads.hashes = True
         self.of: dict[int, Key] = {}
-        """The key of each array that an issued or deferred op has made, until it is freed."""
+        """Maps each live array's handle to its identifying hash, even if its op was skipped."""
         self.arrays: dict[int, Array] = {}
         """The description of each array in `of`, except for those that are lost for good."""
         self.last_unmet_need: Need = 0, ""
@@ -147,7 +152,7 @@ class Keys:
         return type(op) is ops.Run or any(self.of[handle].computed for handle in op.reads())
 
     def add(self, op: Op, keys: Sequence[Key]) -> None:
-        """Note the results of an op that is issued or deferred, and forget what it frees."""
+        """Record `keys` as the hashes of `op`'s results, and forget the arrays that it frees."""
         self.forget(op.frees())
         self.of.update(zip(op.writes(), keys, strict=True))
         self.arrays.update(op.made())
@@ -177,7 +182,10 @@ class Keys:
         return digest(b"program" + program.key + self._devices(program.device_list))
 
     def of_calls(self, op: ops.Run) -> list[Key]:
-        """The key of each call of a fused loop, or of the only call of a plain run."""
+        """The identifying hash of each program call in `op`.
+
+        There is one, unless the proxy has fused several consecutive calls into one loop.
+        """
         program, inputs = self.of_program(op.program), [self.of[h] for h in op.arguments]
         calls = [self.combine(program, inputs)]
         while op.fused_loop and len(calls) < op.fused_loop.length:
@@ -188,7 +196,10 @@ class Keys:
         return calls
 
     def of_op(self, op: Op) -> Key | None:
-        """The key of an op other than a run, or None if the op must be issued in every run."""
+        """The hash that identifies `op` across runs, or None if such an op can never be skipped.
+
+        For an op that calls a compiled program, use `of_calls` instead.
+        """
         inputs = [self.of[handle] for handle in op.reads()]
         what: tuple[object, ...]
         match op:

@@ -1,11 +1,11 @@
-"""Makes deferred arrays on the workers: from the stored snapshot, or by issuing deferred ops.
+"""Makes arrays whose ops `--resume` has skipped, or *deferred*, once they turn out to be needed.
 
-1. A search goes back through the batches of deferred ops, until it has what leads to the targets.
-2. The stored arrays among those are loaded. If a file is damaged, the search begins again.
-3. The chosen ops are issued batch by batch, and freed arrays get new handles meanwhile.
+1. A search goes back through the deferred ops, for those that lead to the needed arrays.
+2. Arrays that the earlier run stored are loaded. If a file is damaged, the search begins again.
+3. The chosen ops are issued batch by batch, with temporary handles for intermediate arrays.
 
-There may be millions of ops. So unlike a repair's plan, this one is never whole in memory, and its
-ops join the history like a client's, where snapshots and repair protect them.
+There may be millions of ops, so they are never all in memory. Once issued, they are protected
+against a lost slice like any other ops of the client.
 """
 
 import logging
@@ -62,18 +62,19 @@ class _Demand(NamedTuple):
     wanted: set[int]
     """The handles of the arrays that must be made in order to make the target arrays."""
     spare: set[int]
-    """The handles of the arrays from which the client's other deferred arrays derive. The ops that
-    make these stay deferred, and must not be dropped."""
+    """The handles of the arrays that are not needed now, but from which other skipped results that
+    the client holds derive. The ops that make them are not run, but must be kept."""
     read_later: set[int]
-    """The handles in `spare` that are read by an op which stays deferred."""
+    """The handles of the arrays that a later op reads which stays skipped for now. If such an array
+    is made, it is backed up for that op."""
 
 
 class _Choice(NamedTuple):
     ops: list[DeferredOp]
     loads: Loads
     left_inputs: set[int] | None
-    """The arrays that the batch's ops which stay deferred read, and do not make themselves. None if
-    no op of the batch stays deferred."""
+    """The handles of the outside arrays that are read by the batch's ops which stay skipped for
+    now. None if no such op remains, so that the batch can be dropped."""
     earlier: _Demand
 
 
@@ -93,7 +94,7 @@ class _Given:
 
 
 class Materialization:
-    """One attempt to make a set of deferred arrays on the workers."""
+    """One attempt to load or compute arrays whose ops were skipped, now that they are needed."""
 
     def __init__(
         self,
@@ -117,7 +118,7 @@ class Materialization:
         self._programs: dict[int, ops.BoundProgram] = {}
         self._has_all_inputs = True
         self.unsent: list[int] = []
-        """The host buffers that are being filled for an upload."""
+        """The handles of the buffers being refilled for a skipped upload that must now run."""
         self.steps = self._run()
         """The generator that does the work. It yields whenever it has to wait, and raises
         `FailureError` or `DroppedError` if the targets cannot be made."""
@@ -167,7 +168,10 @@ class Materialization:
         return plan, loads
 
     def _stored_among(self, handles: set[int]) -> Loads:
-        """The key and description of each deferred array in `handles` that is stored."""
+        """Find the arrays in `handles` whose ops were skipped, and which the earlier run stored.
+
+        The result maps each one's handle to its identifying hash and its description.
+        """
         keys, arrays, live = self._keys.of, self._keys.arrays, handles & self._log.deferred
         return {h: (keys[h].value, arrays[h]) for h in live if keys[h].value in self._stored}
 
@@ -297,9 +301,10 @@ class Materialization:
                 self._log.add_temporary(name, array)
 
     def _issue_deferred(self, deferred: DeferredOp) -> Generator[None, None, list[int]]:
-        """Issue one deferred op, with temporary handles for results that are not the client's.
+        """Send one skipped op to the workers after all.
 
-        Returns the handles of the results that duplicate arrays on the workers, and can be freed.
+        Results that the client no longer awaits get temporary handles. Returns the handles of those
+        that duplicate arrays already on the workers, and so can be freed.
         """
         log, names, op = self._log, self._names, deferred.op
         results = {h: h if h in log.deferred else next(self._context.handles) for h in op.writes()}
@@ -350,7 +355,7 @@ class Materialization:
         return replace(op, buffers=buffers)
 
     def _keep_input(self, handle: int) -> Steps:
-        """Take a snapshot of the array `handle`, because an op that stays deferred reads it."""
+        """Back up the array `handle`, since an op that is still skipped may need it later."""
         name, snapshotter = self._names.get(handle, handle), self._snapshotter
         if handle in self._deferred.inputs:
             return

@@ -16,7 +16,8 @@ from byways.proxy.core.resume.record import Past, Record
 logger = logging.getLogger(__name__)
 
 MAX_PROGRAMS = 8
-"""The most clients, run one after another by a batch run's command, whose tracks are kept apart."""
+"""The most clients that a batch run's command can start one after another, with each keeping its
+own stored snapshot and journal."""
 LEAST_SECONDS = 0.0005
 """The fewest seconds of work that a call counts as, which is about what its dispatch takes."""
 
@@ -39,8 +40,8 @@ class Totals:
     """Counts of skipped and computed calls, over all clients since the proxy began."""
 
     finished: deque[int]
-    """In a batch run: the track numbers of the clients that have left. A later client leaves those
-    tracks alone, unless it turns out to be the same program."""
+    """In a batch run: the numbers of the tracks (stored snapshots with their journals) of clients
+    that have left. A later client overwrites one only if it turns out to be the same program."""
     skipped: int = 0
     computed: int = 0
     recomputed: int = 0
@@ -51,7 +52,7 @@ class Totals:
 
 
 class Progress:
-    """Counts one client's skipped and computed calls, and chooses the track that it saves to."""
+    """Counts one client's skipped and computed calls, and picks the stored snapshot it replaces."""
 
     def __init__(self, totals: Totals, runs: Runs, max_replay: float, record: Record) -> None:
         self._totals, self._runs = totals, runs
@@ -63,12 +64,14 @@ class Progress:
         """An estimate of the seconds of work in all the client's calls, including skipped ones."""
         self.first_difference: Difference | None = None
         self.track: int | None = None
-        """The number of the track that this client's snapshots replace. None until its first."""
+        """The number under which this client's snapshot and journal are stored, replacing any that
+        were there. None until it begins to store its first snapshot."""
         self._skipped: Counter[int] = Counter()
-        """The number of skipped calls, by the track that had them."""
+        """Maps each stored journal's number to how many calls were skipped because it had them."""
         self._drift = 0.0
-        """The seconds of computed work that the earlier run lacks, less the seconds skipped since.
-        At `max_replay`, the run counts as a new one, and may replace the snapshot."""
+        """How far this run has diverged: the seconds of work that the earlier run did not do, less
+        those skipped since. At `max_replay`, it counts as a new run, and may replace the
+        snapshot."""
         self._untimed: Counter[tuple[int, bool]] = Counter()
         """Counts the computed calls whose duration is not known yet, by the program's number and by
         whether the calls differ from the earlier run's."""
@@ -123,10 +126,10 @@ class Progress:
         )
 
     def _choose_track(self) -> int:
-        """Choose the number of the track that this client's snapshots would replace.
+        """Choose the number under which this client would store its snapshot and journal.
 
-        That is the track from which it skipped the most calls, among those that are not another
-        client's.
+        That is the number of the stored journal from which it skipped the most calls, among those
+        that are not another client's.
         """
         taken = {number for number in self._totals.finished if not self._has_followed(number)}
         for other in self._totals.clients:
@@ -138,7 +141,10 @@ class Progress:
         return max((n for n in numbers if n not in taken), key=self._skipped.__getitem__)
 
     def _has_followed(self, number: int) -> bool:
-        """Whether the client skipped most calls of track `number`, and so is the same program."""
+        """Whether this client skipped most of the calls in the stored journal `number`.
+
+        If so, it is taken to be the program that wrote that journal.
+        """
         return 2 * self._skipped[number] > self._record.manifest.tracks.get(number, Track()).calls
 
     def _rival(self) -> Track:

@@ -1,7 +1,7 @@
-"""The stored record of a run, which all clients of a proxy share: its manifest and its files.
+"""What `--resume` keeps in storage: files of arrays and journals, and a manifest that lists them.
 
-One job at a time uses the storage, in the background. So no file is removed between the choice of a
-manifest's files and the end of its write.
+All clients of a proxy share it. Writes and clean-ups run one at a time, in the background, so a
+clean-up never removes a file that a manifest being written refers to.
 """
 
 import functools
@@ -24,17 +24,20 @@ logger = logging.getLogger(__name__)
 _MAX_UNWRITTEN_BYTES = 256 << 20
 
 Find = Callable[[bytes], tuple[int, bytes] | None]
-"""Looks a key up in the stored journals. Returns the number of its track, and its value."""
+"""Looks up an op's hash in the journals that earlier runs stored.
+
+Returns the number of the journal that has it and the value recorded there, or None.
+"""
 Change = Callable[[Manifest], Manifest]
 
 
 class Storage(Protocol):
-    """The location of `--resume`. Its methods block, and raise if they fail."""
+    """Reads and writes the `--resume` location. Its methods block, and raise on failure."""
 
     location: str
     arrays_folder: str
     manifest: Manifest
-    """The manifest as the proxy found it."""
+    """The index of stored snapshots, journals and published trees, as read at startup."""
     damaged: set[str]
     """The names of the journal chunks that could not be read, and so must be written again."""
 
@@ -48,18 +51,18 @@ class Storage(Protocol):
 
 @dataclass(frozen=True)
 class Setup:
-    """What a proxy needs from its surroundings for `--resume`."""
+    """The storage, background threads and local disk that the proxy is given for `--resume`."""
 
     storage: Storage
     aside: Callable[[Callable[[], Any], Callable[[Any], None]], None]
     """Runs a function on another thread, and passes on its result, or its error as a `Failure`."""
     disk: Disk
-    """The temporary files on the head in which deferred ops are kept."""
+    """Temporary files on the proxy's machine, which keep skipped ops in case they must run."""
 
 
 @dataclass(frozen=True)
 class Past:
-    """What earlier runs had stored when a client began: their tracks, and a journal lookup."""
+    """The snapshots and journals that earlier runs had stored when a client began."""
 
     tracks: dict[int, Track] = field(default_factory=dict)
     find: Find = lambda _: None
@@ -70,9 +73,9 @@ class Past:
 
 
 class Record:
-    """The stored run that all clients share. It queues manifest writes, and deletes unused files.
+    """Manages the `--resume` storage for all clients: it writes manifests and deletes unused files.
 
-    It also serves as every client's `SnapshotFiles`, so that repair needs no second copy.
+    It also serves as every client's `SnapshotFiles`, so the same files restore a lost slice.
     """
 
     durable = True
@@ -90,8 +93,8 @@ class Record:
         self.age: float | None = None
         """The seconds since this proxy last wrote the manifest."""
         self._doubtful: set[str] = set()
-        """The files that a manifest refers to whose write has failed. They are not deleted, since
-        that write may still have taken effect."""
+        """The names of the files listed by the last manifest that failed to be written. They are
+        not deleted, since that write may still have taken effect."""
         self._unwritten: dict[str, bytes] = {}
         self._changes: deque[tuple[Change, Callable[[Failure | None], None]]] = deque()
         self._past: Past | Failure | None = None

@@ -1,7 +1,7 @@
-"""Gives keys to the results of a client's issued ops, and writes those ops to its journal.
+"""Records a client's ops in its journal, by their hashes, so that a later run can skip them.
 
-A wait, a fetch, and a run that the client hears of are written only once they have succeeded. So a
-later run never sees a success where this one saw an error.
+A wait, a fetch, or a call whose outcome the client awaits is written only once it has succeeded. So
+a later run never sees a success where this one saw an error.
 """
 
 import functools
@@ -29,13 +29,13 @@ MAX_LARGE_VALUES = 1 << 30
 
 @dataclass(slots=True)
 class _Awaited:
-    """A pending op whose answer the journal or a key waits for."""
+    """An unfinished op whose outcome is needed for a journal entry, or to hash some arrays."""
 
     ticket: int | None
     key: Key
     inputs: Sequence[Key] = ()
     results: Sequence[Key] = ()
-    """The keys that can be filled in only once the op's answer has come."""
+    """The arrays' hashes that depend on what this op returns, and stay empty until it has ended."""
     calls: int = 0
     maker: int = 0
     """If the pending op is a `Hash`: the number of the op whose results it hashes."""
@@ -52,7 +52,7 @@ class _Hashed:
 
 
 class Recorder:
-    """Writes one client's ops to its journal, each once its key and its outcome are known."""
+    """Records a client's ops for later runs to skip, each once its hash and outcome are known."""
 
     def __init__(
         self,
@@ -71,7 +71,8 @@ class Recorder:
         self._programs: set[bytes] = set()
         self._large_bytes = 0
         self._sources: dict[int, list[Key]] = {}
-        """For each pack's or alias's handle, the keys of the computed arrays that it exposes."""
+        """For the handle of each array that only repackages others, as one shard or as joined
+        bytes: the hashes of the program results whose data it holds."""
 
     def note_program(self, program: ops.BoundProgram) -> None:
         """Add a program's key to the journal, once.
@@ -83,7 +84,7 @@ class Recorder:
             self._journal.add(key)
 
     def note_made(self, op: Op, results: Sequence[Key]) -> None:
-        """Note the results of an op that is issued or deferred."""
+        """Record `results` as the hashes of the arrays that `op` makes, whether it ran or not."""
         if isinstance(op, ops.Alias | ops.Pack):
             self._sources[op.handle] = self._keys_behind(op.reads())
         self._keys.add(op, results)
@@ -94,7 +95,10 @@ class Recorder:
             self._sources.pop(handle, None)
 
     def _keys_behind(self, handles: Sequence[int]) -> list[Key]:
-        """The keys of the computed arrays in `handles`, or behind the packs and aliases there."""
+        """The hashes of the arrays in `handles` that derive from a program's results.
+
+        An array that only repackages others, as one shard or as joined bytes, stands for those.
+        """
         of, sources = self._keys.of, self._sources
         keys = (key for handle in handles for key in sources.get(handle, (of[handle],)))
         return [key for key in keys if key.computed]
@@ -161,7 +165,10 @@ class Recorder:
         self._keys.when_known([key], lambda values: self._journal.add(values[0], value, ticket))
 
     def _hash_results(self, op: Op) -> None:
-        """Key an op's results by their bytes, since they are not a function of its inputs."""
+        """Have workers hash the contents of `op`'s results, to identify them in later runs.
+
+        This is for ops whose inputs do not determine their results, such as a checkpoint's restore.
+        """
         handles: dict[DeviceList, list[int]] = defaultdict(list)
         shards: dict[int, list[tuple[int, list[int]]]] = defaultdict(list)
         contents, results = {}, []
@@ -203,7 +210,10 @@ class Recorder:
             self._write(awaited.key, b"", awaited.ticket)
 
     def advance(self) -> None:
-        """Fill in the keys of hashed results, once no repair can change those results any more."""
+        """Identify arrays by the content hashes that workers have sent, once those are final.
+
+        A hash is not final while a lost slice could make its array be computed again, differently.
+        """
         log, protector, unsure = self._log, self._protector, []
         for each in self._hashed:
             is_outdated = protector.losses != each.losses

@@ -33,7 +33,7 @@ from byways.proxy.core.resume.skipper import Skipper, Verdict
 
 
 class Shared(Protocol):
-    """What the clients of a proxy share."""
+    """The `--resume` state that all clients of a proxy share: the storage, and counts of calls."""
 
     record: Record
     totals: Totals
@@ -98,13 +98,13 @@ class Resumer:
         self.unreadable: Failure | None = None
         """Why the earlier run cannot be read. The proxy then ends the session."""
         self._held_keys: dict[int, list[Key]] = {}
-        """The keys computed so far for ops that are still held, by op number, for the next try."""
+        """The hashes of each op that had to wait, by op number, kept for its next try."""
         self._materialization: Materialization | None = None
         self._trigger: Op | None = None
-        """The held op whose inputs the current materialization makes, if there is such an op."""
+        """The waiting op, if any, whose skipped inputs are now being loaded or computed."""
         self._failure: tuple[set[int], Failure] | None = None
         self._wanted: set[int] = set()
-        """The deferred arrays to materialize as soon as possible."""
+        """The handles of skipped ops' results that must be loaded or computed when possible."""
         self._afterwards: list[Op] = []
         """`Free` and `Unload` ops that are yet to be issued, since a repair may hold them up."""
         self._unloaded: set[int] = set()
@@ -287,9 +287,9 @@ class Resumer:
         )
 
     def has_made(self, handles: list[int]) -> bool:
-        """Return whether none of `handles` is deferred, and start to make those that are.
+        """Return whether all these arrays are really made, and start to make any that were skipped.
 
-        Another session can adopt the arrays, as for a publication, only once this is True.
+        Another session can take the arrays over, as `byways.publish` needs, only once this is True.
         """
         self._recorder.note_need([h for h in handles if h in self._keys.of], "a publication")
         if unmade := self._log.deferred.intersection(handles):
@@ -300,8 +300,8 @@ class Resumer:
     def note_failure(self, is_doomed: Callable[[int, Array], bool], error: Failure) -> None:
         """Prepare for the failure, with `error`, of the arrays for which `is_doomed` is true.
 
-        Call this before those arrays fail. Any such failure ends a materialization under way. So
-        does an interrupt, though it fails no array that is made already.
+        Call this before those arrays fail. Any such failure, or an interrupt, ends the attempt
+        under way to load or compute skipped arrays.
         """
         log, materialization = self._log, self._materialization
         self.saver.failures += 1
@@ -319,9 +319,9 @@ class Resumer:
     # Calls from the proxy's event loop.
 
     def advance(self) -> None:
-        """Move keys, materialization and saving forward, and fail arrays that cannot be made.
+        """Continue the background work: hashing ops, making skipped arrays, and storing snapshots.
 
-        Call this between the client's requests.
+        Arrays that cannot be made fail here. Call this between the client's requests.
         """
         log, callbacks = self._log, self._callbacks
         self._recorder.advance()
@@ -343,7 +343,7 @@ class Resumer:
 
     @property
     def may_await_callback(self) -> bool:
-        """Whether the first held op may be waiting for a host callback."""
+        """Whether the client's oldest waiting op may be blocked by a running host callback."""
         is_resuming = self._is_skipping or bool(self._log.deferred)
         return is_resuming and self._callbacks.is_under_way
 

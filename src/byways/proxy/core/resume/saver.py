@@ -1,4 +1,4 @@
-"""Makes some of a client's snapshots outlive the proxy: it stores them by key, with the journal."""
+"""Stores some of a client's snapshots, with the journal of its ops, for a later run to resume."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -33,8 +33,8 @@ class _Attempt:
     writing: Writing
     keys: dict[int, Key]
     track: Track
-    """The track to store, filled in as the attempt goes on. At first it has no journal, and only
-    the arrays that an earlier run has stored already."""
+    """The manifest's entry for this snapshot, filled in as the attempt goes on. At first it has no
+    journal, and lists only the arrays that an earlier run has stored already."""
     host_bytes: int
     failures: int
     has_journal: bool = False
@@ -114,9 +114,10 @@ class Saver:
         return max(sizes.values(), default=0)
 
     def weigh(self) -> None:
-        """Raise the next snapshot's estimated cost to match the bytes that it would write.
+        """Raise the estimated time to store the next snapshot, to match the bytes it would write.
 
-        That postpones a due snapshot which is far larger than the last, as the first one is.
+        Costlier snapshots are taken less often, so this postpones one that is far larger than the
+        last.
         """
         size = self._unwritten_bytes(self._log.needed_arrays() & self._keys.arrays.keys())
         self._set_cost(max(self.pace.cost, size / _WRITTEN_BYTES_PER_SECOND))

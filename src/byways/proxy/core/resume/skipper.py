@@ -1,4 +1,7 @@
-"""Skips the ops that an earlier run has recorded: defers them, or answers them from the journal."""
+"""Skips the ops that an earlier run has recorded in its journal.
+
+Waits and fetches get the recorded answers. Other ops are *deferred*: kept in case they must run.
+"""
 
 import enum
 import functools
@@ -54,11 +57,11 @@ class Skipper:
             materialize_all,
         )
         self.stored: dict[bytes, StoredArray] = {}
-        """The earlier run's stored arrays that match results of this client's deferred ops, by
-        key."""
+        """The arrays that the earlier run stored and that are results of ops which this client has
+        skipped, by their identifying hash."""
         self.taken: dict[int, list[list[KeptPiece]]] = {}
-        """For an upload that is being deferred, by op number: the pieces read so far of each of its
-        host buffers."""
+        """Maps the op number of an upload that is being skipped to the chunks saved so far, with
+        one list of chunks for each buffer that the client sends."""
 
     def skip(self, op: Op, key: Key) -> Verdict:
         deferred, reads = self._log.deferred, op.reads()
@@ -95,9 +98,9 @@ class Skipper:
     def _skip_unknown(self, op: Op, key: Key) -> Verdict:
         """Decide what to do with an op that the earlier run's journal lacks.
 
-        Most such ops are issued. But whether a copy or a push happens may depend on timing, so
-        neither is a reason to compute a deferred input: the copy is deferred, and the push is
-        declined.
+        Most such ops are issued. But copies, and results sent before the client asks, can depend on
+        timing. So neither is a reason to compute a skipped input: the copy is put off too, and the
+        result is not sent.
         """
         if isinstance(op, ops.Run | ops.Await) or not any(map(self.is_unmade, op.reads())):
             return Verdict.ISSUE
@@ -109,8 +112,7 @@ class Skipper:
         return Verdict.SKIPPED
 
     def is_unmade(self, handle: int) -> bool:
-        """Whether the array `handle` is deferred and not stored, so that only its op can make
-        it."""
+        """Whether the op of the array `handle` was skipped, and no stored copy can be loaded."""
         return handle in self._log.deferred and self._keys.of[handle].value not in self.stored
 
     def _answer(self, op: ops.Await | ops.Fetch, value: bytes) -> bool:
@@ -192,7 +194,7 @@ class Skipper:
         return True
 
     def _take_bytes(self, op: ops.Upload) -> bool:
-        """Move an upload's bytes to the deferred ops' files. Call this until it is True."""
+        """Save the bytes of a skipped upload as they arrive. Returns True once all are saved."""
         deferred, taken = self._context.deferred, self.taken.setdefault(op.number, [[]])
         while len(taken) <= len(op.buffers):
             handle = op.buffers[len(taken) - 1].handle

@@ -12,8 +12,8 @@ class Writing:
     def __init__(self, snapshotter: Snapshotter, handles: Iterable[int]) -> None:
         """Begin to write the snapshots of the arrays `handles` to files.
 
-        The snapshotter must have pinned the arrays already. If it had no room for one, nothing is
-        written, and `is_spoiled` is set.
+        `Snapshotter.pin` must have begun those snapshots already. If it had no room for one,
+        nothing is written, and `is_spoiled` is set.
         """
         self._snapshotter = snapshotter
         self.members: dict[int, ArraySnapshot] = {}
@@ -54,7 +54,7 @@ class Writing:
             self.problem = unprotected[1]
 
     def abandon(self) -> None:
-        """Stop asking for the unwritten arrays to go to files. Repair may keep them anywhere."""
+        """Stop requiring that the unwritten snapshots go to files. Other slices may hold them."""
         for snapshot in self._unwritten:
             snapshot.for_storage = False
 

@@ -19,10 +19,10 @@ MEMORY_BYTES = 256 << 20
 
 
 class Scratch(Protocol):
-    """Stores builds in the scratch location. `then` is always called, even if storage fails."""
+    """Stores compiled and tuned GPU programs in files. Its methods call `then` even on failure."""
 
     def find_build(self, key: str, then: Callable[[bytes], None]) -> None:
-        """Call `then` with the stored build, or with empty bytes if there is none."""
+        """Call `then` with the executable stored under `key`, or with empty bytes if none is."""
 
     def keep_build(self, key: str, executable: bytes, then: Callable[[bytes], None]) -> None: ...
 
@@ -31,11 +31,11 @@ class Scratch(Protocol):
 class _Search:
     seekers: list[tuple[HostSlot, SeekBuild]] = field(default_factory=list)
     maker: HostSlot | None = None
-    """The worker that is making the build, or None while the scratch location is being read."""
+    """The worker that is compiling the program, or None while storage is searched for a copy."""
 
 
 class Builds:
-    """The recent builds of GPU programs, and the workers that are making or awaiting one."""
+    """Caches compiled and tuned GPU programs, and tracks the workers that compile or await one."""
 
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch

@@ -51,7 +51,8 @@ class Callbacks:
         self._absence = _NO_PLUGIN
         self._numbers = itertools.count(1)
         self.pending: dict[int, tuple[HostSlot | None, Then]] = {}
-        """For each unanswered call: the worker that waits for it, and what takes the answer."""
+        """Maps each running callback's number to the worker that waits for it, if any, and the
+        function that takes its result."""
         self._stalled = 0.0
         self.deliver: Callable[[HostSlot, Return, Buffer], None] = send_answer
 

@@ -27,7 +27,8 @@ class CompiledProgram(NamedTuple):
     binary: bytes
     fingerprint: bytes
     key: bytes = b""
-    """The program's key for `--resume`, which unlike the fingerprint ignores source locations."""
+    """The hash by which `--resume` recognizes the program in a later run. Unlike `fingerprint`, it
+    ignores source locations."""
 
 
 Then = Callable[[ReplyTo, CompiledProgram, DeviceList], None]
@@ -67,7 +68,10 @@ class Compiling:
         guard: Callable[..., None],
         clock: Callable[[], float],
     ) -> None:
-        """`guard` is `Session.guard`, which calls a function unless the client has left."""
+        """Set up compilation for the client whose session has the number `client`.
+
+        Each background step's callback goes through `guard`, which skips it if the client has left.
+        """
         self._client, self._compiler, self._device_lists = client, compiler, device_lists
         self._uploads, self._reply_queue, self._guard = uploads, reply_queue, guard
         self._clock = clock
@@ -79,7 +83,7 @@ class Compiling:
         self._counted = 0.0
         self.jaxlib = ClientJaxlib()
         self.config = ""
-        """The `Hardware.config` of the cluster's devices, for which programs are compiled."""
+        """The devices to compile for: XLA's description of a GPU, or a slice's `TpuShape`."""
         self.tiled = False
         """Whether the devices use tiled layouts, which only the compiler can choose."""
 

@@ -9,7 +9,10 @@ MAX_BYTES = (2 << 30) - 1
 
 
 def _read(pieces: list[Buffer], offered: set[int]) -> tuple[tuple[int, ...], Source]:
-    """Parse an executable, and check that its devices are among those that the request offers."""
+    """Parse a serialized executable, and return its devices' ids and the compiler's input.
+
+    `pieces` are its bytes, in chunks. Raises unless all of its devices are in `offered`.
+    """
     if sum(map(len, pieces)) > MAX_BYTES:
         raise refusal("a serialized executable must be smaller than 2 GiB", Code.OUT_OF_RANGE)
     serialized = b"".join(pieces)

@@ -69,9 +69,10 @@ class Published:
         self.keep: Callable[[str, Tree | None, Callable[[], None]], None] = lambda _, __, then: (
             then()
         )
-        """Stores a name's new tree, or None if it was unpublished, and then calls back.
+        """A hook that saves a change of the published trees to storage. `--resume` sets it.
 
-        By default it stores nothing. `--resume` replaces it.
+        It takes a name, the name's new tree or None if it was unpublished, and a function to call
+        when done. By default it stores nothing.
         """
 
     def new_tree(self, publisher: str, description: bytes, op_shardings: list[bytes]) -> Tree:

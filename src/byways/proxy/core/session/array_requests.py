@@ -163,7 +163,11 @@ class ArrayRequests:
     def _parts_by_device(
         self, request: pb.RemapRequest, output: int, target: Array
     ) -> dict[int, Part]:
-        """An output's shards, for a plan that lists input devices instead of index mappings."""
+        """Map each shard index of the remap's result number `output` to the input shard it takes.
+
+        This reads the form of request that lists each input's devices, instead of its shard
+        indices.
+        """
         parts, shard_on = {}, {device: at for at, device in enumerate(target.device_list.devices)}
         for entry in request.plan.input_devices_for_output:
             for inputs in entry.input_devices if entry.out_array == output else ():

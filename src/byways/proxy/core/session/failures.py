@@ -1,4 +1,4 @@
-"""Fails one client's arrays, and the held ops that need them, after a loss or an interrupt."""
+"""Fails a client's arrays, and the unsent ops that need them, after a lost slice or interrupt."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ from byways.proxy.core.ops.table import Table
 
 
 class Failures:
-    """Fails a client's arrays, and withdraws and fails the held ops that depend on them."""
+    """Marks a client's arrays as failed, and cancels the ops not yet sent that depend on them."""
 
     def __init__(self, table: Table, log: Log, scheduler: Scheduler) -> None:
         self._table, self._log, self._scheduler = table, log, scheduler
@@ -19,7 +19,7 @@ class Failures:
         """Called before arrays fail, with a predicate that picks them out, and with the error."""
 
     def fail_slice(self, index: int, error: Failure) -> dict[int, Array]:
-        """Fail the arrays and held ops that need slice `index`. Returns the arrays that failed."""
+        """Fail the arrays and unsent ops that need slice `index`, and return those arrays."""
 
         def needs_it(op: Op) -> bool:
             return any(device_list.mask >> index & 1 for device_list in op.device_lists())
@@ -34,13 +34,16 @@ class Failures:
         self.fail_arrays(self._withdraw(lambda op: type(op) is Run, error), error)
 
     def fail_arrays(self, handles: set[int], error: Failure) -> None:
-        """Fail arrays that are not on their workers, and the held ops that depend on them."""
+        """Fail arrays that were lost or never made, and the unsent ops that depend on them."""
         self.before(lambda handle, _: handle in handles, error)
         handles |= self._withdraw(lambda op: not handles.isdisjoint(op.reads()), error)
         self._table.drop([handle for handle, _ in self._table.arrays() if handle in handles], error)
 
     def _withdraw(self, doomed: Callable[[Op], bool], error: Failure) -> set[int]:
-        """Fail the held ops that match, and their dependents. Returns the arrays left unmade."""
+        """Fail the unsent ops for which `doomed` is true, and the ops that depend on them.
+
+        Returns the handles of the arrays that those ops would have made.
+        """
         unmade: set[int] = set()
         for op in self._log.withdraw(doomed):
             self._scheduler.cancel(op, error)

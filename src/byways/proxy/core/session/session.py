@@ -99,7 +99,7 @@ class Session:
         self.requests = 0
         self.admitted = self.closed = False
         self.detached: float | None = None
-        """Seconds since the client's relay lost its connection, or None while connected."""
+        """Seconds spent waiting for the client to reconnect, or None while it is connected."""
         self._unread: deque[bytes] = deque()
         self._interrupted_requests = 0
         """How many of the unread requests came before the last interrupt."""
@@ -216,7 +216,7 @@ class Session:
             self._handle(data)
 
     def resume(self) -> None:
-        """Issue held ops and handle paused requests, as far as backpressure allows."""
+        """Continue with the ops and requests that had to wait, as far as backpressure allows."""
         if (repairer := self.repairer) is not None and repairer.repair is not None:
             repairer.advance()
         if (resumer := self.resumer) is not None:
@@ -316,7 +316,11 @@ class Session:
         return refusal(f"Byways does not implement the IFRT request {what}", Code.UNIMPLEMENTED)
 
     def lose(self, index: int, error: Failure, awaited: bool) -> None:
-        """Fail the arrays and held ops that need a lost slice. Workers fail the issued ops."""
+        """Give up on the lost slice `index`: fail the arrays and the unsent ops that need it.
+
+        The workers fail the ops already sent. `awaited` says whether the proxy had waited for a
+        replacement.
+        """
         self.scheduler.gangs.lose(1 << index)
         self.scheduler.calls.objects.lose_slice(index)
         lost = self._failures.fail_slice(index, error)
@@ -356,7 +360,11 @@ class Session:
         programs.cancelled = programs.cancelled and before
 
     def interrupt_until(self, serial: int) -> None:
-        """Interrupt now, and cancel arriving runs until the interrupt request `serial` arrives."""
+        """Cancel the client's runs, including those that are still on their way to the proxy.
+
+        The client also sends the interrupt numbered `serial` in line with its requests, and every
+        run that arrives before that is cancelled.
+        """
         if serial > self._interrupts:
             self.programs.cancelled = _INTERRUPTED
             self.interrupt()
@@ -370,7 +378,7 @@ class Session:
             self._unread = unread
 
     def is_safe(self, handles: Sequence[int]) -> bool:
-        """Whether repair has finished copying all these arrays. Without repair, always True."""
+        """Whether the backups of all these arrays have ended. Always True if repair is off."""
         if (repairer := self.repairer) is None:
             return True
         settled = repairer.protector.snapshotter.has_settled
