@@ -33,8 +33,8 @@ Caller = Callable[..., tuple[Any, ...]]
 Obtain = Callable[[str, str, Callable[[bytes], Any], Callable[[], tuple[Any, bytes]]], Any]
 """A function that returns a program's executable, which only one worker has to compile.
 
-It takes the build's key, the program's name, a function that loads another worker's build, and a
-function that compiles and also returns the bytes to share.
+It takes a cache key, the program's name, a function that loads another worker's serialized
+executable, and a function that compiles and returns both the executable and the bytes to share.
 """
 _RAW = {0: "u1", 1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16"}
 
@@ -58,9 +58,10 @@ class DeviceShard(Protocol):
         """A function that waits until the shard is written, or None if it is written already."""
 
     def to_host(self, box: Box | None = None) -> Callable[[], Shard]:
-        """A function that returns a host copy of `box`, or of the whole shard, and may wait.
+        """A function that copies the region `box` of the shard, or all of it, to host memory.
 
-        The caller may drop this reference meanwhile: a donation of the shard waits for the copy.
+        That function may wait. The caller may drop this reference meanwhile: a donation of the
+        shard waits for the copy.
         """
 
     def stream(self, boxes: Iterable[Box]) -> Iterator[Shard]:
@@ -69,7 +70,11 @@ class DeviceShard(Protocol):
     def reinterpret(
         self, source_order: Shape | None, dtype: str, shape: Shape, order: Shape | None
     ) -> "DeviceShard":
-        """View the shard's bytes, in `source_order`, as another type, shape and order. May wait."""
+        """Bitcast the shard to another `dtype` and `shape`. This may wait.
+
+        `source_order` and `order` list the axes of the shard and of the result from major to minor.
+        None means row-major.
+        """
 
 
 AnyShard = Shard | DeviceShard
@@ -121,17 +126,17 @@ class Loaded(Protocol):
     def reserve(self) -> None:
         """Reserve what the program's first run needs, such as file descriptors, or raise.
 
-        Each member of the gang calls this before it votes on whether the run can go ahead.
+        Each of the program's hosts calls this before it tells the proxy that the run can go ahead.
         """
 
     def launch(self, arguments: list[DeviceArray], launch: int) -> Launched:
-        """Start a run. Every member of the gang passes the same id as `launch`."""
+        """Start a run. `launch` is the run's id, which must be the same on all of its hosts."""
 
     def fault(self, results: list[DeviceArray]) -> Exception | None:
         """The error of a local device on which the run with these `results` has failed, or None.
 
-        The gang's other devices would wait for that device for ever. So another thread calls this
-        while the lane's thread waits for the run.
+        The run's other devices would wait for that device for ever. So this is called from another
+        thread than the one that waits for the run.
         """
 
 
@@ -144,12 +149,15 @@ class Activity(enum.Enum):
 
 
 class Runner(Protocol):
-    """This host's part in one formation of a gang. It loads programs, and can abort their runs."""
+    """Loads programs for one list of devices on this host, and can abort their runs.
+
+    It lasts for one attempt of those devices' hosts to connect. After a failure, a new one is made.
+    """
 
     endpoint: Address | None
 
     def connect(self) -> None:
-        """Join the gang. This may wait until every member has called it."""
+        """Connect to the devices' other hosts. This may wait until all of them have called it."""
 
     def load(self, binary: Binary, signature: Signature, caller: Caller) -> Loaded: ...
 
@@ -174,15 +182,15 @@ class Runner(Protocol):
 
 @dataclass(frozen=True)
 class Meeting:
-    """What a host knows about one formation of a gang."""
+    """What this host needs in order to connect to the other hosts behind one list of devices."""
 
     members: Sequence[tuple[int, int]]
-    """For each device of the gang: its host's rank, and its index on that host."""
+    """For each device in the list: the index of its host in `hosts`, and its index on that host."""
     hosts: Sequence[int]
-    """The virtual host number of each of the gang's hosts, in the order of their ranks."""
+    """The proxy's number for each of the devices' hosts. A host's index here is its rank."""
     rank: int
     name: tuple[int, ...]
-    """The formation's id, which is the same on every member and is never reused."""
+    """The id of this attempt to connect, which is the same on every host and is never reused."""
     ip: str
     keyvalues: KeyValues
     obtain: Obtain
@@ -193,20 +201,20 @@ class Platform(Protocol):
 
     hardware: Hardware
     ordered: bool
-    """Whether all runs on a device, of whichever gang, must launch in the proxy's order."""
+    """Whether all runs on a device, even other clients', must launch in the proxy's order."""
     in_flight: int
-    """How many runs a lane may launch before the first of them has ended."""
+    """How many runs may be launched on one list of devices before the first of them has ended."""
     disposable: bool
-    """Whether a gang of several devices has its own PJRT client, which its arrays keep alive."""
+    """Whether each list of several devices gets its own PJRT client, kept alive by its arrays."""
     own_memory: bool
     """Whether devices have memory of their own. If not, all shards are in host memory."""
     spent: bool
-    """Whether the worker must restart before it can serve another lease."""
+    """Whether the worker must restart before it can be leased to a proxy again."""
 
     def enlist(self, host: int, devices: Sequence[int], ip: str) -> None:
-        """Tell the platform that this worker is virtual host number `host` of a new lease.
+        """Tell the platform that a proxy has just leased this worker, as its host number `host`.
 
-        `devices` has the number of devices of every virtual host.
+        `devices` has the number of devices on each of that proxy's hosts, by host number.
         """
 
     def runner(self, meeting: Meeting) -> Runner: ...

@@ -1,4 +1,4 @@
-"""The worker's side of a gang formation's key-value store, which lives in the proxy."""
+"""The worker's side of a key-value store in the proxy, through which a program's hosts connect."""
 
 import threading
 from collections.abc import Callable
@@ -6,11 +6,14 @@ from collections.abc import Callable
 import msgspec
 
 Reader = Callable[[bytes | None], None]
-"""A callback that gets a key's value, or None if the gang was dissolved first."""
+"""A callback that gets a key's value, or None if the store was closed before the value came."""
 
 
 class KeyValues:
-    """Reads and writes a formation's key-value store in the proxy. Any thread may use it."""
+    """Reads and writes the proxy's key-value store for one attempt of a program's hosts to connect.
+
+    Any thread may use it.
+    """
 
     def __init__(self, put: Callable[..., None], get: Callable[[str], None]) -> None:
         """`put` and `get` take the fields of a `Put` and a `Get`, and send them to the proxy."""

@@ -1,4 +1,4 @@
-"""All that a worker holds and does while it serves one lease. It is dropped when the lease ends."""
+"""All that a worker holds and does during a lease, which is one assignment of it to a proxy."""
 
 import contextlib
 import logging
@@ -46,7 +46,10 @@ _THAW = (
 
 
 class ActiveLease:
-    """A worker's state during one lease: its sessions and links, and the dispatch loop."""
+    """A worker's state while it is leased to one proxy: its client sessions and its connections.
+
+    `dispatch` is the loop that follows the proxy's instructions.
+    """
 
     def __init__(
         self,
@@ -61,7 +64,8 @@ class ActiveLease:
     ) -> None:
         """Prepare to serve the lease that `attach` describes, over the proxy's `link`.
 
-        `pack` is called before a worker restart, to save the blocks, given by session and handle.
+        `pack` is called before the worker restarts, to save this host's shards of every array. It
+        gets them by session number and then by array id.
         """
         self._pack, self.has_runaway = pack, False
         self.lease = attach.lease
@@ -76,7 +80,7 @@ class ActiveLease:
         self._to_forwarder: StreamLink | None = None
         self._forwarding: ForwarderLinks | None = None
         self._dispatching = threading.Lock()
-        """Held while dispatching, since in a fan-out group instructions come on two links."""
+        """Held while following instructions, which come both directly and via another worker."""
         self._lost_leases: set[str | None] = set()
         self._threads = Threads(self._fail)
         self._lock = threading.Lock()
@@ -110,7 +114,7 @@ class ActiveLease:
         return self._dismissed.wait(self.grace)
 
     def _fail(self, error: Exception) -> None:
-        """Give the lease up when one of its threads fails, or work could wait for ever."""
+        """Stop serving the proxy after a thread fails, since its work would never finish."""
         logger.error("%s gives its lease up: a thread has failed", self._host.name, exc_info=error)
         self.end()
 
@@ -161,7 +165,11 @@ class ActiveLease:
     def serve(
         self, link: StreamLink, opening: ins.Carry | fanout.Forwarder | fanout.Follow
     ) -> None:
-        """Serve a bulk or fan-out link of this lease, on the caller's thread, until it ends."""
+        """Serve a further incoming connection on the caller's thread, until it ends.
+
+        `opening` says what it carries: array data, instructions for this worker to forward, or
+        instructions that another worker forwards to this one.
+        """
         if isinstance(opening, ins.Carry):
             return self._serve_bulk(link, opening)
         with self._lock:
@@ -321,7 +329,7 @@ class ActiveLease:
         self._report(reports.Restarting(True))
 
     def restore_blocks(self, sessions: dict[int, dict[int, Block]]) -> None:
-        """Take over the blocks that the worker saved before it restarted."""
+        """Take over the arrays that were saved before a restart, by session number and array id."""
         for number, blocks in sessions.items():
             if session := self._open(number):
                 session.blocks.update(blocks)

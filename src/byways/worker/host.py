@@ -1,4 +1,4 @@
-"""The settings and services that all parts of a worker share during a lease."""
+"""The settings and services that all parts of a worker share while it serves one proxy."""
 
 import sys
 import threading
@@ -16,7 +16,7 @@ from byways.worker.services.meter import Meter
 
 @dataclass(frozen=True, slots=True)
 class Host:
-    """This worker's identity, platform and shared services, for one lease."""
+    """This worker's identity, platform and shared services, while it is leased to one proxy."""
 
     platform: Platform
     name: str
@@ -35,9 +35,12 @@ class Host:
     meter: Meter = field(default_factory=Meter)
     launch_order: LaunchOrder = field(default_factory=LaunchOrder)
     abandoned: list[tuple[Any, float]] = field(default_factory=list)
-    """The formations whose client has interrupted them or left, each with the time of that."""
+    """Each `Formation` whose runs its client interrupted or left behind, with the time of that.
+
+    If one goes on running a program for long, the worker reports a runaway to the proxy.
+    """
     stranded: list[tuple[Any, float]] = field(default_factory=list)
-    """The formations that lost a peer, each with the time of that.
+    """Each `Formation` that was connected to a host which has been lost, with the time of the loss.
 
     Gloo may keep their threads waiting for ever.
     """

@@ -1,4 +1,4 @@
-"""The worker's end of a bulk link: it takes in transfers, and answers reads."""
+"""Receives array data from the proxy or another worker, and serves the proxy's reads."""
 
 from collections.abc import Callable, Mapping
 

@@ -26,7 +26,7 @@ class Identity(msgspec.Struct):
     """The values by which the manager recognizes the restarted process as the same worker."""
 
     worker_id: str
-    """The value of `WorkerInfo.incarnation`."""
+    """The worker's random id from before the restart, sent as `WorkerInfo.incarnation`."""
     attempts: int
     lease: str
 
@@ -49,7 +49,10 @@ class _Contents(msgspec.Struct):
 
 
 def pack(identity: Identity, sessions: Mapping[int, Mapping[int, Block]]) -> IO[bytes]:
-    """Write the blocks, which must all be done, to a file. Shared memory is written once."""
+    """Write this host's shards of every array, by session number and array id, to a new file.
+
+    Every array must be ready or have failed. Memory that shards share is written once.
+    """
     distinct: dict[object, tuple[int, Shard]] = {}
 
     def number_of(shard: Shard) -> int:
@@ -79,7 +82,10 @@ def pack(identity: Identity, sessions: Mapping[int, Mapping[int, Block]]) -> IO[
 
 
 def unpack() -> tuple[Identity, dict[int, dict[int, Block]]] | None:
-    """Read the identity and blocks that `pack` saved before a restart, or None if none were."""
+    """Read the identity and arrays that `pack` saved before a restart, or None if it saved none.
+
+    The arrays are keyed by session number and then by array id.
+    """
     if (descriptor := os.environ.pop(RESTART_FILE_VARIABLE, None)) is None:
         return None
     with open(int(descriptor), "rb") as file:

@@ -96,7 +96,10 @@ class Worker:
         self._restart_file: IO[bytes] | None = None
         """The file of saved arrays. Once it is set, the worker is about to restart."""
         self._restored: tuple[str, dict[int, dict[int, Block]]] | None = None
-        """After a restart: the lease and the restored blocks, until the proxy attaches again."""
+        """After a restart: the lease's id, and the arrays by session number and array id.
+
+        They are kept here until the proxy attaches again.
+        """
         self._expected_until = time.monotonic() + config.grace_period
         if unpacked := restart.unpack():
             identity, blocks = unpacked
@@ -264,9 +267,10 @@ class Worker:
             link.close()
 
     def _start_runtime(self, link: AcceptedLink, start: StartRuntime) -> None:
-        """Start the TPU runtime on another thread, and serve the lease on this one.
+        """Start the TPU runtime on another thread, and serve the proxy's `link` on this one.
 
-        This thread keeps reading the link, whose end is the only way out of a start that hangs.
+        This thread must keep reading the link: if the start hangs, only the link's closing can end
+        the wait.
         """
         with self._lock:
             platform, taken, self._runtime_taken = self._platform, self._runtime_taken, True

@@ -1,4 +1,4 @@
-"""One client's arrays, gangs and programs on this host, and the instructions about them."""
+"""One client's arrays, programs and queued runs on this host, and the instructions about them."""
 
 import functools
 from collections import defaultdict
@@ -45,11 +45,18 @@ _MAX_COPIED_BYTES = 16 << 20
 _MAX_COPIED_SHARDS = 4096
 _GONE = Failure.data_loss("an array was deleted or lost just as it changed hands")
 _PATIENCE = 0.25
-"""The fraction of the worker timeout for which a bulk link waits for a busy device."""
+"""The fraction of the worker timeout for which incoming array data waits for a busy device.
+
+After that, the data piles up in host memory.
+"""
 
 
 class Session:
-    """One client's state. Handlers run on the dispatch thread in order, and never wait."""
+    """One client's arrays, programs and runs on this host.
+
+    `handlers` has a function for each type of instruction. One thread calls them in the proxy's
+    order, so they must never wait.
+    """
 
     def __init__(
         self,
@@ -125,7 +132,7 @@ class Session:
 
     @property
     def at_rest(self) -> bool:
-        """Whether the session has no gang or unfinished work, and all its arrays are done."""
+        """Whether the session has no queue of runs, unfinished work or array still to be made."""
         return (
             not (self.lanes or self.inbox.transfers() or any(self.side_work()))
             and all(block.done for block in self.blocks.values())
@@ -153,12 +160,18 @@ class Session:
                 lane.inspect()
 
     def running_programs(self) -> list[str]:
-        """The last program of each lane that has a run in flight. Any thread may call this."""
+        """The name of the program launched last on each device list that has a run in flight.
+
+        Any thread may call this.
+        """
         lanes = [lane for lane in list(self.lanes.values()) if lane.state.launched]
         return [each.last_program for lane in lanes if (each := lane.formation)]
 
     def side_work(self) -> tuple[list[tuple[int, str, list[Block], bool]], list[int]]:
-        """The work under way outside lanes: colocated calls, and checkpoint jobs by query."""
+        """The unfinished colocated Python calls, and the ids of the unfinished saves and restores.
+
+        Each call is described as in `Sidecar.under_way`.
+        """
         return self._sidecar.under_way(), self._checkpoints.under_way()
 
     def _launch(self, instruction: ins.Launch) -> None:
@@ -329,7 +342,7 @@ class Session:
             self._release(instruction.gang)
 
     def _release(self, gang: int) -> None:
-        """Drop a retired gang's lane, and move arrays off the gang's PJRT client.
+        """Drop the finished `Lane` of device list `gang`, and move arrays off its own PJRT client.
 
         An array on that client keeps all its threads and sockets alive. So results are copied out
         if that is cheap, and arguments that were only placed there go back to their own shards.

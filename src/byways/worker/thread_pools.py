@@ -42,7 +42,7 @@ class ThreadPools:
         self._host.report(Crashed(self._session, Failure.from_exception(error, context)))
 
     def copy_failure(self, error: Exception) -> Failure:
-        """The failure of an array whose copy in host memory raised `error`."""
+        """The `Failure` to give an array when copying it in host memory has raised `error`."""
         return Failure.from_exception(error, f"copying an array on {self.where}")
 
     def start(self, name: str, work: Callable[..., object], *arguments: Any) -> threading.Thread:
@@ -54,9 +54,9 @@ class ThreadPools:
         return self._pools[-1]
 
     def soon(self, size: int, work: Callable[[], None]) -> None:
-        """Run `work`, which handles `size` bytes: on this thread if that is little, else in a pool.
+        """Run `work`, which handles `size` bytes: on this thread if they are few, else in a pool.
 
-        So a large copy delays no instruction.
+        So a large copy never holds up the thread that follows the proxy's instructions.
         """
         if size <= _SMALL_BYTES:
             work()

@@ -1,8 +1,8 @@
 """Connects the Gloo groups of a program's collectives before the program runs.
 
 Gloo connects a group at its first collective, and gives up on a member that is 30 s late. That may
-be deep in a program. So right after the members have voted, a program of nothing but one
-all-reduce runs in each group.
+be deep in a program. So right after all hosts have said that they are ready to run, a program of
+nothing but one all-reduce runs in each group.
 """
 
 import threading

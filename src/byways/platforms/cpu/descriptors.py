@@ -11,7 +11,7 @@ _SPARE = 24
 
 
 class Descriptors:
-    """The process's reservations of file descriptors, which all gangs share as they form."""
+    """Tracks the file descriptors that this process has set aside for connecting to other hosts."""
 
     def __init__(self, reclaim: Callable[[], None]) -> None:
         """`reclaim` is called when descriptors run short, to close those that garbage holds."""

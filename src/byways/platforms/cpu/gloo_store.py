@@ -43,7 +43,10 @@ def unpack(packed: bytes) -> bytes:
 
 
 class GlooStore:
-    """A key-value store that gathers Gloo's addresses by group. Other keys pass through."""
+    """A key-value store that exchanges all the addresses of a Gloo group as one entry.
+
+    Keys that are not Gloo addresses go to `keyvalues` unchanged.
+    """
 
     def __init__(self, keyvalues: KeyValues) -> None:
         self._keyvalues = keyvalues

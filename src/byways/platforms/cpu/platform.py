@@ -1,4 +1,4 @@
-"""The CPU platform. Each gang gets a PJRT client of its own, which can be thrown away."""
+"""The CPU platform. Each list of devices that runs programs gets a disposable PJRT client."""
 
 import byways.platforms.xla.environment  # noqa: F401  # isort: skip
 
@@ -42,7 +42,7 @@ from byways.transport.sockets import tune
 
 _DEVICES_PER_RANK = 2048
 _FORMING_DESCRIPTORS = 16
-"""How many file descriptors to reserve for forming a gang that spans hosts.
+"""How many file descriptors to reserve for making a PJRT client that spans hosts.
 
 They are for the rendezvous, Gloo's listener and event loop, and gRPC.
 """
@@ -103,7 +103,7 @@ class CpuPlatform:
         return Binary(source, executable.serialize(), self.target), description
 
     def enlist(self, host: int, devices: Sequence[int], ip: str) -> None:
-        """Nothing to do: each gang numbers its hosts afresh."""
+        """Nothing to do: each list of devices gets a client that numbers its hosts by itself."""
 
     def draft(self, device: int, dtype: str, shape: Shape) -> NoReturn:
         raise TypeError("CPU devices have no memory of their own")
@@ -145,10 +145,10 @@ class CpuPlatform:
 
 
 class _Hold:
-    """Tracks the use of a gang's PJRT client.
+    """Tells the platform when a disposable PJRT client is no longer in use.
 
-    Everything that lives on the client refers to this object. Once it is collected, the platform
-    collects the client too.
+    Everything that lives on the client refers to this object. Once it is garbage-collected, the
+    platform collects the client too.
     """
 
     def __init__(self, client: Any, platform: CpuPlatform) -> None:
@@ -157,7 +157,10 @@ class _Hold:
 
 
 class CpuRunner:
-    """The `Runner` for CPUs. A gang of several devices gets a PJRT client of its own."""
+    """Loads programs for one list of CPU devices, and can abort their runs.
+
+    A list of several devices gets a PJRT client of its own.
+    """
 
     # Collectives within a process meet by launch id, whichever client they belong to.
     _local_launches = itertools.count()
@@ -256,9 +259,10 @@ class CpuRunner:
         self._platform.descriptors.release(self)
 
     def connect_groups(self, divisions: list[list[Group]]) -> None:
-        """Connect the Gloo groups in `divisions` that are not connected yet.
+        """Connect the Gloo groups that are not connected yet.
 
-        All members of the gang connect them in the same order, so that none deadlocks.
+        `divisions` has a list of groups for each way in which a collective divides the devices. All
+        hosts connect the groups in the same order, so that none deadlocks.
         """
         try:
             for batch in rounds(divisions, self._connected):

@@ -26,7 +26,10 @@ _FREES_LOCKED_COMMUNICATORS = version.__version_info__ < (0, 12, 2)
 _ABORT_THREAD = "abort"
 _POLL_SECONDS = 0.005
 _IDLE_SECONDS = 1.0
-"""A launch that is idle for this long after the abort needs a mutex that the watcher holds."""
+"""How long a launch may be idle after an abort before XLA's paused watcher thread is resumed.
+
+By then the launch is taken to be waiting for a mutex that the watcher holds.
+"""
 _LONGEST_PAUSE_SECONDS = 30.0
 
 _libc = ctypes.CDLL(None)
@@ -34,7 +37,10 @@ _signalling = threading.Lock()
 
 
 def dismiss_during(launch: CollectiveLaunch, coordinator: Coordinator, incarnation: int) -> None:
-    """Begin to abort the incarnation's communicators, some of which `launch` may hold."""
+    """Begin to abort the NCCL communicators that XLA keeps under the id `incarnation`.
+
+    `launch` may still hold some of them, so XLA is kept from freeing them until it returns.
+    """
     dismissal = coordinator.dismiss(incarnation)
     if dismissal is not None and _FREES_LOCKED_COMMUNICATORS:
         arguments = launch, coordinator, dismissal

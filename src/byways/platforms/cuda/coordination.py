@@ -1,4 +1,7 @@
-"""Serves XLA's coordination service to a worker that has one PJRT client and many gangs.
+"""Serves XLA's coordination service to a worker whose one PJRT client serves many gangs.
+
+A gang is the hosts behind one list of devices that runs programs, and a formation is one attempt to
+connect them.
 
 Each worker answers its own client, so that none waits for another to start or ends with it:
 
@@ -20,7 +23,10 @@ from byways.platforms.keyvalues import KeyValues, Reader
 from byways.platforms.xla.rendezvous import Answer, Rendezvous
 
 MAX_GANGS = 256
-"""The most gangs on a host. It is fixed, since XLA wants as many tasks in every answer."""
+"""The most lists of several devices, over all clients, that one host can serve at a time.
+
+Each is listed to XLA as a task, and XLA wants the same number of tasks in every answer.
+"""
 _CONNECTED, _DISCONNECTED = 3, 2
 _WATCH_SECONDS = 30.0
 _TOPOLOGY = re.compile(r"(local|global)_topology/\w+(?:/([0-9]+))?$")
@@ -40,15 +46,19 @@ class Coordinator:
         self._stores: dict[int, KeyValues] = {}
         self._version = 1
         self.sent = self.seen = 0
-        """The latest version of the incarnations that XLA was sent, and that it has acted on."""
+        """The last version of the task list that XLA was sent, and the last that it acted on."""
         self._watchers: list[Answer] = []
         self.launching = 0
-        """The incarnation of the gang that launches next."""
+        """The id (XLA's *incarnation*) of the NCCL cliques that the next launch is to use."""
         self._server = Rendezvous(self, WatchTasks=self._watch, GetAliveTasks=self._alive)
         self.address = self._server.address
 
     def admit(self, incarnation: int, keyvalues: KeyValues) -> None:
-        """Add an incarnation, and wait until XLA sees it, or its cliques would count as stale."""
+        """List `incarnation`, the id of a new set of NCCL cliques, as alive.
+
+        This waits until XLA sees it, or else XLA would count those cliques as stale. NCCL's keys
+        for them go to `keyvalues`.
+        """
         with self._changed:
             if 0 not in self._slots:
                 raise refusal(
@@ -65,9 +75,9 @@ class Coordinator:
                 )
 
     def dismiss(self, incarnation: int) -> int | None:
-        """Remove an incarnation, so that XLA aborts and frees its cliques.
+        """Stop listing the id `incarnation` as alive, so XLA aborts and frees its NCCL cliques.
 
-        Returns the first version without it, or None if it was not there.
+        Returns the first version of the list without it, or None if it was not listed.
         """
         with self._changed:
             if self._stores.pop(incarnation, None) is None:
@@ -99,7 +109,11 @@ class Coordinator:
         return self._stores.get(int(named[1]) if named else self.launching)
 
     def _topology_of(self, host: int) -> pb.LocalTopology:
-        """Describe `host` as a copy of this one, in its own partition, so that ids are in order."""
+        """Describe `host` to XLA as having this host's kind of GPUs, with its own device ids.
+
+        Each host gets a partition of its own, so that XLA numbers the devices in the order of
+        hosts.
+        """
         assert self._own is not None, "XLA describes itself before it asks about others"
         topology, own = pb.LocalTopology(), self._own.devices
         topology.CopyFrom(self._own)

@@ -1,7 +1,7 @@
-"""Tells XLA's GPU client which gang launches next, so that it uses that gang's NCCL cliques.
+"""Tells XLA's GPU client which set of NCCL cliques the next launch is to use.
 
-XLA keys a clique by its hosts' *incarnations*, and Byways gives each formation of a gang an
-incarnation of its own (see `coordination.py`).
+XLA keys a clique by ids of its hosts, called *incarnations*. Byways makes a new incarnation each
+time that the hosts behind a list of devices connect (see `coordination.py`).
 
 A launch takes its incarnations from the last answer to `GetAliveTasks`. Before jaxlib 0.12.1, each
 GPU's launch then writes them to one map of the whole client, with no lock, while other launches
@@ -36,9 +36,9 @@ func.func @main() -> tensor<ui32> {
 
 
 class Incarnations:
-    """Selects which gang's NCCL cliques the next launch uses, on jaxlib 0.12.1 or later.
+    """Selects which NCCL cliques the next launch uses, on jaxlib 0.12.1 or later.
 
-    XLA finds the cliques by an *incarnation*, which here is the id of one formation of a gang.
+    XLA finds cliques by an id, the *incarnation*, which is new each time a program's hosts connect.
     """
 
     def __init__(self, coordinator: Coordinator, store: Any) -> None:
@@ -46,9 +46,10 @@ class Incarnations:
         self._selected = 0
 
     def select(self, incarnation: int, device: Any) -> None:
-        """Make later launches use the NCCL cliques of the gang formation `incarnation`.
+        """Make later launches use the NCCL cliques that XLA keeps under the id `incarnation`.
 
-        The caller must have the turn in the launch order, for `device` and for collectives.
+        The worker's `LaunchOrder` must have admitted the caller, both to `device` and to
+        collectives.
         """
         if self._selected != incarnation:
             self._selected, self._coordinator.launching = 0, incarnation
@@ -59,18 +60,18 @@ class Incarnations:
         return contextlib.nullcontext()
 
     def _tell(self, device: Any) -> None:
-        """Make XLA fetch the selected incarnation from the coordinator.
+        """Make XLA ask the coordinator for the id of the NCCL cliques that it is to use next.
 
-        It is fetched for every host, since a launch warns of any host that has none.
+        XLA is made to ask for every host, since a launch warns of any host that has no such id.
         """
         self._store.get_live_nodes(self._coordinator.hosts)
 
 
 class SharedIncarnations(Incarnations):
-    """Selects which gang's NCCL cliques launches use, on a jaxlib before 0.12.1.
+    """Selects which NCCL cliques launches use, on a jaxlib before 0.12.1.
 
-    There all launches share one unlocked map of incarnations. An empty program sets that map, once
-    the launches in progress have had time to read it.
+    There all launches read the cliques' ids from one unlocked map. An empty program sets that map,
+    once the launches in progress have had time to read it.
     """
 
     def __init__(

@@ -72,7 +72,10 @@ class CollectiveLaunch:
         return Activity.DEADLOCKED if lasting else Activity.WAITING
 
     def forget_samples(self) -> None:
-        """Discard the samples, as after a host callback: they say nothing of what follows."""
+        """Discard the measurements of threads and GPUs so far, so that `activity` starts afresh.
+
+        Those from before a host callback, for example, say nothing of what follows it.
+        """
         self._samplers = self._stuck_since = None
 
     def may_abort(self) -> bool:

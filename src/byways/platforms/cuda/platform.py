@@ -1,7 +1,7 @@
 """The platform for NVIDIA GPUs. A worker has one PJRT client, which spans all the proxy's hosts.
 
 NCCL's cliques belong to the whole process, but `platforms/cuda/coordination.py` lets a worker abort
-one gang's cliques alone.
+those of one device list and keep the rest.
 """
 
 from byways.platforms.cuda import nvidia  # isort: skip  # This import sets jax up, so it is first.
@@ -68,7 +68,7 @@ def _options(source: Source, devices: Sequence[Any]) -> Any:
 
 
 class CudaBuilder(AcceleratorBuilder):
-    """Compiles for the workers' GPUs on a head that has none, to describe each program."""
+    """Compiles programs on the head node, which has no GPU, to learn their shapes and layouts."""
 
     noun, target = "GPU", f"cuda {version.__version__}"
 
@@ -90,7 +90,7 @@ class CudaBuilder(AcceleratorBuilder):
 
 
 class CudaPlatform(AcceleratorPlatform):
-    """A worker's NVIDIA GPUs, with the state that all its gangs share."""
+    """The `Platform` of a worker with NVIDIA GPUs. It holds the state that all programs share."""
 
     def __init__(self, devices: int) -> None:
         found = nvidia.probe(devices)

@@ -18,12 +18,15 @@ import numpy as np
 _TASKS = Path("/proc/self/task")
 _LAUNCH_THREAD = "py_xla_execute"
 _IDLE_STACK_BYTES = 1024
-"""A launch thread that sleeps this much deeper in its stack than when idle is inside a launch."""
+"""How much deeper than when idle a sleeping XLA thread's stack must be to count as in a launch."""
 _DESCRIPTOR_BYTES = 1 << 19
-"""A thread's descriptor is at the top of its stack, within this much of a shallow stack pointer."""
+"""How far above a thread's stack pointer to look for its pthread struct, which tops its stack."""
 _SAMPLE_SECONDS = 0.25
 _BUSY_SHARE = 0.002
-"""The share of a core from which threads count as busy. Timers use less, and kernel loops more."""
+"""The fraction of one core's time above which threads count as busy.
+
+Threads that only wake for timers use less, and those that launch kernels in a loop use more.
+"""
 _MAX_MARKERS = 32
 
 
@@ -47,7 +50,11 @@ def _stack_pointer(thread: int) -> int | None:
 
 
 def thread_joining(threads: Sequence[int]) -> int | None:
-    """A thread that joins one of the sleeping `threads`, by waiting on a word of its descriptor."""
+    """The id of a thread that is blocked in a join of one of the sleeping `threads`, or None.
+
+    It is recognized by the address that it waits on, which is in the joined thread's pthread
+    struct.
+    """
     pointers = list(filter(None, map(_stack_pointer, threads)))
     for other in (int(task.name) for task in _TASKS.iterdir()):
         words = _read(other, "syscall")
@@ -104,7 +111,11 @@ class QueueMarkers:
         self._moved_at = dict.fromkeys(devices, monotonic())
 
     def blocked_seconds(self) -> float:
-        """How long the slowest GPU has finished no marker, or 0 if all have since the last call."""
+        """The seconds for which the slowest GPU has completed none of the one-byte test uploads.
+
+        It is 0 if every GPU has completed one since the last call. Each call queues further
+        uploads.
+        """
         now = monotonic()
         for device, markers in self._markers.items():
             if not markers or markers[0].is_ready():

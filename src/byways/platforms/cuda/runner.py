@@ -1,4 +1,4 @@
-"""Runs a gang's programs on this host's GPUs.
+"""Runs programs on this host's GPUs.
 
 XLA launches a program on each local GPU from a thread of its own, and those threads wait for one
 another where nothing can abort them. So no GPU may be left to fail alone.
@@ -31,7 +31,7 @@ _ABORTED = "its gang was aborted"
 
 
 class GpuRunner(AcceleratorRunner):
-    """Loads one gang's programs on this host's GPUs, and aborts their collectives after a loss."""
+    """Loads programs for one list of GPUs, and aborts their collectives after a failure."""
 
     def __init__(
         self,
@@ -128,7 +128,7 @@ class GpuRunner(AcceleratorRunner):
         super().close()
 
     def drain(self) -> None:
-        """Wait for the runs in flight, and ignore their errors, which the lane gets elsewhere."""
+        """Wait for the runs in flight. This ignores their errors, which are reported elsewhere."""
         with contextlib.suppress(Exception):
             self.wait_for_latest()
 

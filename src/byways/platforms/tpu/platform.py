@@ -214,7 +214,10 @@ class TpuWorld:
         self.devices: Any = dict(enumerate(_by_host(client.devices(), shape, start.slices), first))
 
     def wiring(self, devices: Sequence[Any]) -> object:
-        """The devices' positions, on which an executable depends: it routes over specific links."""
+        """The number of slices and each device's position, which an executable is compiled for.
+
+        They are part of its cache key, since it routes data over specific links between chips.
+        """
         return self._slices, [_position_of(device, self._slices) for device in devices]
 
     def admit(self, incarnation: int, keyvalues: KeyValues) -> None:

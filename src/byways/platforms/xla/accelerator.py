@@ -1,7 +1,8 @@
-"""The code that GPUs and TPUs share. A worker has one PJRT client, which serves every gang.
+"""The code that GPUs and TPUs share. A worker has one PJRT client, which runs every program.
 
-The devices' memory and collectives belong to the whole process, so a gang cannot have a client of
-its own. A platform supplies that client as a `World`, and the devices that the head compiles for.
+The devices' memory and collectives belong to the whole process, so a list of devices cannot have
+its own client, as on CPUs. A platform supplies the one client as a `World`, and the devices that
+the head compiles for.
 """
 
 import hashlib
@@ -36,14 +37,15 @@ logger = logging.getLogger(__name__)
 
 
 class World(Protocol):
-    """A GPU or TPU worker's one PJRT client, which all gangs share.
+    """A GPU or TPU worker's one PJRT client, on which all its programs run.
 
-    The methods name a gang by its `incarnation`, which is the id of one formation of that gang.
+    An `incarnation` is an id for the collectives of one list of devices. It is new each time that
+    those devices' hosts connect.
     """
 
     client: Any
     devices: Sequence[Sequence[Any]]
-    """The client's devices, indexed by virtual host and then by position on that host."""
+    """The client's devices, indexed by the proxy's host number and then by position on the host."""
 
     def options(self, source: Source, devices: Sequence[Any]) -> Any:
         """XLA's options for compiling `source` for `devices`."""
@@ -54,20 +56,23 @@ class World(Protocol):
     def admit(self, incarnation: int, keyvalues: KeyValues) -> None: ...
 
     def select(self, incarnation: int, device: Any) -> None:
-        """Make the next launch use the collectives of the gang formation `incarnation`.
+        """Make the next launch use the communicators that have the id `incarnation`.
 
-        The caller must have its turn in the launch order for `device`, which is on this host.
+        The worker's `LaunchOrder` must have admitted the caller to `device`, which is on this host.
         """
 
     def launching(self) -> AbstractContextManager[None]:
         """A context manager to hold around every launch on the client, of whatever program."""
 
     def dismiss(self, incarnation: int) -> None:
-        """Abort the collectives of the gang formation `incarnation`, as far as the runtime can."""
+        """Abort the collectives that run under the id `incarnation`, as far as the runtime can."""
 
 
 class AcceleratorBuilder:
-    """Compiles on the head only to describe a program. A worker compiles it again to run it."""
+    """Compiles a GPU or TPU program on the head node, only to learn its shapes and layouts.
+
+    A worker compiles it again to run it.
+    """
 
     noun: str
     target: str
@@ -133,7 +138,7 @@ class AcceleratorPlatform:
 
 
 class AcceleratorRunner:
-    """The `Runner` for GPUs and TPUs. It loads a gang's programs on the worker's one client."""
+    """Loads programs for one list of GPUs or TPUs, on the worker's one PJRT client."""
 
     endpoint: Address | None = None
 
@@ -181,7 +186,10 @@ class AcceleratorRunner:
         return self._meeting.obtain(key, signature.name, load, make)
 
     def _adopt(self, executable: Any, signature: Signature) -> Loaded:
-        """Wrap `executable`, after checking that tuning has not changed the head's `signature`."""
+        """Wrap `executable`, or raise if its layouts or donations differ from `signature`.
+
+        `signature` comes from the head node's compilation, which had no devices to autotune on.
+        """
         own = signature_of(executable)
         if any(
             getattr(own, n) != getattr(signature, n) for n in ("parameters", "results", "donated")

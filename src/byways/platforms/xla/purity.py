@@ -23,7 +23,7 @@ _HARMLESS = re.compile(
 def mark_impurity(description: Description) -> Description:
     """Set `Signature.impure` if the program uses XLA's own random state, or has a side effect.
 
-    Host callbacks do not count, since repair records what they return.
+    Host callbacks do not count: their results are recorded, and reused if a run is repeated.
     """
     text = zlib.decompress(description.text)
     effects = [line for line in text.splitlines() if _EFFECT in line] if _EFFECT in text else []

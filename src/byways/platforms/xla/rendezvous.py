@@ -1,4 +1,4 @@
-"""Serves the part of XLA's coordination service through which a gang's members find each other.
+"""Serves the part of XLA's coordination service through which a program's hosts find each other.
 
 XLA wants a gRPC server, and brings no credentials. So it gets one on a socket that only this
 process can use, and the keys that concern other hosts are forwarded to the proxy.

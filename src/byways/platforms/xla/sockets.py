@@ -49,7 +49,7 @@ def bound_to(addresses: Collection[Address]) -> Iterator[socket.socket]:
 
 
 def connections(own: Address, endpoints: Collection[Address]) -> Iterator[socket.socket]:
-    """The sockets that a gang's member accepted at `own`, or opened to one of `endpoints`."""
+    """The sockets that this process accepted at address `own`, or opened to one of `endpoints`."""
     with contextlib.suppress(OSError):  # Listing sockets fails if no descriptor is free.
         for sock in _own_sockets():
             matches = False

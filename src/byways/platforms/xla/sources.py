@@ -1,4 +1,4 @@
-"""Applies this process's XLA flags to a program's source, and computes the source's keys."""
+"""Applies this process's XLA flags to a program, and hashes it for caching and resuming."""
 
 import functools
 import hashlib

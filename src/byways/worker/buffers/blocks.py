@@ -1,8 +1,9 @@
 """A block is this host's shards of one array: a value that may not be ready yet.
 
-Blocks never change their value, so nothing needs to be locked. A reader outside a block's home lane
-takes views of the shards the moment that they are ready, before that lane runs anything later. If a
-later run donates the block while it has views or waiting readers, that run gets a copy.
+Blocks never change their value, so nothing needs to be locked. Only one queue of runs, the block's
+`home`, passes it to programs. Any other reader takes views of the shards the moment that they are
+ready, before that queue runs anything later. If a later run donates the block while it has views or
+waiting readers, that run gets a copy.
 """
 
 import threading
@@ -19,10 +20,10 @@ from byways.platforms import AnyShard, DeviceArray, Port, Shard
 Waiter = Callable[["Block"], object]
 OnError = Callable[[Exception], None]
 Root = tuple[int, ...]
-"""Identifies a shard's memory, so that memory which several blocks share is counted once.
+"""Identifies a shard's memory, so that memory which several arrays share is counted once.
 
-It is a handle and a shard position, preceded by a session number if the memory is another
-session's.
+It is the id of the array that first had the memory, and the shard's index among that array's shards
+on this host. A session number comes first if that array is another client's.
 """
 
 
@@ -41,7 +42,7 @@ class Block(msgspec.Struct, eq=False):
 
     sizes: Sequence[int]
     home: Any = None
-    """The only lane that may pass this block's `array` to a program, or None if it has none yet."""
+    """The one `Lane` (queue of runs) that may pass `array` to a program, or None until one does."""
     done: bool = False
     error: Failure | None = None
     array: DeviceArray = None
@@ -67,7 +68,7 @@ class Block(msgspec.Struct, eq=False):
         return [self.view(position) for position in range(len(self.sizes))]
 
     def host_view(self, position: int) -> Shard:
-        """The shard at `position`, which must be in host memory."""
+        """The shard with index `position` among this host's. It must be in host memory."""
         shard = self.view(position)
         assert isinstance(shard, np.ndarray)
         return shard
@@ -129,9 +130,10 @@ class Block(msgspec.Struct, eq=False):
 
 
 class Result(Block):
-    """A block that a run in its `home` lane produces.
+    """This host's shards of a program's result.
 
-    The lane runs programs in order, so its later runs need not wait for this block.
+    Runs that are queued behind that program in the same `Lane` need not wait for it to be ready,
+    since a lane runs programs in order.
     """
 
 
@@ -175,8 +177,8 @@ def root_of(block: Block, handle: int, position: int) -> Root:
 
 
 def shared_root(session: int, block: Block, handle: int, position: int) -> Root:
-    """The `Root` that identifies a shard's memory, with a session number always included.
+    """An id for the memory of shard `position` of array `handle` that is unique across sessions.
 
-    Such roots can be compared across sessions.
+    It is the shard's `Root`, with the number of the session that owns the memory always in front.
     """
     return (session, *root_of(block, handle, position))[-3:]

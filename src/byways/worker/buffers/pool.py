@@ -26,7 +26,10 @@ class Pool:
     def __init__(self) -> None:
         self._young, self._old = _Generation(), _Generation()
         self._kept: dict[int, tuple[int, float]] = {}
-        """By session: the freed bytes to keep for its next snapshot, and for how many seconds."""
+        """By session number: how many freed bytes to keep cached, and for how many seconds.
+
+        The session's next snapshot of its arrays reuses that memory.
+        """
         self._reserve = 0
 
     @property

@@ -59,7 +59,11 @@ def checksum(shards: Iterable[Shard]) -> int:
 def reinterpret(
     shard: Shard, source_order: Shape | None, shape: Shape, itemsize: int, order: Shape | None
 ) -> Shard:
-    """Read the bytes that `shard` has in its layout as another type, shape and layout."""
+    """Read the bytes of `shard` as an array of another `shape` and `itemsize`, as a bitcast does.
+
+    `source_order` and `order` list the axes of the shard and of the result from major to minor.
+    None means row-major.
+    """
     memory = flat_bytes(shard if source_order is None else shard.transpose(source_order))
     if order is None:
         return shaped(memory, shape, itemsize)

@@ -1,1 +1,1 @@
-"""Running a gang's programs on this host."""
+"""Running programs on this host's devices, together with the other hosts that they span."""

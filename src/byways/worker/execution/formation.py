@@ -1,4 +1,7 @@
-"""A formation is one attempt of a gang to connect. Its threads do a lane's blocking work."""
+"""Connects this host to the others that run a program with it, and loads and runs programs.
+
+These steps can block, so they happen on a `Formation`'s own threads, at a `Lane`'s request.
+"""
 
 import contextlib
 import functools
@@ -54,10 +57,10 @@ class Flight(msgspec.Struct, gc=False):
 
 
 class Formation:
-    """One attempt of a gang to connect its hosts, and the runs that this host makes in it.
+    """One attempt to connect the hosts that run programs together, and this host's runs in it.
 
-    Its thread performs the actions that the lane puts in `actions`, and reports each outcome to
-    `tell` as an event.
+    Its thread performs the actions, such as a launch, that its `Lane` puts in `actions`, and
+    reports each outcome to `tell` as an event. After a failure the `Lane` makes a new formation.
     """
 
     def __init__(
@@ -85,26 +88,32 @@ class Formation:
         self._landing: Flight | None = None
         self._lander: threading.Thread | None = None
         self.closed = Block(())
-        """A block that is done once the formation has closed, and its runs have left devices."""
+        """An event that fires once the formation has closed and its runs no longer use devices."""
         self.stopped = self._broken = False
         self.halted = False
-        """True once the lane has given up its runs in flight, to wait for the proxy's `Resume`."""
+        """True once a failure has made the `Lane` give up the runs that are in flight here.
+
+        The proxy's `Resume` instruction then replaces this formation with a new one.
+        """
         self.last_program = ""
         self._ahead: Ahead | None = {} if host.platform.in_flight > 1 else None
         self._lands_at_once = self._ahead is None
         self._meter, self._landed = host.meter, 0.0
         self.busy = 0.0
-        """The seconds that runs have taken since the lane last reported them."""
+        """The seconds spent on runs since that total was last reported to the proxy."""
         self._thread: threading.Thread | None = None
         self._closing = threading.Lock()
 
     @property
     def awaited(self) -> Flight | None:
-        """The run that is being waited for, or else the collective run that is being launched."""
+        """The run that a thread is blocked on, or None.
+
+        That is the run whose end is being waited for, or else one whose launch has not returned.
+        """
         return self._landing or self._launching
 
     def start(self, after: Sequence[Block] = ()) -> None:
-        """Start the formation's threads. They join the gang once the blocks in `after` are done."""
+        """Start the threads, which begin to connect once every event in `after` has fired."""
         listen = functools.partial(self.actions.put, ev.Listen(self.epoch))
         when_all_settled(list(after), listen, self._thread_pools.fail)
         try:
@@ -134,7 +143,7 @@ class Formation:
 
     @property
     def endpoint(self) -> Address | None:
-        """This host's address, at which the gang's other members check that it can be reached.
+        """The address that the program's other hosts probe to check that they can reach this one.
 
         It is Gloo's listener if there is one, and otherwise the worker's own port.
         """
@@ -247,7 +256,7 @@ class Formation:
             self.runner.withdraw()
 
     def land(self) -> None:
-        """Wait for the first of the runs in flight to end."""
+        """Wait for the oldest launched run to end, and report its outcome to the `Lane`."""
         flight = self._landing = self.flights.popleft()
         run, wait = flight.run, flight.wait
         if isinstance(wait, Failure):
@@ -360,7 +369,10 @@ class Formation:
     def _run_all_but_last(
         self, run: HostRun, fused_loop: FusedLoop, loaded: Loaded, arguments: list[DeviceArray]
     ) -> None:
-        """Run a fused loop up to its last run, and leave that run's arguments in `arguments`."""
+        """Run a program repeatedly on its own results, as `fused_loop` says, but not the last time.
+
+        The arguments for that last run are left in `arguments`.
+        """
         flight = self._launching = Flight(run, loaded, [], tuple)
         tally, positions = run.program.tally, range(len(run.results[0].sizes))
         feeds = [(to, at, loaded.parameters[to], loaded.results[at]) for to, at in fused_loop.feeds]

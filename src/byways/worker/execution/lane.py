@@ -1,7 +1,7 @@
-"""A lane runs one gang's programs on this host, in the proxy's order.
+"""Runs the programs that one client sends to one list of devices, in the order that they come.
 
-`LaneState` decides, a `Formation` does all that can block, and `Lane` passes events and actions
-between the two.
+Each host of those devices has a `Lane` for them. Its `LaneState` chooses the next step, such as to
+connect to the other hosts, launch or fail a run. Its `Formation` takes the steps that can block.
 """
 
 import threading
@@ -24,7 +24,10 @@ from byways.worker.thread_pools import ThreadPools
 
 
 class Lane:
-    """One gang's runs on this host. Public methods are for the dispatch thread, and never wait."""
+    """This host's queue of the runs that one client makes on one list of devices.
+
+    The thread that follows the proxy's instructions calls the public methods, so they never wait.
+    """
 
     def __init__(self, host: Host, thread_pools: ThreadPools, form: Form) -> None:
         self._host, self._thread_pools, self._form = host, thread_pools, form
@@ -42,16 +45,19 @@ class Lane:
         self.state = LaneState(len(form.host_slots), host.platform.in_flight)
         self.formation: Formation | None = None
         self._closing: list[Block] = []
-        """The `closed` block of each earlier formation that may still hold an accelerator."""
+        """An event for each discarded `Formation` whose runs may still occupy an accelerator.
+
+        It fires when they no longer do. A new formation waits for all of these before it connects.
+        """
         self._events: deque[ev.Event] = deque()
         self._handling = threading.Lock()
         self._watched = self._guarded = 0
         self._recent: deque[tuple[set[int], frozenset[int]]] = deque(
             maxlen=host.platform.in_flight - 1
         )
-        """For each run that may still be in flight: its result handles, and a set of launches.
+        """For each run that may still be in flight: its results' ids, and a set of run numbers.
 
-        The set has the run's own launch number, and those of the recent runs that it depends on.
+        The set has the run's own number, and those of the recent runs that it depends on.
         """
 
     @property
@@ -59,16 +65,21 @@ class Lane:
         return self.state.phase is OVER
 
     def trace(self, run: HostRun, arguments: list[int], results: list[int]) -> None:
-        """Set `run.needs`: which of the runs that may still be in flight `run` depends on."""
+        """Set `run.needs` to the numbers of the recent runs whose results `run` depends on.
+
+        `arguments` and `results` are the ids of the run's arrays. Only runs that may still be in
+        flight count as recent.
+        """
         oldest = min((max(launches) for _, launches in self._recent), default=0)
         used = (launches for made, launches in self._recent if not made.isdisjoint(arguments))
         run.needs = frozenset(each for launches in used for each in launches if each >= oldest)
         self._recent.append((set(results), run.needs | {run.launch}))
 
     def submit(self, run: HostRun, awaited: list[Block]) -> None:
-        """Queue a run, which starts only once the blocks in `awaited` are done.
+        """Queue a run, which starts only once everything in `awaited` is ready or has failed.
 
-        Those are the blocks that it needs, except any that are done or that this lane produces.
+        `awaited` has the run's code and arguments that are not ready yet. It leaves out the results
+        of this lane's earlier runs, which come first anyway.
         """
         # Even loading waits for its turn in the launch order, since tuning a program runs kernels.
         if self._ordered:
@@ -103,7 +114,11 @@ class Lane:
         self._hear(ev.Killed(error))
 
     def inspect(self) -> None:
-        """Called about once a second, to check on a collective run that has lasted that long."""
+        """Check on a collective run that has lasted since the last call, about a second ago.
+
+        The run is given up if a local device has failed. Otherwise this starts to watch for hosts
+        that cannot be reached.
+        """
         formation = self.formation
         flight = formation.awaited if formation and self.state.phase is RUNNING else None
         if formation is None or flight is None:

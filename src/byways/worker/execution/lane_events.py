@@ -8,18 +8,18 @@ from byways.base.errors import Failure
 
 
 class Traits(Protocol):
-    """What `LaneState` knows of a program."""
+    """The properties of a program that decide when its runs may launch, and how they fail."""
 
     collective: bool
     """Whether the program's devices wait for one another."""
     gated: bool
-    """Whether a run needs every member of the gang, and so must fail on all or on none."""
+    """Whether a run needs all of the program's hosts, and so must fail on all or on none."""
     repeatable: bool
     """Whether a run can be started again: the program has no donation and no host callback."""
 
 
 class Work(Protocol):
-    """What `LaneState` knows of a run."""
+    """One queued run of a program, reduced to the fields that decide when it may launch."""
 
     @property
     def program(self) -> Traits: ...
@@ -28,53 +28,62 @@ class Work(Protocol):
     exclusive: bool
     """Whether the run may start only when no other run is in flight."""
     needs: frozenset[int]
-    """The recent launches whose results the run depends on, directly or not."""
+    """The `launch` numbers of the recent runs whose results this one needs, even indirectly."""
 
 
 class Event(msgspec.Struct, gc=False):
-    """Something that has happened to a lane, for `LaneState` to handle."""
+    """An input to `LaneState`, which schedules runs: a proxy's instruction, or a local outcome."""
 
 
 class Action(msgspec.Struct, gc=False):
-    """Something that `LaneState` tells its lane to do."""
+    """An output of `LaneState`, which schedules runs: a step to take, such as launching a run."""
 
 
 # Events from the proxy.
 
 
 class Submitted(Event):
-    """The proxy has given the lane a run to queue."""
+    """The proxy has asked for a run of a program, which joins the end of the queue."""
 
     run: Work
     ready: bool = True
-    """Whether the run waits for nothing but earlier runs of its lane. If not, `Arrived` follows."""
+    """Whether the run can start as soon as the runs before it in the queue allow.
+
+    If not, it also waits for its code, an argument or a device, and an `Arrived` event follows.
+    """
 
 
 class Decided(Event):
-    """Every member of the gang has voted. `error` is the first error among the votes."""
+    """Every host has told the proxy whether it is ready to connect, run a program or shut down.
+
+    `error` is the first error that a host reported, or None if all can go ahead.
+    """
 
     error: Failure | None = None
 
 
 class HaltAsked(Event):
-    """Another member failed in `launch`, so the lane must finish earlier runs and then stop."""
+    """Run number `launch` failed on another host, so this one must finish earlier runs and stop."""
 
     launch: int
 
 
 class Resumed(Event):
-    """The halted gang is to form again. Its collective runs before `launch` fail with `error`."""
+    """The proxy tells the hosts, which stopped after a failed run, to connect again and go on.
+
+    Queued runs that need every host, and whose number is below `launch`, fail with `error`.
+    """
 
     launch: int
     error: Failure
 
 
 class RetireAsked(Event):
-    """The proxy wants the gang to end once its queued runs are over."""
+    """The proxy has no more runs for these devices. Their hosts disconnect after the last one."""
 
 
 class Killed(Event):
-    """The lane must end at once, and fail all its runs with `error`."""
+    """Stop at once and for good, and fail every queued or launched run with `error`."""
 
     error: Failure
 
@@ -83,34 +92,38 @@ class Killed(Event):
 
 
 class Arrived(Event):
-    """A queued run may start: its turn has come, and its code and arguments are ready or failed."""
+    """Queued run number `launch` may now start.
+
+    Its code and arguments are ready or have failed, and no other queue is ahead of it on its
+    devices.
+    """
 
     launch: int
 
 
 class Listening(Event):
-    """The formation has opened this host's end of the gang, or has failed to."""
+    """This host is ready for the program's other hosts to connect to it, unless `error` is set."""
 
     epoch: int
     error: Failure | None = None
 
 
 class Connected(Event):
-    """The formation has connected to the gang's other members, or has failed to."""
+    """This host has connected to the program's other hosts, unless `error` is set."""
 
     epoch: int
     error: Failure | None = None
 
 
 class Prepared(Event):
-    """The formation has loaded a run's program and reserved what it needs, or has failed to."""
+    """A run's program is loaded and its resources are reserved, unless `error` is set."""
 
     epoch: int
     error: Failure | None = None
 
 
 class Ended(Event):
-    """The oldest of the lane's runs in flight has ended, with `error` if it failed."""
+    """The oldest of the launched runs has ended, with `error` if it failed."""
 
     epoch: int
     error: Failure | None = None
@@ -118,7 +131,7 @@ class Ended(Event):
 
 
 class Stuck(Event):
-    """A launch would wait for ever: a local device has failed, or a member cannot be reached."""
+    """Run number `launch` would never end: a local device has failed, or a host is unreachable."""
 
     epoch: int
     launch: int
@@ -129,17 +142,23 @@ class Stuck(Event):
 
 
 class Listen(Action):
-    """Start a new formation, and open this host's end of the gang."""
+    """Get ready for the program's other hosts to connect to this one.
+
+    `epoch` counts how often the hosts have started over after a failed run.
+    """
 
     epoch: int
 
 
 class Connect(Action):
-    """Connect the formation to the gang's other members."""
+    """Connect this host to the other hosts that run programs with it."""
 
 
 class Prepare(Action):
-    """Load a run's program, place its arguments and reserve what it needs, ahead of a vote."""
+    """Load a run's program, put its arguments on the devices and reserve the resources it needs.
+
+    The hosts then tell the proxy whether that worked, and launch only if it did on all of them.
+    """
 
     run: Work
 
@@ -151,11 +170,11 @@ class Launch(Action):
 
 
 class Withdraw(Action):
-    """Release what was reserved for the run that was prepared."""
+    """Release the resources that `Prepare` reserved, since some host cannot make the run."""
 
 
 class Dispose(Action):
-    """End the formation, if there is one."""
+    """Disconnect from the program's other hosts, and end the threads that load and run programs."""
 
 
 # Actions for results, and for the proxy.
@@ -176,7 +195,11 @@ class Fail(Action):
 
 
 class CastVote(Action):
-    """Tell the proxy whether this member is ready to form, to run a program, or to retire."""
+    """Tell the proxy whether this host is ready to connect, run a program or shut down.
+
+    If it is not, `error` says why. The proxy's answer comes as a `Decided` event, once every host
+    has voted.
+    """
 
     epoch: int
     error: Failure | None = None
@@ -184,9 +207,10 @@ class CastVote(Action):
 
 
 class ReportHalt(Action):
-    """Tell the proxy that the lane has stopped: when asked to, or because `launch` failed.
+    """Tell the proxy that this host has stopped launching runs, on request or after a failure.
 
-    `spent` is the lane's last collective launch that cannot be run again.
+    `launch` and `error` are the number and error of the run that failed here, if one did. `spent`
+    is the number of this host's last collective run that cannot be run again.
     """
 
     epoch: int

@@ -1,8 +1,9 @@
-"""A lane's state machine. Events come in and actions go out, with no thread, lock or clock.
+"""The state machine of a lane, which is one host's queue of the runs on one list of devices.
 
-A run that needs every member (a *gated* run) must fail on all of them or on none. So members vote
-before a program's first run in a formation, and a member that fails later has the proxy halt the
-gang and form it again, in a new *epoch*. The proxy's side is in `proxy/core/dispatch/gangs.py`.
+Events come in and actions go out, with no thread, lock or clock. A run that needs every host (a
+*gated* run) must fail on all of them or on none. So the hosts vote before a program's first run. If
+a run fails later, the proxy halts them all and has them connect again, in a new *epoch*. The
+proxy's side is in `proxy/core/dispatch/gangs.py`.
 """
 
 import enum
@@ -17,7 +18,7 @@ from byways.worker.execution.lane_events import Action, Event, Work
 
 
 class Phase(enum.Enum):
-    """The states of a lane. Each value says what the lane is doing in that state."""
+    """The states of one host's queue of runs. Each value says what the queue is doing meanwhile."""
 
     DORMANT = "It has no thread, client or socket, until a run is ready."
     LISTENING = "It is opening this host's end of the gang."
@@ -57,11 +58,14 @@ FORMED: Final = frozenset({IDLE, PREPARING, AGREEING, RUNNING})
 
 
 class IllegalMoveError(RuntimeError):
-    """A lane got an event, or tried a change of phase, that its phase does not allow."""
+    """`LaneState` got an event, or tried a change of `Phase`, that its current phase forbids."""
 
 
 class LaneState:
-    """Decides what one lane does next: `handle` takes an event, and returns actions to perform."""
+    """Decides when this host connects to its peers, and when each queued run launches or fails.
+
+    It does none of that itself: `handle` takes an event, and returns the actions to perform.
+    """
 
     def __init__(self, hosts: int, in_flight: int = 1) -> None:
         """`in_flight` is how many runs may be launched before the first of them has ended."""
@@ -72,9 +76,9 @@ class LaneState:
         """How many runs at the head of the queue have been launched."""
         self._unready: set[int] = set()
         self._agreed: weakref.WeakSet[Any] = weakref.WeakSet()
-        """The programs that all members have voted to run since the gang last formed."""
+        """The programs that every host has confirmed it can run, since the hosts last connected."""
         self._spent = 0
-        """The number of the last launch that needed every member and cannot be run again."""
+        """The number of the last run that needed every host and cannot be run again."""
         self._halt_at: int | None = None
         self._fault: Failure | None = None
         self._retiring = False
@@ -90,7 +94,7 @@ class LaneState:
         self.phase = phase
 
     def _advance(self, actions: list[Action]) -> None:
-        """Start whatever the phase and the queue now allow."""
+        """Append to `actions` the step that is now due, if any: connect, launch, halt or retire."""
         if self._halt_at is not None and self._halt_is_due(self._halt_at):
             return self._halt(actions)
         phase, queue = self.phase, self.queue
@@ -154,10 +158,10 @@ class LaneState:
         actions.append(ev.ReportHalt(self.epoch, self._spent, launch, error))
 
     def _break(self, error: Failure, actions: list[Action]) -> None:
-        """Halt the lane because the run at the head of its queue has failed with `error`.
+        """Stop launching runs, because the run at the head of the queue has failed with `error`.
 
-        If that run needs every member of the gang, the proxy decides what becomes of it. Otherwise
-        it fails here.
+        If that run needs every host, the proxy decides whether it is run again. Otherwise it fails
+        here.
         """
         run = self.queue[0]
         if not run.program.gated:

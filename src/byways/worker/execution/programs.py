@@ -14,14 +14,18 @@ from byways.worker.services.launch_order import Turn
 from byways.worker.services.meter import Tally
 
 Ahead = dict[Block, tuple[Port, DeviceArray] | Failure]
-"""The device array or error of each result block whose run is still in flight.
+"""Maps each result of a run that is still in flight to its device array, or to its error.
 
-Later runs take their arguments from here, and so can launch before those blocks are done.
+The array comes with the `Port` of the program's result, which gives its layout. Later runs take
+their arguments from here, and so can launch before the earlier run has ended.
 """
 
 
 class HostProgram:
-    """A program that the proxy has sent to this host, for one gang."""
+    """A program's signature and code on this host, and its executable once that is loaded.
+
+    A client that runs the same program on several lists of devices has one of these for each list.
+    """
 
     def __init__(
         self,
@@ -36,12 +40,15 @@ class HostProgram:
         self.collective, self.gated = signature.collective, signature.collective and gates
         self.repeatable = not (signature.donated or signature.callbacks)
         self.latest = latest
-        """A one-item list with the query number of the program's latest launch.
+        """A one-item list with the id that the proxy gave the program's latest run, or 0 if none.
 
         `caller` shares the list, to tell the proxy which run a host callback comes from.
         """
         self.loaded: dict[object, Loaded] = {}
-        """The program as loaded in each formation. An earlier formation may still be ending."""
+        """The loaded executable, by the `Formation` (one attempt to connect hosts) that loaded it.
+
+        There can be several, since an earlier formation may still be ending.
+        """
         self.tally = Tally(signature.name, Timed.COLLECTIVE if self.collective else Timed.PROGRAM)
         self.result_sizes = [
             (math.prod(slot.shape) * BY_NAME[slot.dtype].itemsize,) * devices
@@ -55,7 +62,7 @@ class HostProgram:
 
 
 class HostRun(msgspec.Struct, eq=False):
-    """One call of a program on this host, with the blocks of its arguments and results."""
+    """One call of a program on this host, with this host's shards of its arguments and results."""
 
     program: HostProgram
     launch: int
@@ -69,10 +76,16 @@ class HostRun(msgspec.Struct, eq=False):
     exclusive: bool = False
     fused_loop: FusedLoop | None = None
     contested: tuple[int, ...] = ()
-    """Indices of the donated arguments that still had readers when the run was queued."""
+    """Indices of the donated arguments that something else had yet to read when the run was queued.
+
+    Any that is still unread at the launch is not given up: the program gets a copy.
+    """
     needs: frozenset[int] = frozenset()
     unfinished: Block | None = None
-    """The `closed` block of the run's formation while devices may be working on it, else None."""
+    """None unless devices may be working on this run. Then, an event that says they have stopped.
+
+    The event is the `closed` of the `Formation` that was given the run.
+    """
 
     def inherited_error(self, ahead: Ahead) -> Failure | None:
         for block in self.arguments:

@@ -1,1 +1,1 @@
-"""What the forwarder of a fan-out group does for the proxy."""
+"""Lets one worker pass the proxy's instructions on to a group of others, and merge the answers."""

@@ -13,7 +13,7 @@ _SYNC = encode(Sync())
 
 
 class Member(Protocol):
-    """A link to one member of the fan-out group."""
+    """A connection to one of the workers to which this one forwards the proxy's instructions."""
 
     def send_encoded(self, encoded: Sequence[bytes], payload: Payload = b"") -> None: ...
 
@@ -23,7 +23,7 @@ class _Query:
     session: int
     first: int
     unanswered: int
-    """The mask of the members that have yet to answer."""
+    """A bit mask of the workers that have yet to answer, by their index in the group."""
     failed: bool = False
 
 
@@ -34,12 +34,15 @@ def lists_in(message: Pass, payload: Buffer) -> Iterator[memoryview]:
 
 
 class Forwarder:
-    """Passes the proxy's instructions to a fan-out group's members, and merges their answers."""
+    """Passes the proxy's instructions on to a group of workers, and merges their answers for it."""
 
     def __init__(
         self, members: Sequence[Member], bulk: Sequence[Member], tell: Callable[..., None]
     ) -> None:
-        """`members` and `bulk` are the two links to each member. `tell` sends to the proxy."""
+        """Each worker has a connection in `members` for instructions, and one in `bulk` for data.
+
+        `tell` sends messages to the proxy.
+        """
         self._members, self._bulk, self._tell = members, bulk, tell
         self._everyone = (1 << len(members)) - 1
         self.queries: dict[int, _Query] = {}

@@ -1,7 +1,7 @@
-"""A forwarder's links to the proxy and to the members of its fan-out group.
+"""The connections of a forwarder: a worker that passes the proxy's instructions on to a group.
 
-A thread reads each of the proxy's two links, and one event loop serves the members' links. So a
-member that stops reading delays no instruction for the others.
+A thread reads each of the proxy's two links, and one event loop serves the links to the group's
+members. So a member that stops reading delays no instruction for the others.
 """
 
 import asyncio
@@ -41,7 +41,10 @@ def acknowledge_if_due(link: StreamLink) -> None:
 
 
 class _MemberLink(DialedLink):
-    """A link to a member. It redials for ever, since only the proxy may give a member up."""
+    """A connection to a worker that this one forwards instructions to.
+
+    It redials for ever, since only the proxy may decide that a worker is lost.
+    """
 
     def __init__(
         self,
@@ -78,7 +81,10 @@ class _MemberLink(DialedLink):
 
 
 class ForwarderLinks:
-    """A forwarder's links. Call `run` on one thread, and `serve` on each proxy link's thread."""
+    """The connections over which this worker passes the proxy's instructions on to other workers.
+
+    Call `run` on one thread, and `serve` on the thread of each connection from the proxy.
+    """
 
     def __init__(self, opening: fanout.Forwarder, secret: bytes, timeout: float) -> None:
         self._opening, self._secret, self._timeout = opening, secret, timeout

@@ -12,7 +12,10 @@ from byways.worker.session import Session
 def _buffers(
     number: int, session: Session, shards: Iterable[tuple[int, int]], seen: set[Root]
 ) -> list[int]:
-    """The sizes of these shards, given by handle and position. Shared memory counts once."""
+    """The byte sizes of a session's `shards`, each given as an array id and a local shard index.
+
+    Memory that is in `seen` is skipped, and the rest is added to it, so shared memory counts once.
+    """
     sizes, blocks = [], session.blocks
     for handle, position in shards:
         if (block := blocks.get(handle)) is not None and block.error is None:

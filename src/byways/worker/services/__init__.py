@@ -1,1 +1,1 @@
-"""What all sessions on a worker share: builds, callbacks, launch order and timings."""
+"""What all clients on a worker share: compiled programs, callbacks, launch order and timings."""

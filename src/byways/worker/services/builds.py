@@ -23,7 +23,7 @@ class Builds:
 
     def __init__(self) -> None:
         self._link: Future[Link] = Future()
-        """The proxy's bulk link, which may open after the first instructions have come."""
+        """The proxy's connection for large data, which may open after instructions have come."""
         self._tickets = itertools.count(1)
         self._waiting: dict[int, queue.SimpleQueue[bytes]] = {}
 
@@ -41,10 +41,11 @@ class Builds:
         load: Callable[[bytes], T],
         make: Callable[[], tuple[T, bytes]],
     ) -> T:
-        """Load another worker's build of a program, or else make the build and share it.
+        """Return a program's executable: `load` another worker's, or else `make` it and share it.
 
-        `drain` waits for the runs in flight, and is called before volunteering to make the build.
-        Tuning would wait for those runs, and they may need a host that waits for this very build.
+        `drain` waits for the runs in flight, and is called before this worker offers to compile.
+        Autotuning would wait for those runs, and they may need a host that waits for this very
+        executable.
         """
         found = self._ask(SeekBuild(next(self._tickets), key, volunteer=False))
         if not found:

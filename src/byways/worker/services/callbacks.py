@@ -52,7 +52,7 @@ class PendingCallbacks:
     ) -> tuple[HostArray | None, ...]:
         """Have the client run a callback. XLA's thread waits until the client answers or leaves.
 
-        `run` holds the query number of the program's latest launch.
+        `run` is a one-item list with the proxy's id for the run that makes the call.
         """
         device, last = None, arguments[-1] if arguments else None
         if last is not None and last.shape == DEVICE_TAG_SHAPE and last.dtype == "uint32":

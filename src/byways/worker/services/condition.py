@@ -82,7 +82,7 @@ class _Sleeper:
 
 
 def _pace() -> float:
-    """The CPU seconds that a fixed piece of work takes."""
+    """Measure the CPU's speed, as the CPU seconds that a fixed piece of work takes."""
     began = time.thread_time()
     hashlib.blake2b(_WORK)
     return time.thread_time() - began

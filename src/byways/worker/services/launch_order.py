@@ -1,4 +1,4 @@
-"""Making runs take their turns in the proxy's order, across gangs and clients.
+"""Makes runs launch in the order that the proxy sent them, across all clients and device lists.
 
 A GPU runs its kernels one after another. If two hosts launched two collectives in opposite orders,
 each would wait for the other for ever. So all hosts launch in the proxy's order of instructions.
@@ -12,34 +12,39 @@ from typing import NamedTuple
 from byways.worker.buffers.blocks import Block
 
 COLLECTIVES = -1
-"""The id of the resource that every gang of several devices needs, so only one runs at a time.
+"""The id of a queue that every run on several devices joins.
 
-The other resources in a `LaunchOrder` are `OUTGOING` and the devices, whose ids are their indices.
+It keeps the collectives of different clients or device lists from running at the same time.
+
+The other queues in a `LaunchOrder` are `OUTGOING` and one for each device, whose id is its index.
 """
 OUTGOING = -2
-"""The id of the resource that orders sends to other hosts against collectives between hosts."""
+"""The id of a queue that keeps sends to other hosts and collectives between hosts in order.
+
+Both join it, so neither overtakes an earlier one of the other kind, which could deadlock.
+"""
 
 
 class Turn:
-    """The place of one run or send in the launch order, for the resources that it needs."""
+    """One run's or send's place in the queue of each resource that it needs, such as a device."""
 
     def __init__(self, launch_order: "LaunchOrder", resources: Sequence[int]) -> None:
         self._launch_order, self.resources = launch_order, resources
         self.come = Block(())
-        """A block that is done once this turn may go ahead.
+        """An event that fires once the run or send may go ahead.
 
-        That is when all earlier turns of other owners have left the resources that it needs.
+        That is when no work of another owner is ahead of it in any of its queues.
         """
         self.ahead = 0
         self.groups: list[set[Turn]] = []
 
     def leave(self) -> None:
-        """Release this turn, even if it is still waiting. Any thread may call this."""
+        """Give up this place in every queue, even while still waiting. Any thread may call this."""
         self._launch_order.leave(self)
 
 
 class _TurnGroup(NamedTuple):
-    """Consecutive turns of one owner, such as a lane.
+    """Consecutive entries in one resource's queue that have the same owner, such as a `Lane`.
 
     They are all admitted at once, since the owner keeps them in order itself.
     """

@@ -13,7 +13,7 @@ SWITCH_VARIABLE = "BYWAYS_TIMINGS"
 
 
 class Staged(Block):
-    """A block that holds a fetched shard's bytes, which the proxy reads piece by piece."""
+    """The bytes of a shard that the proxy has asked for, kept while it reads them in pieces."""
 
     began: float = 0.0
 
@@ -25,9 +25,9 @@ class Tally:
     name: str
     timed_as: Timed
     session: int = 0
-    """The session to report the runs under, or 0 for none.
+    """The number of the client session to report the runs under, or 0 for none.
 
-    Only a gang's first host sets it, so that the proxy counts each run once.
+    Only the first of a program's hosts sets it, so that the proxy counts each run once.
     """
     seconds: deque[float] = field(default_factory=deque)
 
@@ -35,7 +35,7 @@ class Tally:
 class Meter:
     """Collects timings from any thread. They are sent with the answer to the proxy's next ping.
 
-    The methods that lanes call for each run take no lock: between two collectives, a delay on this
+    The methods that are called for every run take no lock: between two collectives, a delay on this
     host delays every host.
     """
 
@@ -48,9 +48,9 @@ class Meter:
         self._runners: set[object] = set()
         self._running = 0.0
         self._accounted = 0.0
-        """The `perf_counter` time up to which the meter has accounted for the worker's time.
+        """The `perf_counter` moment up to which time has been counted as running or waiting.
 
-        Any gaps before it are left for the proxy to estimate.
+        Any earlier time that was counted as neither is left for the proxy to estimate.
         """
         self.conditions: deque[Condition] = deque(maxlen=8)
 
@@ -74,7 +74,10 @@ class Meter:
             self._tallies.add(tally)
 
     def waited(self, what: Spent, began: float) -> None:
-        """Account for a wait that ends now. Only the time in which no program ran counts."""
+        """Count the time since `began` as spent waiting for `what`, unless a program is running.
+
+        Time that has been counted already, as running or as another wait, is left out.
+        """
         now = perf_counter()
         with self._lock:
             if not self._runners:

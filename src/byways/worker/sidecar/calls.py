@@ -34,9 +34,10 @@ _CRASHED = "its sidecar process ended"
 
 
 class Sidecar:
-    """One client's colocated calls. Public methods are for the dispatch thread, and never wait.
+    """Runs one client's colocated Python calls on this host, in a child process: the sidecar.
 
-    The sidecar process starts with the first call, and again with the first call after a crash.
+    That process starts with the first call, and again with the first call after a crash. The thread
+    that follows the proxy's instructions calls the public methods, so they never wait.
     """
 
     def __init__(
@@ -50,23 +51,26 @@ class Sidecar:
         )
         self._functions: dict[int, HostFunction] = {}
         self._calls: dict[int, HostCall] = {}
-        """The calls by query number. Each stays until it has run and its results are settled."""
+        """The calls by the proxy's id. Each stays until it has run and its results are set."""
         self._unfinished: set[HostCall] = set()
-        """The calls that are still queued or running on their stream, even if they have failed."""
+        """The calls that are still queued or running, even if their results have already failed."""
         self._streams: dict[int | None, deque[Callable[[], None]]] = {}
-        """The queued jobs of each stream that has any. A stream's thread runs its jobs in order."""
+        """The queued jobs, by execution stream id. JAX gives each of the client's threads a stream.
+
+        One thread runs each stream's jobs in order. A stream with no work has no entry.
+        """
         self._child: Child | None = None
         self._lock = threading.RLock()
         self._repeats = Repeats()
         self._rebuilding: HostCall | None = None
-        """The latest call that a replay is repeating, while that call is unfinished.
+        """The latest call that is being repeated to recover from a lost slice, until it finishes.
 
         Later calls wait for it, since such calls rebuild the sidecar's state.
         """
         self._skipping: dict[int, Failure] = {}
-        """By stream: the error of the last slice loss that made the stream skip a call."""
+        """By execution stream id: the error of the last slice loss that made it skip a call."""
         self._reported: set[int] = set()
-        """The ids of the methods whose colocated object has been reported to the proxy."""
+        """The ids of the functions reported to the proxy as colocated objects' methods."""
 
     def handlers(self) -> dict[type, Callable[[Any], None]]:
         return {
@@ -79,13 +83,13 @@ class Sidecar:
         }
 
     def under_way(self) -> list[tuple[int, str, list[Block], bool]]:
-        """Each call's query number, name and arguments, and whether it has run on this host."""
+        """Each unfinished call's id, function name and arguments, and whether it has run here."""
         with self._lock:
             calls = self._calls.items()
             return [(t, c.function.definition.name, c.arguments[:], c.ran) for t, c in calls]
 
     def lose(self, host_slots: set[int] | None, error: Failure) -> None:
-        """Fail the calls that these host slots take part in. None fails every call."""
+        """Fail the calls in which the hosts with these numbers take part. None fails every call."""
         with self._lock:
             for call in self._unfinished:
                 call.at_risk = error if call.instruction.repeatable else None
@@ -101,10 +105,10 @@ class Sidecar:
             self._host.report(Done(call.instruction.query, error))
 
     def interrupt(self, error: Failure) -> None:
-        """Mark the calls that an interrupt may cut short, so that they can be made again.
+        """Mark the calls that the client's interrupt may cut short, so that they can be made again.
 
-        An interrupt cancels a replay's runs. That affects the calls that the replay repeats, and
-        the calls that wait for those.
+        An interrupt cancels the work that is being repeated after the loss of a slice. That affects
+        the calls among that work, and the calls that wait for those.
         """
         with self._lock:
             for call in self._unfinished:
@@ -153,7 +157,10 @@ class Sidecar:
                 self._submit(None, functools.partial(_flush, child))
 
     def _drop(self, instruction: DropFunction) -> None:
-        """Drop a function after its earlier calls, and after method calls, which may need it."""
+        """Make the sidecar forget a function, once the calls that may need it have ended.
+
+        Those are its own calls, and all calls of colocated objects' methods.
+        """
         del self._functions[instruction.function]
         self._reported.discard(instruction.function)
 
@@ -242,7 +249,7 @@ class Sidecar:
         self._host.report(Confirmed(query) if confirms else Done(query, error))
 
     def _check(self, call: HostCall, error: Failure | None) -> Failure | None:
-        """Checks that a call which a replay repeats has returned the same bytes as the first time.
+        """Checks that a call repeated after a loss returned the same bytes as the first time.
 
         For a first call, this reports its checksum to the proxy instead. Returns the error that the
         call ends with, which is `error` unless the check fails.

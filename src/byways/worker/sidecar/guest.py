@@ -1,4 +1,7 @@
-"""The sidecar's loop: it keeps functions, and runs each stream's calls on that stream's thread."""
+"""The main loop of the sidecar, the process that runs a client's colocated Python on a host.
+
+It keeps the functions, and runs the calls of each of JAX's execution streams on its own thread.
+"""
 
 import gc
 import os
@@ -26,7 +29,10 @@ class _UnreadableError(Exception):
 
 
 class _Function:
-    """A user's function. It is unpickled at its first call and kept, since objects live in it."""
+    """A user's function, which is unpickled at its first call.
+
+    The unpickled function is kept, since it holds the colocated objects that it uses.
+    """
 
     _unpickling = threading.Lock()  # Imports on several threads at once can deadlock.
 
@@ -65,7 +71,10 @@ class Guest:
         self._socket = sock
         self._functions: dict[int, _Function] = {}
         self._idle: OrderedDict[int, ThreadPoolExecutor] = OrderedDict()
-        """The threads of idle streams. A stream keeps its thread, for the user's thread-locals."""
+        """The thread of each JAX execution stream that has no call running, by stream id.
+
+        A stream's next call reuses the thread, so that the user's thread-locals survive.
+        """
         self._lock = threading.Lock()
         self._untidy = False
         self._importer, self._objects = Importer(), objects.Objects()

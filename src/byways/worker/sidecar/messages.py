@@ -15,7 +15,10 @@ from collections.abc import Sequence
 from typing import Any
 
 MAPPED_BYTES = 1 << 20
-"""The receiver maps buffers from this size up, and copies smaller ones: mappings are limited."""
+"""The size from which a received buffer is memory-mapped instead of copied.
+
+Smaller ones are copied, since a process may have only so many mappings.
+"""
 
 _PACKET = struct.Struct("<QQ")
 _libc = ctypes.CDLL(None)

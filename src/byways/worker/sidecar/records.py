@@ -13,7 +13,7 @@ from byways.worker.sidecar.repeats import Attempt
 
 
 class HostFunction(NamedTuple):
-    """A colocated function that this host has been given. `code` is the block of its pickle."""
+    """A colocated function that this host has been given. `code` is a future of its pickle."""
 
     definition: DefineFunction
     code: Block
@@ -39,19 +39,22 @@ class HostCall:
     function: HostFunction
     arguments: list[Block]
     results: list[Block]
-    """The call's result blocks. The list is emptied when they are filled or failed."""
+    """A future of this host's shards of each result. The list is emptied once they are set."""
     attempt: Attempt
     after: Block | None
-    """A block to wait for, which is done once a replay has rebuilt the sidecar's state, or None."""
-    over: Block = field(default_factory=lambda: Block(()))
-    """A block that is done once the call has been made or has failed.
+    """An event that the call must wait for, or None.
 
-    The block itself fails only if the call was skipped because of a lost slice or an interrupt.
+    It fires when the earlier calls that rebuild the sidecar's state after a loss have ended.
+    """
+    over: Block = field(default_factory=lambda: Block(()))
+    """An event that fires once the call has been made or has failed.
+
+    It carries an error only if the call was skipped because of a lost slice or an interrupt.
     """
     at_risk: Failure | None = None
     """The error of the last slice loss or interrupt that came while this call was unfinished.
 
-    It is set only when repair is on, and so may send the call again.
+    It is set only if the proxy repairs losses, and so may send the call again.
     """
     values: list[list[Shard]] = field(default_factory=list)
     ran: bool = False
@@ -59,5 +62,5 @@ class HostCall:
 
     @property
     def expected(self) -> dict[int, int] | None:
-        """The checksums that the call gave the first time, if a replay is repeating it."""
+        """If the call is repeated after a loss, its first results' checksums by host number."""
         return self.instruction.repeatable.expected if self.instruction.repeatable else None

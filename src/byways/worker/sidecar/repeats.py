@@ -20,8 +20,8 @@ class Attempt:
     saved: bool = False
     """Whether the call saved a colocated object's state.
 
-    The call that loads that state has the same op number, and so finds this record. It then does
-    nothing, since this host still has the object.
+    The call that loads that state has the same id, and so finds this record. It then does nothing,
+    since this host still has the object.
     """
 
 
@@ -30,11 +30,11 @@ class Repeats:
     """What one session remembers of its colocated calls and lost objects on this host."""
 
     attempts: dict[int, Attempt] = field(default_factory=dict)
-    """The outcome of each call by op number, kept until the proxy says that no replay needs it."""
+    """Each call's outcome by its operation's id, kept while the proxy may send the call again."""
     lost_objects: dict[int, str] = field(default_factory=dict)
     """The reason why this host has lost each of its lost colocated objects, by uid."""
     stateful: dict[int, Failure] = field(default_factory=dict)
-    """The functions that gave other results in a replay, by id, with the error for later calls.
+    """By function id, the error for later calls of a function whose repeated call differed.
 
     Such a function has state of its own, which this host has lost.
     """

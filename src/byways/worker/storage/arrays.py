@@ -52,7 +52,7 @@ def _peek(spec: dict[str, Any], key: str) -> Any:
 
 
 def _own_memory() -> Any:
-    """A context in which `memory://` is a new store."""
+    """A TensorStore context whose `memory://` store starts empty, and is shared with no other."""
     return tensorstore().Context({"memory_key_value_store": {}}, parent=_context())
 
 
@@ -88,7 +88,7 @@ def _unwritten(stored: Stored, chunk: Shape, place: object, driver: str = "zarr"
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """A chunk that is being encoded.
+    """One chunk of a zarr array, which TensorStore is compressing for a checkpoint.
 
     It goes straight into its file, or for a bucket into memory first, since TensorStore does not
     tell the size of an object.
@@ -126,7 +126,7 @@ def write_shard(stored: Stored, chunk: Shape, box: Box, shard: Shard) -> Iterato
 
 
 def metadata_of(written: Written) -> dict[str, bytes]:
-    """An array's metadata files, by their paths in the location."""
+    """The contents of an array's zarr 2 and 3 metadata files, by path within its checkpoint."""
     files = {}
     for key, driver in _FORMATS.items():
         spec = _unwritten(written.stored, written.chunk, "memory://", driver).spec().to_json()
@@ -137,7 +137,10 @@ def metadata_of(written: Written) -> dict[str, bytes]:
 def add_to_index(
     location: str, entries: dict[str, int | bytes], wait: Callable[[Any], Any]
 ) -> None:
-    """Add entries (see `ocdbt.leaf`) to a location's index. Other saves may do so at once."""
+    """Add `entries` to the OCDBT index in the folder `location`, even while other saves do so.
+
+    Each key is a path, and each value is either the size of the file at that path or inline bytes.
+    """
     ts, root, context = tensorstore(), root_of(location), _own_memory()
     index = {"driver": "ocdbt", "base": kvstore_spec(location)}
     leaf, path = ocdbt.leaf(entries), f".leaf-{os.urandom(8).hex()}"
@@ -206,16 +209,20 @@ def _check_shape(saved: Shape, stored: Stored) -> None:
 
 
 def empty_shards(reading: Reading) -> dict[Box, Shard]:
-    """Allocates one shard for each distinct box of `reading`.
+    """Allocates a buffer for each distinct region of an array that this host is to restore.
 
-    Replicas on this host have the same box, and so share memory, which is written only once.
+    The result is keyed by region. Replicas on this host have the same region, and so share one
+    buffer, which is written only once.
     """
     itemsize = np.dtype(reading.stored.dtype).itemsize
     return {box: shards.empty(box_shape(box), itemsize) for box in set(reading.boxes)}
 
 
 def read_shards(transfer: Transfer, readings: list[Reading]) -> list[dict[Box, Shard]]:
-    """Reads this host's shards of saved arrays. Returns each reading's shards, by their boxes."""
+    """Reads this host's shards of saved arrays, one array for each of `readings`.
+
+    Returns a dict for each array, which maps each shard's bounds in the array to its values.
+    """
     reader = Reader(transfer.job)
 
     def find(reading: Reading) -> Any:

@@ -135,7 +135,11 @@ class Checkpoints:
         self._pool.submit(self._run, instruction.query, "restore", chosen, results)
 
     def _check(self, instruction: storage.Restore, values: list[list[Shard]]) -> None:
-        """Report the checksums of restored arrays. In a replay, raise if they have changed."""
+        """Send the proxy the checksums of restored arrays.
+
+        If the restore is being repeated after a loss, raise instead if they differ from the first
+        time's.
+        """
         with ThreadPoolExecutor(_HASHERS, "checksum") as threads:
             found = list(zip(instruction.arrays, threads.map(checksum, values), strict=True))
         if instruction.expected is None:

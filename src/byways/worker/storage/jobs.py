@@ -66,7 +66,10 @@ class _Window:
 
 
 class Transfer:
-    """The storage operations of one job. An error names the array that it concerns."""
+    """Tracks the reads and writes of one save or restore, and limits how many are in flight.
+
+    Their errors are raised with the name of the array that they concern.
+    """
 
     def __init__(self, job: Job, verb: str, where: str) -> None:
         self.job, self._verb, self._where = job, verb, where

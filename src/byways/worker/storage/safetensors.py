@@ -21,7 +21,8 @@ _REMEDY = "Keep it in a bucket, or in a folder that every host shares with the c
 def read_shards(transfer: Transfer, readings: list[Reading]) -> list[dict[Box, Shard]]:
     """Reads this host's shards of tensors, from one safetensors file at a time.
 
-    Returns each reading's shards, by their boxes.
+    Returns a dict for each of `readings`, which maps each shard's bounds in the tensor to its
+    values.
     """
     by_file, made = defaultdict(list), {}
     for reading in readings:

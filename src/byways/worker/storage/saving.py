@@ -35,8 +35,8 @@ def refuse_existing(transfer: Transfer, writings: list[storage.Writing]) -> None
 def write_chunks(transfer: Transfer, writings: list[storage.Writing], taken: list[Block]) -> None:
     """Write this host's chunks of each array, and then the receipt files that list their sizes.
 
-    `taken` has one block of shards for each of `writings`. Each block is removed from the list when
-    its turn comes, so that its memory can be freed.
+    `taken` has this host's shards of each array in `writings`. Each item is removed from the list
+    as its array is written, so that its memory can be freed.
     """
     uploads = transfer.sibling()
     receipts: dict[tuple[str, str], tuple[storage.Stored, dict[str, int]]] = {}
@@ -73,7 +73,10 @@ def _index_location(location: str) -> str:
 
 
 def make_arrays(transfer: Transfer, group: list[storage.Written]) -> None:
-    """Commit one location's arrays. Metadata comes last, since it makes an array readable."""
+    """Finish saving the arrays of one checkpoint folder, once all hosts have written their chunks.
+
+    This writes the index, if one is wanted, and last the metadata, which makes an array readable.
+    """
     first = group[0].stored
     entries: dict[str, int | bytes] = {}
 

@@ -1,4 +1,4 @@
-"""Holds a snapshot's shards in host memory, and writes, reads and hashes them."""
+"""Holds, writes, reads and hashes the shards of snapshots: array copies that outlive a slice."""
 
 import functools
 import threading
@@ -90,16 +90,19 @@ class SnapshotStore:
             blocks[handle] = pin
 
     def _copy(self, pin: Block, taken: list[Shard] | Failure) -> None:
-        """Copy a result into reused memory, on its lane's thread and so before any later run."""
+        """Fill `pin` with copies of a run's result shards, `taken`, in memory that the pool reuses.
+
+        This runs on the thread that finishes the run, so no later run can have donated the shards.
+        """
         try:
             pin.settle(taken if isinstance(taken, Failure) else list(map(shards.copy, taken)))
         except MemoryError as error:
             pin.fail(self._thread_pools.copy_failure(error))
 
     def _write_files(self, instruction: WriteSnapshot) -> None:
-        """Queue the writing of a snapshot's pieces to storage.
+        """Queue the writing of a snapshot's shards to storage.
 
-        This does not wait for the blocks, since the proxy names only those that it knows are ready.
+        This does not wait for the arrays, since the proxy names only those that it knows are ready.
         """
         blocks = [self._blocks[piece.handle] for piece in instruction.pieces]
         self._pool.submit(self._write, instruction, blocks)

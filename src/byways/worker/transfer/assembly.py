@@ -1,4 +1,4 @@
-"""Making a block in host memory out of pieces, for uploads, aliases, copies and reshards."""
+"""Joins pieces into an array's shards in host memory, for uploads, aliases, copies and reshards."""
 
 import functools
 import math
@@ -15,7 +15,10 @@ from byways.worker.transfer.reading import read_to_host
 
 
 class Assembly:
-    """Carries out one `Assemble` in host memory, by gathering pieces and joining them."""
+    """Builds this host's shards of one array in host memory, as an `Assemble` instruction says.
+
+    Each shard is joined from pieces, which are parts of local arrays or arrive over the network.
+    """
 
     def __init__(self, instruction: Assemble, thread_pools: ThreadPools) -> None:
         self._instruction, self._thread_pools = instruction, thread_pools

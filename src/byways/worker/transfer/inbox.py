@@ -23,7 +23,7 @@ class _Arrival:
     memory: Shard | None = None
     inflow: Inflow | None = None
     sender: int | None = None
-    """The sender's host slot. It is set once an instruction waits for the transfer."""
+    """The proxy's number for the sender, or None until an instruction waits for the transfer."""
     settled: bool = False
     failed: bool = False
     began: float = field(default_factory=time.perf_counter)
@@ -48,8 +48,11 @@ class Inbox:
         self._expected = threading.Condition(self._lock)
         self._closed = False
         self._ended: tuple[set[int], set[int]] = set(), set()
-        """Two generations of ended transfers whose late messages must be ignored: bytes that were
-        on their way when a transfer failed, or an error from a sender whose bytes did arrive."""
+        """The ids of ended transfers whose late messages must be ignored: a newer and an older set.
+
+        Such a message has bytes that were on their way when a transfer failed, or an error from a
+        sender whose bytes did arrive. When the newer set is full, it replaces the older.
+        """
 
     def transfers(self) -> list[int]:
         """The transfers that have not fully arrived, or that no instruction has asked for."""
@@ -95,7 +98,7 @@ class Inbox:
             return min(self._arrival(transfer).began for transfer in transfers)
 
     def senders(self) -> list[int]:
-        """The host slots from which data is due."""
+        """The proxy's numbers for the senders whose data an instruction is still waiting for."""
         with self._lock:
             return sorted({a.sender for a in self._arrivals.values() if a.sender is not None})
 
@@ -154,7 +157,7 @@ class Inbox:
             arrival.block.fill([outcome])
 
     def fail_from(self, host_slots: set[int] | None, error: Failure) -> None:
-        """Fail the transfers from these host slots. None fails every transfer."""
+        """Fail the transfers from the senders with these numbers. None fails every transfer."""
         with self._lock:
             doomed = [
                 t for t, a in self._arrivals.items() if host_slots is None or a.sender in host_slots

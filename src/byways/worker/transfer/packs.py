@@ -1,4 +1,7 @@
-"""Makes small arrays from inline bytes, and packs and unpacks them (see `protocol/packs.py`)."""
+"""Makes small arrays from bytes in an instruction, and moves many of them in one transfer.
+
+For that they are joined into one array of bytes, a *pack* (see `protocol/packs.py`).
+"""
 
 import functools
 import math
@@ -21,7 +24,11 @@ from byways.worker.transfer.reading import read_to_host
 
 
 class Packs:
-    """Follows one session's `Fill`, `Pack` and `Unpack` instructions, which move small arrays."""
+    """Follows one client's instructions about small arrays.
+
+    `Fill` makes an array from bytes in the instruction. `Pack` joins many arrays into one array of
+    bytes, so that they move in one transfer, and `Unpack` splits that up again.
+    """
 
     def __init__(self, thread_pools: ThreadPools, meter: Meter, blocks: dict[int, Block]) -> None:
         self._thread_pools, self._meter, self._blocks = thread_pools, meter, blocks

@@ -1,4 +1,4 @@
-"""Making a block in accelerator memory. Each piece is copied there as soon as it is available."""
+"""Builds an array's shards in accelerator memory, copying each piece there once it is available."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ from byways.worker.transfer.staging import Inflow, Window, shifted
 
 
 class Placement:
-    """Carries out one `Assemble` whose result is in accelerator memory.
+    """Builds this host's shards of one array on accelerators, as an `Assemble` instruction says.
 
     A device does its work in order, so the result counts as done once all its copies are queued.
     """
@@ -46,7 +46,7 @@ class Placement:
         self._lock = threading.Lock()
         sizes = [math.prod(shape) * instruction.itemsize for shape in instruction.shapes]
         self._result: Block | None = Block(sizes, roots=self._roots)
-        """The block that is being made, or None once it is complete or has failed."""
+        """The future of the array's shards, or None once it has been filled or has failed."""
 
     def start(self, held: dict[int, Block], inbox: Inbox) -> Block:
         result = self._result
@@ -88,7 +88,11 @@ class Placement:
             self._submit(shard, piece, part.box, part.into)
 
     def _take_chunk(self, shard: int, part: Arriving, chunk: Shard, box: Box) -> None:
-        """Queue a chunk for its device. This runs on the link's thread, and may slow the link."""
+        """Queue a received `chunk` to be copied to the device of shard number `shard`.
+
+        This runs on the thread that reads the connection, and makes it wait if the device is
+        behind.
+        """
         window = self._windows[shard]
 
         def write() -> None:

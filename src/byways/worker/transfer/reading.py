@@ -1,4 +1,4 @@
-"""Reading a block's shards from outside its lane, without making the calling thread wait."""
+"""Reads this host's shards of an array once they are ready, without making the caller wait."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,9 +19,10 @@ def read(
     then: Callable[[list[AnyShard] | Failure], object],
     thread_pools: ThreadPools,
 ) -> None:
-    """Once `block` is done, call `then` with its shards at `positions`, or with its error.
+    """Once the array `block` is ready, call `then` with some of its shards, or with its error.
 
-    None means all positions. The shards stay valid even if the block is donated later.
+    `positions` are indices into this host's shards, and None means all. The shards stay valid even
+    if the array is donated later.
     """
 
     def take() -> None:
@@ -72,7 +73,7 @@ def bring_to_host(
 
 
 def host_copy(source: Block, positions: Sequence[int] | None, thread_pools: ThreadPools) -> Block:
-    """A new block with the shards of `source` at `positions` (None for all), in host memory.
+    """A future of host-memory versions of the shards of `source` with these indices (None for all).
 
     Shards that are already in host memory are not copied.
     """

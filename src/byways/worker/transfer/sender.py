@@ -36,9 +36,9 @@ class OutgoingShard(NamedTuple):
 
 
 class Sender:
-    """Sends queued shards to the worker in one host slot, on a thread of its own.
+    """Sends queued shards to one other worker, on a thread of its own.
 
-    If the slot has no worker yet, the shards wait until `locate` gives its address.
+    If that worker has not been placed yet, the shards wait until `locate` gives its address.
     """
 
     def __init__(

@@ -22,7 +22,7 @@ _UNSTAGED_BYTES = 256 << 10
 
 
 class Sends:
-    """Follows one session's `Send` instructions.
+    """Sends one client's shards to other workers, as the proxy's `Send` instructions say.
 
     On an accelerator, a copy queues behind the device's programs. If such a program waited for a
     host that waits for the copy, neither would end. So later collectives between hosts wait until

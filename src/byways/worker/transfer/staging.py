@@ -43,7 +43,7 @@ def chunks_of(shape: Shape, itemsize: int, limit: int = CHUNK_BYTES) -> Iterator
 
 
 class Outflow:
-    """A box of a shard, on its way from a device to a link."""
+    """A rectangular part of a shard that is read from its device chunk by chunk, as it is sent."""
 
     def __init__(self, shard: DeviceShard, box: Box | None, on_end: Callable[[], None]) -> None:
         shape = box_shape(box) if box else shard.shape
@@ -86,7 +86,10 @@ class Window:
 
 
 class Inflow:
-    """Gathers a transfer's bytes into chunks, however its sender has divided them."""
+    """Regroups an incoming shard's bytes into chunks that can each be copied to a device.
+
+    Each chunk goes to the `takers` once it is full, however the sender has divided the bytes.
+    """
 
     def __init__(self, shape: Shape, itemsize: int) -> None:
         self.nbytes, self._itemsize = math.prod(shape) * itemsize, itemsize
