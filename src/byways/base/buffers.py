@@ -9,5 +9,8 @@ _from_bytes: Callable[[None, int], bytearray] = ctypes.PYFUNCTYPE(
 
 
 def unfilled(size: int) -> bytearray:
-    """A bytearray that is not zeroed. Zeroing costs a tenth of the proxy's work in a transfer."""
+    """Allocate a bytearray of `size` bytes without zeroing it, for the caller to overwrite.
+
+    Zeroing would cost a tenth of the proxy's work in a transfer.
+    """
     return _from_bytes(None, size)

@@ -66,7 +66,11 @@ class Failure(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     @classmethod
     def of(cls, code: Code, message: str) -> "Failure":
-        """An ordinary error, worded so that no client can take it for a lost slice."""
+        """Make a failure that does not mean a lost slice.
+
+        Elastic clients take certain status codes, such as INTERNAL, for a lost slice and retry for
+        ever. So such a `code` is replaced, and its name is put in lower case in `message`.
+        """
         return cls(int(_SLICE_DOWN.get(code, code)), _reword(message))
 
     @classmethod

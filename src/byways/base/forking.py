@@ -44,7 +44,10 @@ os.register_at_fork(after_in_child=_close_owner_sockets)
 
 
 class Fork:
-    """A process forked from the template. Unlike a `Child`, it may not have started yet."""
+    """A handle on a process that the template process was asked to fork.
+
+    The request may still be queued, so the process may not exist yet.
+    """
 
     def __init__(self, line: socket.socket) -> None:
         self._line, self._reports = line, dict[bytes, int]()
@@ -97,7 +100,10 @@ class Fork:
 
 
 class Template:
-    """A socket on which to ask the template for forks. They queue while the template starts."""
+    """A connection to the template: a process that has done the slow imports, and forks on request.
+
+    Requests queue on the socket while the template starts.
+    """
 
     def __init__(self, requests: socket.socket) -> None:
         self.requests = requests

@@ -59,8 +59,10 @@ def become_role(role: str, log_level: str) -> None:
 
 
 def _open_files() -> Iterator[tuple[int, tuple[int, int]]]:
-    """Yield each open descriptor above 2 with its device and inode, which reveal a reused
-    number."""
+    """Yield (descriptor, (device, inode)) for each open file descriptor above 2.
+
+    The device and inode show whether a descriptor's number has been reused for another file.
+    """
     for descriptor in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):  # The descriptor has been closed since the listing.
             if descriptor > 2:

@@ -10,7 +10,7 @@ Box = tuple[tuple[int, int], ...]
 
 
 def cut_by_grid(box: Box, chunk: Shape) -> Iterator[Box]:
-    """The parts of a box that fall in each cell of a grid."""
+    """Cut the region `box` along a grid with cells of shape `chunk`, and yield the parts."""
     return itertools.product(
         *(
             [

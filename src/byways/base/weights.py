@@ -1,4 +1,4 @@
-"""A client's weight, by which it shares devices with others."""
+"""Parsing a client's weight: the number that sets its share of devices that others also use."""
 
 import contextlib
 

@@ -40,7 +40,10 @@ class Entry(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Build(msgspec.Struct, frozen=True, array_like=True):
-    """An executable that a worker compiled and tuned on its devices. No `Entry` has its key."""
+    """A cached executable that a worker compiled and tuned on its own devices.
+
+    It is stored beside the `Entry` files, which the head compiles, but never under the same key.
+    """
 
     version: Literal[1]
     key: str

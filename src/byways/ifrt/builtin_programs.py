@@ -152,19 +152,25 @@ class Packs(Leaves):
 
 
 class Upload(Placed, kw_only=True):
-    """A request for a program whose run makes an array from bytes on a transfer connection."""
+    """Asks for a built-in program that makes an array from bytes which the client uploads.
+
+    The bytes come separately, on the client plugin's connection for uploads.
+    """
 
     dtype: str
     shape: tuple[int, ...]
     rows: list[int]
-    """For each device, which of the uploaded shards it holds."""
+    """For each of the array's devices, the index of its shard among those that are uploaded."""
     reserved: Annotated[int, Meta(ge=0, le=MAX_RESERVED)] = 0
     """If not 0, a run of this program uploads nothing yet, but reserves this many arrays. Each gets
     its bytes when a later run takes it as an argument."""
 
 
 class Fetch(Struct):
-    """A request for a program whose run sends its arguments' bytes on a transfer connection."""
+    """Asks for a built-in program that sends the bytes of its arguments to the client.
+
+    The bytes go separately, on the client plugin's connection for fetches.
+    """
 
     devices: Devices
     shards: list[int]
@@ -176,9 +182,10 @@ class Named(Struct):
 
 
 class Offer(Struct):
-    """A request for a program whose run hands its arguments to the proxy, for a later `Publish`.
+    """Asks for a built-in program that hands its argument arrays to the proxy.
 
-    A program's arguments must all have the same number of shards, so a tree may need several.
+    A later `Publish` shares them with other clients. A program's arguments must all have the same
+    number of shards, so a pytree may need several.
     """
 
     devices: Annotated[list[int], Meta(min_length=1)]

@@ -88,7 +88,7 @@ class Rpc(http2.Stream):
             self.connection.wants_to_write(self)
 
     def send_framed(self, *parts: Buffer) -> None:
-        """Send bytes that already hold their messages' prefixes."""
+        """Send gRPC messages that the caller has already framed, each with its five-byte prefix."""
         if not self.over:
             self.outgoing.extend(parts)
             self.backlog += sum(map(len, parts))
@@ -125,7 +125,10 @@ class Rpc(http2.Stream):
             transport.pause_reading() if choked else transport.resume_reading()
 
     def refuse(self, error: Exception) -> None:
-        """End only this RPC with `error`, since other clients may share its connection."""
+        """End this RPC with an error status made from `error`, and call its `on_cancel`.
+
+        The HTTP/2 connection stays open, since other clients' RPCs may be using it.
+        """
         context = "unreadable message"
         if not isinstance(error, FailureError | DecodeError):
             logger.error("failed on a call of %r", self.method, exc_info=error)

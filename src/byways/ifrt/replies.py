@@ -30,7 +30,11 @@ class ReplyTo(msgspec.Struct, frozen=True, gc=False):
 
 
 class Replies:
-    """Encodes one session's replies, and tracks the user contexts that are yet to be released."""
+    """Encodes the replies to one client's requests.
+
+    The client keeps each request's traceback (its user context) until a reply releases it, so this
+    also tracks which are yet to be released.
+    """
 
     def __init__(self) -> None:
         self._sequence = 0
@@ -56,10 +60,10 @@ class Replies:
         return pb.Response(response_metadata=metadata).SerializeToString() + tail
 
     def initial(self, reply_to: ReplyTo, body: bytes) -> bytes:
-        """Encode the reply to the Init request.
+        """Encode the reply to the Init request, with a `seq_num` so high that it is never reached.
 
-        The client keeps this reply for ever. So it gets a `seq_num` that is never reached, or the
-        releases of user contexts in later replies would wait behind it.
+        Replies let the client free its requests' tracebacks, in `seq_num` order. The client keeps
+        this reply for ever, so with an ordinary number it would hold up all later ones.
         """
         if reply_to.context:
             self._unreleased.append(reply_to.context)
@@ -68,7 +72,10 @@ class Replies:
         return head + opening(reply_to.field, len(body)) + body
 
     def uncounted(self, reply_to: ReplyTo, body: bytes = b"") -> bytes:
-        """A reply without `seq_num`, for Delete, its CheckFuture, and Destruct."""
+        """Encode a success reply that has no sequence number.
+
+        The client does not count the replies to Delete, to a Delete's CheckFuture, or to Destruct.
+        """
         tail = opening(reply_to.field, len(body)) + body if body else _EMPTY_BODIES[reply_to.field]
         return _BARE.pack(0x0A, 9, 0x09, reply_to.id) + tail
 

@@ -87,7 +87,11 @@ class ClientJaxlib(NamedTuple):
         return cls(next((r.names for r in RELEASES if (r.protocols, r.serdes) == offer), ()))
 
     def stated(self, name: bytes) -> "ClientJaxlib":
-        """The release `name` that the client plugin stated, if valid, or else this guess."""
+        """Return the jaxlib release `name`, which the client plugin has reported.
+
+        If `name` is malformed, return `self`, which was guessed from the client's protocol
+        versions.
+        """
         return ClientJaxlib((name.decode(),)) if _NAME.fullmatch(name) else self
 
     def explain(self, failure: Failure) -> Failure:

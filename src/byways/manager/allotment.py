@@ -27,7 +27,7 @@ class Tenant:
     attempt: int
     platform: str
     leases: dict[int, mem.Lease] = field(default_factory=dict)
-    """The proxy's leases, by virtual slice."""
+    """The proxy's leases on physical slices, keyed by the slice number that its clients see."""
     revoked: dict[str, tuple[mem.Lease, str]] = field(default_factory=dict)
     """Revoked leases that the proxy has yet to release, by id, each with the reason."""
     demand: mem.Demand = field(default_factory=lambda: mem.Demand(0, False, []))
@@ -81,9 +81,10 @@ def queue(tenants: Sequence[Tenant], favourite: Tenant | None) -> list[Tenant]:
 def choose(
     tenants: Sequence[Tenant], favourite: Tenant | None, unleased: Mapping[Kind, int]
 ) -> tuple[Tenant | None, list[tuple[Tenant, mem.Lease]]]:
-    """Choose the favourite proxy, and the leases to recall from other proxies for it.
+    """Choose which proxy gets slices next, among those that have too few and can be given enough.
 
-    `unleased` counts the slices of each kind that are free, or soon will be.
+    Returns that proxy or None, and the (holder, lease) pairs to take back for it. `favourite` is
+    the last choice, and `unleased` counts the slices of each kind that are free, or soon will be.
     """
     order = queue(tenants, favourite)
     for taker in (tenant for tenant in order if tenant.missing):

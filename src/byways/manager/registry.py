@@ -1,4 +1,4 @@
-"""Membership and placement, as events in and messages out. No sockets and no clock.
+"""Tracks which workers are alive and which proxy leases which slice, without sockets or a clock.
 
 The registry keeps nothing that it cannot learn again: workers say which lease they serve, and
 proxies say which leases they hold. A connection that breaks loses nothing: its worker or proxy is
@@ -56,9 +56,10 @@ class _Slice:
 
 
 class Registry:
-    """The manager's state. After each event, the caller sends the messages in `outbox`.
+    """The resource manager's record of all workers, proxies and leases.
 
-    A `Fence` is the last message on its connection.
+    After each event, the caller sends the messages in `outbox`. A `Fence`, which expels a worker,
+    is the last message on its connection.
     """
 
     def __init__(self, expected_slices: int | None, worker_timeout: float) -> None:
@@ -260,7 +261,7 @@ class Registry:
     def _revoke(self, tenant: Tenant, info: mem.WorkerInfo, reason: str, keep: str = "") -> None:
         """Revoke a proxy's lease on the slice of the worker `info`.
 
-        The lease stays if one of its workers has the incarnation `keep`.
+        The lease stays if it includes the worker process whose id (`incarnation`) is `keep`.
         """
         for lease in list(tenant.leases.values()):
             if lease.physical == info.slice and all(w.incarnation != keep for w in lease.workers):

@@ -45,7 +45,7 @@ async def _until_refused(address: Address) -> None:
 
 class _Peer(Link):
     identity = ""
-    """A worker's incarnation, or a proxy's name."""
+    """Who is at the other end: a worker process's random id, or a proxy's name."""
     port: Address | None = None
     """The address at which the peer listens, if a refusal there would prove that it is gone."""
 

@@ -10,11 +10,15 @@ import msgspec
 from byways.protocol.messages import Message
 
 Key = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
-"""A build's key. The pattern is strict because the key becomes a file name."""
+"""The hex hash that identifies an executable which a worker has compiled. The pattern is strict
+because the key becomes a file name."""
 
 
 class SeekBuild(Message):
-    """Asks the proxy for a build. The answer comes once the build exists or nobody is making it."""
+    """Asks the proxy for an executable that another worker may have compiled.
+
+    The answer comes once the executable exists, or no other worker is compiling it.
+    """
 
     ticket: int
     key: Key
@@ -23,7 +27,10 @@ class SeekBuild(Message):
 
 
 class ShareBuild(Message):
-    """Gives the proxy a build as the payload (empty if there is none). Answered once stored."""
+    """Gives the proxy an executable that this worker has compiled, for other workers to reuse.
+
+    The payload is the executable, or empty if there is none. The proxy answers once it is stored.
+    """
 
     ticket: int
     key: Key

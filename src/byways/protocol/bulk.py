@@ -7,7 +7,10 @@ from byways.protocol.plugin import Call, Return
 
 
 class Chunk(Scoped):
-    """Part of a transfer. The payload is the transfer's bytes from `offset` on."""
+    """One piece of the `total` bytes that are being sent under the id `transfer`.
+
+    The payload holds the piece, which begins `offset` bytes into the whole.
+    """
 
     transfer: int
     offset: int
@@ -31,11 +34,17 @@ class SharedChunk(Message):
 
 
 class Sync(Message):
-    """Asks for an echo on a bulk link, so that the sender can drop all the bytes it sent before."""
+    """Asks the other end to send a `Sync` back, which acknowledges all that it has received.
+
+    The sender can then free the bytes that it kept in case it had to send them again.
+    """
 
 
 class Read(Scoped):
-    """Read part of a shard that `Fetch` staged. The answer is a `Chunk` of transfer `staged`."""
+    """Asks a worker for a byte range of a large shard, which `Fetch` has set aside as `staged`.
+
+    The answer is a `Chunk` whose `transfer` is `staged`.
+    """
 
     staged: int
     offset: int

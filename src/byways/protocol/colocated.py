@@ -29,7 +29,10 @@ class Result(msgspec.Struct, frozen=True, array_like=True):
 
 
 class DefineFunction(Scoped):
-    """Define a colocated function. Its pickle arrives as a transfer, for the sidecar to read."""
+    """Registers a colocated Python function on a host, under the number `function`.
+
+    The pickled function is sent separately, under the id `transfer`.
+    """
 
     function: int
     name: str
@@ -45,7 +48,7 @@ class DefineFunction(Scoped):
 
 
 class Repeatable(msgspec.Struct, frozen=True, array_like=True):
-    """What a colocated call carries under repair, so that the proxy can safely send it again.
+    """The extra fields that let the proxy send a colocated call again after a slice is lost.
 
     A host that has made the call already repeats its answer, and does not run the function twice.
     """
@@ -56,8 +59,8 @@ class Repeatable(msgspec.Struct, frozen=True, array_like=True):
     expected: dict[int, int] | None = None
     """In a replay of a finished call: the checksum that each host reported the first time."""
     vouches_for: int = 0
-    """The number of the function that a replay of this call tests for hidden state. If the results
-    differ from the first time, the host fails all later calls of that function."""
+    """If not 0, the number of a colocated function that may have hidden state. If this call gives
+    other results when repeated after a slice's loss, the host fails that function from then on."""
     refusal: Failure | None = None
     """If set, the host fails the call with this error, and does not run the function."""
     error: Failure | None = None
@@ -66,7 +69,10 @@ class Repeatable(msgspec.Struct, frozen=True, array_like=True):
 
 
 class CallFunction(Scoped):
-    """Call a colocated function, and answer `query`. Calls run in order only within a `stream`."""
+    """Tells a worker to call a colocated function, and then to send `Done` with the id `query`.
+
+    Only calls with the same `stream` number are sure to run in order.
+    """
 
     function: int
     stream: int

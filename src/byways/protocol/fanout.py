@@ -16,7 +16,10 @@ from byways.protocol.runtimes import StartRuntime
 
 
 class Forwarder(Message):
-    """Opens one of the proxy's two links to a forwarder."""
+    """Opens a link to the worker that will forward the proxy's messages to the workers `members`.
+
+    The proxy opens two such links: one for instructions, and one for `bulk` data.
+    """
 
     lease: str
     members: list[Address]
@@ -24,7 +27,10 @@ class Forwarder(Message):
 
 
 class Follow(Message):
-    """Opens the link on which a member gets instructions from its forwarder, and answers `Done`."""
+    """Opens the link on which one worker forwards the proxy's instructions to another.
+
+    The receiving worker sends its `Done` answers back on the same link.
+    """
 
     lease: str
 
@@ -33,9 +39,9 @@ class Follow(Message):
 
 
 class Pass(Message):
-    """Gives a forwarder instructions to pass on to the members of its fan-out group.
+    """Gives a forwarding worker instructions to pass on to the workers of its group.
 
-    The payload holds encoded lists of instructions. Each list goes to the members in its mask.
+    The payload holds encoded lists of instructions, and `lists` says which workers get each.
     """
 
     lists: list[tuple[int, int]]
@@ -44,7 +50,10 @@ class Pass(Message):
 
 
 class Gather(Message):
-    """Tells the forwarder which members will answer a query, before the query is sent."""
+    """Tells a forwarding worker whose answers to collect into one, before the instruction is sent.
+
+    `query` is the id that the answers will bear, and `mask` has a bit for each worker that answers.
+    """
 
     session: int
     query: int
@@ -52,13 +61,16 @@ class Gather(Message):
 
 
 class Forget(Message):
-    """Tells the forwarder to drop a session's queries, which may never be answered."""
+    """Tells a forwarding worker to stop waiting for a session's answers, which may never come."""
 
     session: int
 
 
 class Spread(Message):
-    """A chunk that the forwarder sends on to several members, over the bulk links."""
+    """A piece of array data that the proxy sends once, for a forwarding worker to copy to others.
+
+    `mask` has a bit set for each worker of the group that is to get it.
+    """
 
     mask: int
     chunk: Chunk
@@ -68,11 +80,11 @@ class Spread(Message):
 
 
 class Answered(Message):
-    """A forwarder's one answer to a query, on behalf of all the members that were asked."""
+    """The one answer that a forwarding worker sends for all the workers that got an instruction."""
 
     member: int | None
-    """The index of the first member that was asked, if all have now answered. None if this message
-    only passes on a failure, before the other members have answered."""
+    """Once all the workers that were asked have answered: the first one's index in their group.
+    None if this message only passes on a failure, before the others have answered."""
     done: Done
 
 
@@ -80,7 +92,7 @@ class Answered(Message):
 
 
 class FallbackRoute(Message):
-    """Bytes of a connection between a forwarder and a member that goes through the proxy."""
+    """Bytes that the proxy carries between a forwarding worker and one that it cannot reach."""
 
     number: int
     """The connection's number. The forwarder numbers its connections upwards."""

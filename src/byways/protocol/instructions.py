@@ -22,7 +22,10 @@ INLINE_BYTES = 16 << 10
 
 
 class Attach(Message):
-    """Opens the instruction link. The worker serves this lease until the link ends."""
+    """The proxy's first message on the link that carries its instructions to a worker.
+
+    The worker then works for this proxy, under the lease with id `lease`, until the link ends.
+    """
 
     lease: str
     name: str
@@ -36,7 +39,7 @@ class Attach(Message):
 
 
 class Carry(Message):
-    """Opens a bulk link, from the proxy or from another worker."""
+    """The first message on a link that carries large data to a worker, from the proxy or a peer."""
 
     lease: str
     sender: str
@@ -53,14 +56,14 @@ class Ping(Message):
 
 
 class Peers(Message):
-    """Says where other workers are: before the first transfer to them, or once they are placed."""
+    """Gives a worker the addresses of other workers, so that it can send data to them."""
 
     host_slots: list[tuple[int, Address, str]]
-    """Each host slot's number, address and lease."""
+    """For each worker: the number by which instructions name it, its address and its lease's id."""
 
 
 class Lost(Message):
-    """Tells a worker that these host slots are lost, so that work which needs them fails."""
+    """Tells a worker that the workers in `host_slots` are lost, so work that needs them fails."""
 
     host_slots: list[int]
     lease: str | None
@@ -73,9 +76,10 @@ class Measure(Message):
     query: int
     holdings: list[Holding]
     copies: dict[int, list[int]] = msgspec.field(default_factory=dict)
-    """For each session number, the handles under which this worker holds repair's safe copies."""
+    """For each session number, the handles of the backup copies of its arrays that this worker
+    holds in case a slice is lost."""
     published: int = 0
-    """The session that holds the published arrays."""
+    """The number of the session that owns the arrays which clients have published to share."""
 
 
 class Reach(Message):
@@ -95,7 +99,7 @@ class Sabotage(Message):
 
 
 class Dismiss(Message):
-    """Answers `Notice`: the worker may exit, since it holds the only copy of no array."""
+    """Tells a preempted worker that it may exit, since no array would be lost with it."""
 
 
 class CloseSession(Message):
@@ -112,7 +116,11 @@ class Scoped(Message):
 
 
 class Held(Message):
-    """Part of a shard that this worker holds."""
+    """A piece of a new shard, to be copied from an array that this worker holds already.
+
+    The source is this host's `position`th shard of the array `handle`. `box` is the region to read
+    there, and `into` is the region to fill in the new shard.
+    """
 
     handle: int
     position: int
@@ -121,7 +129,10 @@ class Held(Message):
 
 
 class Arriving(Message):
-    """Part of a shard that the proxy or another worker sends."""
+    """A piece of a new shard, whose bytes the proxy or another worker sends as `transfer`.
+
+    `into` is the region that the piece fills in the new shard.
+    """
 
     transfer: int
     host_slot: int
@@ -164,7 +175,10 @@ class Bitcast(Scoped):
 
 
 class Send(Scoped):
-    """Send a shard, or the part of it in `box`, to the worker in `host_slot`."""
+    """Tells a worker to send a shard, or its region `box`, to the worker numbered `host_slot`.
+
+    The shard is this host's `position`th shard of the array `handle`.
+    """
 
     handle: int
     position: int
@@ -174,7 +188,10 @@ class Send(Scoped):
 
 
 class Deliver(Scoped):
-    """Gives a worker the bytes of a transfer that is too small to need a bulk link."""
+    """Gives a worker the bytes that it expects under the id `transfer`, if they are few.
+
+    Larger data comes in chunks, on the separate link for bulk data.
+    """
 
     transfer: int
     data: bytes
@@ -204,7 +221,11 @@ class Inspect(Scoped):
 
 
 class Fetch(Scoped):
-    """Answer with a small shard's bytes, or keep a large shard under handle `staged` for `Read`."""
+    """Asks a worker for the bytes of its `position`th shard of the array `handle`.
+
+    A small shard comes in the answer. A large one is set aside under the handle `staged`, and the
+    proxy then asks for it piece by piece with `Read`.
+    """
 
     query: int
     handle: int
@@ -214,17 +235,24 @@ class Fetch(Scoped):
 
 
 class Form(Scoped):
-    """Create a gang. Every member gets the same message; a host's rank is its index in `hosts`."""
+    """Creates a gang: a set of hosts that run programs together on one list of devices.
+
+    Every member gets the same message. A host's rank is its index in `hosts`.
+    """
 
     gang: int
     host_slots: list[int]
     members: list[tuple[int, int]]
-    """For each of the gang's devices: its host's rank, and its index on that host."""
+    """For each device that the programs run on, in order: its host's index in `hosts`, and its own
+    index among that host's devices."""
     hosts: list[int]
 
 
 class Load(Scoped):
-    """Give a gang a program, whose `Binary` arrives as a transfer."""
+    """Loads a compiled program on the group of hosts, numbered `gang`, that will run it.
+
+    The program's `Binary` is sent separately, under the id `transfer`.
+    """
 
     gang: int
     program: int
@@ -238,7 +266,10 @@ class Unload(Scoped):
 
 
 class Launch(Scoped):
-    """Run a program. The message is the same for every member, and so is encoded once."""
+    """Tells a worker to run a loaded program on the arrays whose handles are `arguments`.
+
+    Every host that takes part gets the same message, so the proxy encodes it only once.
+    """
 
     gang: int
     program: int
@@ -248,19 +279,24 @@ class Launch(Scoped):
     kept: list[int]
     """Indices of the arguments that the program would donate, but that the client keeps."""
     query: int
-    """The query to answer with `Done` when the run ends, or 0 for no answer."""
+    """The id to put in the `Done` that the worker sends when the run ends, or 0 to send none."""
     fused_loop: FusedLoop | None = None
-    """Set if the program runs several times. The runs have consecutive numbers up to `launch`."""
+    """Set if the program is to run several times, each run feeding the next. The runs have
+    consecutive numbers, of which `launch` is the last."""
 
 
 class Retire(Scoped):
-    """End a gang once its last run has finished."""
+    """Disbands a gang, a set of hosts that run programs together, once its last run has ended."""
 
     gang: int
 
 
 class Verdict(Scoped):
-    """The outcome of a gang's vote, sent once every member has voted."""
+    """Tells the hosts that run a program together that each has sent its `Vote` on their next step.
+
+    They take the step unless `error` has one host's failure. `endpoints` has the addresses, if any,
+    that the hosts gave for connecting to one another.
+    """
 
     gang: int
     error: Failure | None
@@ -268,14 +304,20 @@ class Verdict(Scoped):
 
 
 class Halt(Scoped):
-    """Tells a gang member that another failed in `launch`: finish earlier launches, then stop."""
+    """Tells a host that another, with which it runs programs, has failed in the run `launch`.
+
+    The host finishes its earlier runs, and then stops until `Resume`.
+    """
 
     gang: int
     launch: int
 
 
 class Resume(Scoped):
-    """Form a halted gang again. Its unfinished collective launches before `launch` fail."""
+    """Tells hosts that stopped after a failed run to connect to one another again, and go on.
+
+    Their unfinished runs that have collectives and a number below `launch` fail with `error`.
+    """
 
     gang: int
     launch: int
@@ -283,7 +325,8 @@ class Resume(Scoped):
 
 
 class Entry(Scoped):
-    """A value from the key-value store through which a gang's members find one another."""
+    """A value from the proxy's key-value store, through which the hosts that will run programs
+    together find one another."""
 
     gang: int
     epoch: int

@@ -17,7 +17,8 @@ WORKERS_VARIABLE = "BYWAYS_STARTING_WORKERS"
 """How many workers a launcher is starting beside a proxy, whose first clients wait for them."""
 DEFAULT_WORKER_TIMEOUT = 10.0
 CUT_OFF_TIMEOUTS = 30
-"""For how many worker timeouts a head and its workers wait while neither hears the other."""
+"""How long the head and its workers wait when the network between them seems down, as a multiple of
+the timeout after which one silent worker counts as dead."""
 DEFAULT_CLIENT_TIMEOUT = 30.0
 DEFAULT_GRACE_PERIOD = 60.0
 DEFAULT_STARTUP_TIMEOUT = 600.0
@@ -45,7 +46,10 @@ class WorkerInfo(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Lease(msgspec.Struct, frozen=True, array_like=True):
-    """One placement of a proxy's virtual slice on a physical one. It is never renewed."""
+    """A grant of real workers to a proxy, to serve as the slice that its clients know as `virtual`.
+
+    A lease that has ended never comes back: a later grant has a new `id`.
+    """
 
     id: str
     virtual: int
@@ -77,11 +81,14 @@ class Leave(Message):
     """A worker is preempted, or a proxy exits. This message may come on any connection."""
 
     identity: str = ""
-    """The worker's incarnation, or the proxy's name."""
+    """Who is leaving: the worker process's random id, or the proxy's name."""
 
 
 class Claim(Message):
-    """A proxy's first message. `held` lets a restarted manager learn the placements again."""
+    """A proxy's first message to the resource manager, which asks for slices of these `shapes`.
+
+    `held` lists the leases that the proxy has already, so that a restarted manager learns of them.
+    """
 
     proxy: str
     shapes: list[SliceShape]
@@ -109,7 +116,7 @@ class Demand(Message):
     """The ids of the leases that the proxy would give to another proxy. Their slices hold nothing,
     and this proxy is idle or has too few slices to run."""
     awaited: tuple[int, ...] = ()
-    """The virtual slices that a repair waits for."""
+    """The numbers of the proxy's lost slices that need workers to rebuild their arrays on."""
 
 
 class Watch(Message):

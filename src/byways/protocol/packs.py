@@ -14,11 +14,14 @@ class Fill(Scoped):
     itemsize: int
     shape: Shape
     shards: list[bytes | int]
-    """Each shard's bytes, or the position of an earlier shard that has the same bytes."""
+    """Each shard's bytes, or the index in this list of an earlier shard with the same bytes."""
 
 
 class Unpack(Scoped):
-    """Copy the shards of new arrays out of a pack. A result whose handle is 0 is skipped."""
+    """Splits the byte array `pack`, which holds many small arrays end to end, into those arrays.
+
+    `results` has a handle for each new array, or 0 for one to skip.
+    """
 
     pack: int
     results: list[int]
@@ -27,9 +30,10 @@ class Unpack(Scoped):
 
 
 class Pack(Scoped):
-    """Copy many small arrays into one pack, so that they can be fetched together.
+    """Copies the small arrays `sources` into one byte array, `pack`, to be fetched together.
 
-    For each of `positions`, the sources' shards are joined into one shard of `size` bytes.
+    Each of `positions` is an index among this host's shards of every source. The shards at that
+    index are joined into one shard of `size` bytes.
     """
 
     pack: int

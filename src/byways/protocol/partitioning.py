@@ -43,7 +43,8 @@ class Answer(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Site(msgspec.Struct, frozen=True, array_like=True):
-    """One custom-partitioned call in a program, with the answers that it has so far."""
+    """One `custom_partitioning` call in a program, with the client's answers so far on how to
+    partition it."""
 
     number: int
     among: int

@@ -29,8 +29,8 @@ MAX_LINE_BYTES = 8 << 10
 MAX_CALLBACK_BYTES = 1 << 30
 """The limit on a callback's arguments, and on its results. The proxy holds both in memory."""
 FIRST_UPLOAD = 1 << 62
-"""The number of the plugin's first upload, which is above all handles of the client and the
-proxy."""
+"""The id of the client plugin's first upload. It is so high that these ids never collide with the
+handles that the stock client and the proxy choose."""
 CHUNK_BYTES = 1 << 20
 CHANNEL_KEY = "byways_channel"
 TOKEN_KEY = "byways_token"
@@ -55,7 +55,8 @@ def program_marked_in(fingerprint: bytes) -> int | None:
 
 
 class Value(msgspec.Struct, frozen=True, array_like=True):
-    """The description of one array in a payload."""
+    """The type and shape of a host callback's argument or result, and the `offset` of its bytes in
+    the message's payload."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -79,9 +80,10 @@ class Call(Message):
     index: int
     arguments: list[Value | None]
     run: int = 0
-    """The query number of the launch that makes the call."""
+    """Which run of the program makes the call, given as the `query` id of its `Launch` message."""
     device: int | None = None
-    """The calling device's position in its program, if several call this callback for a result."""
+    """The calling device's index among the program's devices. It is set only if several devices
+    call this callback and need its result."""
 
 
 class Return(Message):
@@ -119,7 +121,10 @@ class Interrupt(Message):
 
 
 class Join(Message):
-    """Turns its connection into a transfer connection of the session whose channel has `key`."""
+    """Makes a new connection carry the bytes of a client's uploads or fetches.
+
+    `key` identifies the client: the proxy gave it out on the plugin's first connection.
+    """
 
     key: bytes
     uploads: bool
@@ -128,7 +133,8 @@ class Join(Message):
 
 class Joined(Message):
     tag: int
-    """The tag of the runs whose fetches are to come on this connection."""
+    """The id that the proxy gives this connection. The client puts it in a fetch's request, to have
+    the fetched bytes sent here."""
 
 
 class Push(msgspec.Struct, array_like=True, gc=False):
@@ -136,7 +142,7 @@ class Push(msgspec.Struct, array_like=True, gc=False):
 
     tag: int
     shards: list[tuple[int, tuple[int, ...]]]
-    """Pairs of a result's index and the indices of its shards."""
+    """Pairs of an index among the run's results, and the indices of its shards to send."""
 
 
 class SmallUpload(Message):
@@ -146,7 +152,8 @@ class SmallUpload(Message):
     number: int
     rows: list[bytes]
     push: Push | None = None
-    """The results to push to the client, from the run that takes this array as an argument."""
+    """Which results the proxy is to send as soon as they are ready, without waiting for a fetch.
+    They are results of the run that takes this array as an argument."""
 
 
 class UploadChunk(Message):

@@ -53,13 +53,18 @@ class Source(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Binary(msgspec.Struct, frozen=True, array_like=True):
-    """A compiled program. A worker whose own target is not `target` compiles `source` instead."""
+    """A compiled program, with its source.
+
+    `target` names the kind of machine that `executable` is for. A worker of another kind compiles
+    `source` itself.
+    """
 
     source: Source
     executable: bytes
     target: str
     key: str = ""
-    """If `executable` is empty: the program's id, under which workers share their builds."""
+    """If `executable` is empty, so that workers must compile the program: the id under which they
+    share the compiled program with one another."""
 
 
 class FusedLoop(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -98,7 +103,7 @@ class Settings(msgspec.Struct, frozen=True):
     platform: str = CPU
     preload: tuple[str, ...] = ()
     resumable: bool = False
-    """Whether each program needs its key for `--resume`."""
+    """Whether to hash each program, so that a run restarted with `--resume` can recognize it."""
 
 
 class Ready(Message):
@@ -136,14 +141,17 @@ class CompileFailed(Message):
 
 
 class UseBuild(Message):
-    """Store the payload as a build in the scratch location. With no payload, read the build."""
+    """Asks the compiler process to cache the payload, an executable that a worker has compiled.
+
+    With no payload, it asks for the executable that is cached under `key` instead.
+    """
 
     job: int
     key: str
 
 
 class BuildUsed(Message):
-    """Answers `UseBuild`. The payload is the build that was read, if any."""
+    """Answers `UseBuild`. The payload is the cached executable, if one was asked for and found."""
 
     job: int
 

@@ -102,11 +102,11 @@ class Timings(Message):
 
 
 class Holding(msgspec.Struct, array_like=True, gc=False):
-    """A client's arrays on one list of devices."""
+    """The handles of a client's arrays that lie on the same devices, for a worker to measure."""
 
     session: int
     devices: list[int]
-    """The devices of the list that are on this host."""
+    """The ids of this host's devices that hold the arrays, in the order of the arrays' shards."""
     handles: list[int]
 
 
@@ -120,15 +120,15 @@ class Memory(msgspec.Struct, array_like=True, gc=False):
 
 
 class Totals(msgspec.Struct, array_like=True, gc=False):
-    """The bytes that a worker holds, by session.
+    """The bytes of arrays that a worker holds, for each session and for backup copies.
 
-    Memory that several arrays share counts once: for a client if possible, or else for the
-    published arrays, or else for the safe copies.
+    Memory that several arrays share counts once: for a client if possible, or else for the arrays
+    that clients have published, or else for the backup copies.
     """
 
     by_session: dict[int, int] = {}
     copies: int = 0
-    """The bytes that only safe copies hold."""
+    """The bytes that are held only as backup copies, in case a slice is lost."""
 
     @property
     def size(self) -> int:
@@ -147,7 +147,7 @@ class Step(enum.IntEnum):
 
 
 class Activity(msgspec.Struct, array_like=True, gc=False):
-    """The first piece of work in one of a host's queues."""
+    """The work at the front of one of a host's queues, such as a run, and how far it has got."""
 
     session: int
     queue: int
@@ -167,6 +167,6 @@ class Survey(msgspec.Struct, array_like=True, gc=False):
     memory: list[Memory] = []
     activities: list[Activity] = []
     senders: dict[int, list[int]] = {}
-    """For each session, the host slots from which data is still due."""
+    """For each session number, the numbers of the workers from which this one still awaits data."""
     host_memory: int = 0
     totals: Totals = msgspec.field(default_factory=Totals)

@@ -27,7 +27,7 @@ class Hello(msgspec.Struct, array_like=True):
     """The ticket that the proxy gave this relay in `Welcome`, to resume a link. Empty at first."""
     received: int = 0
     weight: float | None = None
-    """The share weight for those of the relay's clients that do not set their own."""
+    """The default weight of the relay's clients, which sets a client's share of busy devices."""
 
 
 class Welcome(msgspec.Struct, array_like=True):
@@ -97,7 +97,10 @@ class Finish(Message):
 
 
 class Push(Message):
-    """Opens a stream that carries a host buffer which the client is about to look up."""
+    """Opens a stream on which the proxy sends fetched array data to the relay ahead of time.
+
+    The relay can then answer the client's request for the buffer `handle` without a round trip.
+    """
 
     stream: int
     connection: int

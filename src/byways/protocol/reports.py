@@ -16,7 +16,8 @@ class Attached(Message):
 
 class Pong(Message):
     spare: int | None = None
-    """Under repair: the bytes of host memory that the worker could still take."""
+    """The bytes of host memory that the worker could still take. It is reported only if repair, the
+    recovery from lost slices, is on."""
 
 
 class Resign(Message):
@@ -47,20 +48,22 @@ class Restarting(Message):
 
 
 class Done(Message):
-    """Answers a query: the work has ended, with `error` if it failed."""
+    """Reports that the instruction with the id `query` has ended, with `error` if it failed."""
 
     query: int
     error: Failure | None = None
     seconds: float = 0.0
-    """How long a launch's run took."""
+    """If this answers a `Launch`: the seconds that the program ran for."""
     busy: float = 0.0
-    """How long all runs of the launch's gang took, since the last `Done` that reported this."""
+    """If this answers a `Launch`: the total seconds of this client's runs on the same devices,
+    since the last `Done` that reported this."""
 
 
 class Confirmed(Message):
-    """Reports that a query succeeded, like `Done`, but straight to the proxy.
+    """Reports that the instruction with the id `query` succeeded, straight to the proxy.
 
-    A `Done` may go through a forwarder, and so could overtake the worker's `Checksums`.
+    It replaces `Done`, which another worker may forward, and which could therefore overtake the
+    `Checksums` that this worker sent before.
     """
 
     query: int
@@ -104,7 +107,10 @@ class Undelivered(Scoped):
 
 
 class Checksums(Scoped):
-    """Under repair: checksums of what a restore or a colocated call has made on this host."""
+    """Checksums of what a checkpoint restore or a colocated call has made on this host.
+
+    If a slice's loss makes the proxy repeat that work, they show whether the results are the same.
+    """
 
     op: int
     values: dict[int, int]
@@ -131,7 +137,11 @@ class GangReport(Scoped):
 
 
 class Vote(GangReport):
-    """A member is ready to form the gang, to run a program for the first time, or to retire."""
+    """Reports that a host is ready for a step that it must take together with its program's peers.
+
+    The step is to connect to one another, to run a program for the first time, or to disband. The
+    proxy answers with a `Verdict` once all have voted.
+    """
 
     error: Failure | None = None
     endpoint: Address | None = None
@@ -139,16 +149,21 @@ class Vote(GangReport):
 
 
 class Halted(GangReport):
-    """A gang member has stopped: on `Halt`, or because `launch` failed with `error`."""
+    """Reports that a host has stopped running the programs that it shares with other hosts.
+
+    Either the proxy sent it `Halt`, or its own run number `launch` failed with `error`.
+    """
 
     spent: int
-    """The number of this member's last launch with collectives that cannot be run again."""
+    """The number of this host's last run that needed all the other hosts and cannot be repeated.
+    The hosts can resume only after that run."""
     launch: int = 0
     error: Failure | None = None
 
 
 class Put(GangReport):
-    """Sets a value in the key-value store that the proxy keeps for a forming gang."""
+    """Sets a value in the proxy's key-value store, through which the hosts that will run programs
+    together find one another."""
 
     key: str
     value: bytes
@@ -159,7 +174,7 @@ class Put(GangReport):
 
 
 class Get(GangReport):
-    """Asks for a value from a gang's key-value store. The answer is an `Entry`."""
+    """Asks for a value that a host has stored in the proxy with `Put`. The answer is an `Entry`."""
 
     key: str
 

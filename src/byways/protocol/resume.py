@@ -11,11 +11,13 @@ from byways.protocol.plugin import Value
 VERSION = 1
 FOLDER = "byways-resume/v1"
 MAX_VALUE_BYTES = 1 << 20
-"""The most bytes that a journal keeps of one fetched shard, or of one call's callback arguments."""
+"""The most bytes that `--resume` records of one fetched shard, or of the arguments that one call of
+a program passes to host callbacks."""
 LAST_SNAPSHOT_SECONDS = 600.0
-"""The longest that a proxy takes for its last snapshot, after SIGTERM."""
+"""The most seconds that a proxy spends saving its clients' arrays for `--resume` after SIGTERM."""
 _ENTRY = struct.Struct("<16sI")
-"""The header of a journal entry: its key, and the length of the value that follows."""
+"""The header of an entry in the stored record of a client's work: the hash that identifies the
+operation, and the length of the value that follows."""
 
 
 class Callback(msgspec.Struct, frozen=True, array_like=True):
@@ -28,9 +30,10 @@ class Callback(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Called(msgspec.Struct, frozen=True, array_like=True):
-    """What the journal records about one call of a program.
+    """What is stored about one call of a program, so that a resumed run can skip the call.
 
-    A fetch's entry holds the fetched bytes instead, and other entries have no value.
+    It is the value of the call's journal entry. A fetch's entry holds the fetched bytes instead,
+    and other entries have no value.
     """
 
     seconds: float
@@ -45,7 +48,8 @@ class StoredArray(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Track(msgspec.Struct, frozen=True):
-    """One client's snapshot, and the journal of the ops before it."""
+    """What `--resume` stores for one client: its arrays at one moment (the snapshot), and a record
+    of the operations that it had done by then (the journal)."""
 
     chunks: list[str] = []
     """The names of the files that hold the journal's entries. The newest entries are in `tail`."""
@@ -53,12 +57,12 @@ class Track(msgspec.Struct, frozen=True):
     calls: int = 0
     seconds: float = 0.0
     arrays: dict[bytes, StoredArray] = {}
-    """The arrays of the snapshot, each under the key of the computation that made it."""
+    """The client's saved arrays, each keyed by a hash of the computation that made it."""
     computed_until: int = 0
-    """The number of calls before the last op that cannot be skipped and that read arrays which this
-    snapshot lacks. A resumed run has to compute those arrays again."""
+    """How many program calls the client had made before the last operation that a resumed run
+    cannot skip, and whose input arrays were not saved. A resumed run must compute those again."""
     computed_for: str = ""
-    """A description of the op at `computed_until`, such as "a save", for the status."""
+    """For the status: the operation, such as "a save", whose inputs must be computed again."""
 
 
 class PublishedArray(msgspec.Struct, frozen=True):
@@ -71,7 +75,8 @@ class PublishedArray(msgspec.Struct, frozen=True):
     devices: tuple[int, ...]
     memory_kind: str
     tiling: tuple[tuple[int, ...], tuple[tuple[int, ...], ...], bool] | None
-    """The tiles along each axis, each device's tile, and whether equal tiles may differ."""
+    """How the array is split into tiles: their number along each axis, each device's position in
+    that grid, and whether devices with the same tile may hold different values."""
     shard_shapes: tuple[tuple[int, ...], ...] | None
     op_sharding: bytes
 
@@ -83,7 +88,8 @@ class PublishedTree(msgspec.Struct, frozen=True):
 
 
 class Manifest(msgspec.Struct, frozen=True):
-    """The index of a stored run: each client's track, and the published trees."""
+    """The index of what `--resume` has stored: each client's saved arrays and finished operations,
+    and the pytrees that clients have published for one another."""
 
     version: int = VERSION
     tracks: dict[int, Track] = {}

@@ -27,5 +27,5 @@ class StartRuntime(Message):
 
 class RuntimeStarted(Message):
     block: int
-    """Which of the slice's blocks of chips this host has. The cabling alone decides that."""
+    """The index of this host's group of chips within the slice's grid, as the cabling fixes it."""
     problem: str | None = None

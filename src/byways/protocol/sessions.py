@@ -23,13 +23,16 @@ class Adopt(Scoped):
 
 
 class Interrupt(Scoped):
-    """End every gang of this session, and fail the runs that are left."""
+    """Tells a worker to stop running this session's programs, and to fail their unfinished runs."""
 
     error: Failure
 
 
 class Withhold(Message):
-    """Send nothing to this host slot until `Peers` names it again, and then dial it anew."""
+    """Tells a worker to hold back its data for the worker `host_slot`, which is about to restart.
+
+    Once a `Peers` message names that worker again, this one reconnects to it and goes on sending.
+    """
 
     host_slot: int
 

@@ -103,7 +103,11 @@ class Piece(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Pin(Scoped):
-    """Keep the shards at `positions` of each source in host memory, under a second handle."""
+    """Keeps shards of the arrays `sources` in host memory, under `handles`, for a snapshot.
+
+    The shards then outlive their array's donation or deletion. `positions` says which to keep, as
+    indices among this host's shards of each array.
+    """
 
     sources: list[int]
     handles: list[int]
@@ -126,7 +130,10 @@ class WriteSnapshot(Scoped):
 
 
 class ReadSnapshot(Scoped):
-    """Read a shard's files, and deliver its bytes as if they were a transfer from the proxy."""
+    """Tells a worker to read a saved shard from its snapshot files in `folder`.
+
+    The worker treats the bytes as if the proxy had sent them under the id `transfer`.
+    """
 
     transfer: int
     folder: str
@@ -145,7 +152,8 @@ class Hash(Scoped):
 
     query: int
     shards: list[tuple[int, list[int]]]
-    """Each array's handle, and the positions of the shards to hash."""
+    """Pairs of an array's handle and the shards of it to hash. Each shard is given by its index
+    among the shards that this host has of the array."""
 
 
 Instruction = Pin | WriteSnapshot | ReadSnapshot | KeepMemory | Hash

@@ -1,4 +1,7 @@
-"""Instructions for checkpoints and traces. Each instruction with a query gets one `Done`."""
+"""Instructions that have workers save and restore checkpoints, and record profiler traces.
+
+A worker answers each instruction that has a `query` id with one `Done`.
+"""
 
 import msgspec
 
@@ -26,7 +29,8 @@ class Writing(msgspec.Struct, frozen=True, array_like=True):
     chunk: Shape
     handle: int
     boxes: dict[int, Box]
-    """For each position that this host writes, where that shard lies in the array."""
+    """The shards that this host writes. Each key is an index among the host's shards of the array,
+    and its value is the region of the whole array that the shard covers."""
     receipt: str
     """The file in the location where this host lists the sizes of the chunks that it wrote."""
 
@@ -56,7 +60,8 @@ class Save(Scoped):
     query: int
     arrays: list[Writing]
     resumed: bool = False
-    """Whether this save retries one that a lost slice ended, and so may find its own metadata."""
+    """Whether this save repeats one that a slice's loss cut short. The checkpoint may then hold the
+    arrays' metadata already."""
 
 
 class Commit(Scoped):
@@ -72,13 +77,18 @@ class Restore(Scoped):
     query: int
     arrays: list[Reading]
     op: int = 0
-    """Under repair: the op's number, with which the worker reports `Checksums`."""
+    """The proxy's number for this restore, which the worker quotes when it reports `Checksums`. It
+    is set only if repair, the recovery from lost slices, is on."""
     expected: dict[int, int] | None = None
-    """In a replay of a finished restore: the checksums that this host reported the first time."""
+    """If a slice's loss has the proxy repeat a finished restore: the checksums that this host
+    reported the first time, by array handle."""
 
 
 class Abandon(Scoped):
-    """Another host has failed: stop the save or restore whose query is `job`."""
+    """Tells a worker to stop a save or restore, because it has failed on another host.
+
+    `job` is the `query` id of that `Save` or `Restore`.
+    """
 
     job: int
     error: Failure

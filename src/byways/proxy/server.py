@@ -191,10 +191,11 @@ class _Server:
             self._acknowledge_soon()
 
     async def _keep_time(self) -> None:
-        """Tick every part once a second, and raise if a batch run has failed.
+        """Advance the timeouts of the proxy's components once a second, for as long as it runs.
 
-        Timeouts count ticks instead of reading the clock, so that a stall of this process does not
-        make its peers look dead.
+        Raises once a batch run has lost too many slices to go on. Timeouts count these ticks
+        instead of reading the clock, so that a stall of this process does not make its peers look
+        dead.
         """
         grace_ticks = _FAILURE_GRACE_TICKS
         while True:
@@ -207,7 +208,7 @@ class _Server:
                     raise BywaysError(self._proxy.availability.failure)
 
     async def _save_all(self, resumption: Resumption) -> None:
-        """End every session, and wait for their last snapshots."""
+        """End every session, and wait until their arrays have been saved for `--resume`."""
         self._service.close()
         self.relays.close()
         for session in [*self._proxy.queued, *self._proxy.slots]:

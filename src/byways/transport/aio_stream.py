@@ -94,7 +94,8 @@ class DialedLink(StreamLink):
         super().__init__(decode)
         self._address, self._timeout, self._dialer = address, timeout, Dialer(secret)
         self.patience: float | None = None
-        """Seconds to go on dialing after a break, for an owner that times the silence itself."""
+        """If set, the seconds to keep redialing after the connection breaks. It overrides the
+        link's own timeout, for an owner that decides by itself when the peer is dead."""
 
     async def open(self) -> None:
         await self._connect(self._timeout)

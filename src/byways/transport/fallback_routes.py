@@ -1,7 +1,8 @@
-"""Fallback routes: the proxy carries a forwarder's connection to a member that it cannot reach.
+"""Fallback routes: connections between two workers that go through the proxy.
 
-The forwarder and the proxy each copy between a socket and `FallbackRoute` messages. To both ends of
-the link, such a connection looks like any other.
+A worker that forwards instructions to others uses one for a worker that it cannot reach. The
+forwarder and the proxy each copy between a socket and `FallbackRoute` messages, so to both workers
+the connection looks like any other.
 """
 
 import asyncio
@@ -43,14 +44,18 @@ class _End(asyncio.Protocol):
 
 
 class FallbackRoutes:
-    """The fallback routes of one fan-out group, at either the forwarder or the proxy."""
+    """The connections that go through the proxy, because a worker that forwards instructions cannot
+    reach some of its group directly. That worker and the proxy each have one of these objects."""
 
     def __init__(self, send: Callable[[FallbackRoute], None]) -> None:
         self._send, self._numbers = send, itertools.count()
         self._ends: dict[int, _End] = {}
 
     async def open(self, member: int) -> socket.socket:
-        """At the forwarder, open a route to `member`. Returns a socket to use as the connection."""
+        """At the forwarding worker, open a connection through the proxy to the worker `member`.
+
+        Returns a local socket to use as that connection.
+        """
         near, far = socket.socketpair()
         self._send(opening := FallbackRoute(next(self._numbers), member, None))
         end = self._add(opening)
@@ -63,7 +68,10 @@ class FallbackRoutes:
         return near
 
     def dial(self, opening: FallbackRoute, address: Address, tasks: asyncio.TaskGroup) -> None:
-        """At the proxy, connect the forwarder's new route to the member at `address`."""
+        """At the proxy, dial the worker at `address` for a forwarding worker that cannot reach it.
+
+        `opening` is that request. The proxy then carries the bytes between the two workers.
+        """
         tasks.create_task(self._connect(self._add(opening), address))
 
     def hear(self, fallback_route: FallbackRoute) -> None:

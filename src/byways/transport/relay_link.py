@@ -17,7 +17,10 @@ INLINE_BYTES = 16 << 10
 
 
 class RelayLink(StreamLink):
-    """One end of a relay's link. While it is `full`, its owner defers what it can to `on_drain`."""
+    """One end of the resumable link between the proxy and a relay on a client's machine.
+
+    While the link is `full`, its owner should put off sending until `on_drain` is called.
+    """
 
     def __init__(self, decode: Decoder, hear: Callable[[Any], None]) -> None:
         super().__init__(decode)

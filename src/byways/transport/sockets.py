@@ -26,7 +26,10 @@ def listen(address: Address) -> socket.socket:
 
 
 def inherit_or_listen(address: Address) -> socket.socket:
-    """The listener that a launcher bound early, so that roles start together, or else a new one."""
+    """Return the listening socket inherited from the launcher, or else listen anew at `address`.
+
+    A launcher binds the port early, so that other processes can dial before this one has started.
+    """
     descriptor = os.environ.pop(LISTENER_VARIABLE, None)
     if descriptor is None:
         return listen(address)

@@ -75,7 +75,8 @@ class Connection(FrameReader):
         self._lingering: asyncio.TimerHandle | None = None
         self._decoder = HeaderDecoder()
         self._table_bytes, self._table_update = DEFAULT_TABLE_BYTES, b""
-        """The size of the peer's HPACK table, and the prefix that shrinks it in our next block."""
+        """The size limit of the HPACK table for the headers that we send, and the bytes that must
+        begin our next header block if the peer has lowered that limit."""
         self._last_stream = self._last_reset = 0
         """The highest stream numbers that the peer has opened, and that this end has reset. Frames
         may still arrive late for streams up to `_last_reset`, and are ignored."""
@@ -145,7 +146,10 @@ class Connection(FrameReader):
             self._settings((Setting.INITIAL_WINDOW_SIZE, _BULK_WINDOW))
 
     def advance(self, stream: Stream, size: int) -> None:
-        """Give `stream` a window of `size` more bytes now, before the client has sent them."""
+        """Let the client send `size` more bytes on `stream` at once.
+
+        Flow-control window is otherwise granted only as the client's bytes arrive.
+        """
         size = min(size, _CONNECTION_WINDOW)
         stream.consumed -= size
         self._send(frames.WINDOW_UPDATE, 0, stream.number, frames.WORD.pack(size))

@@ -18,7 +18,8 @@ NO_TABLE = b"\x20"
 _MAX_DECODED = 64
 _ONLY_INDEXES = re.compile(rb"[\x81-\xfe]{1,32}")
 _ONE_LITERAL = re.compile(rb"[\x81-\xfe]{1,32}\x00([\x01-\x7e])")
-"""Matches indexed fields, then the start of a literal field that stays out of the table."""
+"""Matches the start of an HPACK block: fields given as table indexes, then one that is spelled out
+and not added to the table. The group is the length of that field's name."""
 _NAME = re.compile(rb"[!-9;-@\[-~]+")
 _REQUIRED = {b":method", b":scheme", b":path"}
 _ONLY_IN_HTTP_1 = {
@@ -41,7 +42,11 @@ def _is_request(names: tuple[bytes, ...]) -> bool:
 
 
 def _split_last_value(block: bytes) -> tuple[bytes, bytes, bytes]:
-    """Split a block that ends in its only literal, a binary field, into (prefix, name, value)."""
+    """Split an HPACK block into (all bytes before the last value, the last name, the last value).
+
+    All three are empty unless the last field is a spelled-out `-bin` header, and every other field
+    is a table index.
+    """
     if match := _ONE_LITERAL.match(block):
         at = match.end() + match[1][0]
         name, size = block[match.end() : at], len(block) - at - 1
@@ -59,10 +64,11 @@ class HeaderDecoder:
         self._starts: dict[bytes, Headers] = {}
 
     def decode(self, block: bytes) -> Headers | None:
-        """The block's headers, or None unless the block is a well-formed request.
+        """Decode an HPACK header block. Returns None unless it is a well-formed request.
 
-        Blocks of bare indexes recur, so they are cached until another block changes the table. An
-        upload's block has one more field, in which only the value is new.
+        Clients repeat blocks, so results are cached until the HPACK table may have changed. The
+        cache also serves blocks that differ only in the value of a last, binary field, as uploads'
+        do.
         """
         if (headers := self._decoded.get(block)) is not None:
             return headers

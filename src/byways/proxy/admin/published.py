@@ -1,4 +1,4 @@
-"""Describes the published trees for the status and the metrics."""
+"""Describes the pytrees that clients have published for one another, for the status and metrics."""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Describes the state of repair for the status, and how each repair ends for the events."""
+"""Describes repair, which rebuilds the arrays of lost slices, for operators.
+
+The status gets its current state, and the event history gets the outcome of each repair.
+"""
 
 import re
 from typing import Any

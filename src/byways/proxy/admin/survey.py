@@ -30,7 +30,8 @@ class Findings:
     """The number of the session that held the published arrays during the survey, or 0."""
 
     def memory(self, hosts: Iterable[HostSlot]) -> dict[str, int]:
-        """The bytes in use on `hosts`, split among clients, published arrays and safe copies."""
+        """The bytes in use on `hosts`, split into clients' own arrays, the arrays that they have
+        published, and the backup copies kept in case a slice is lost."""
         each = [self.usage[host].survey.totals for host in hosts if host in self.usage]
         copies = sum(totals.copies for totals in each)
         published = sum(totals.by_session.get(self.published, 0) for totals in each)

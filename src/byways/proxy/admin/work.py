@@ -23,7 +23,7 @@ _OTHER_STEPS = {
 
 @dataclass(frozen=True)
 class Work:
-    """The work at the front of one queue on the workers, such as a gang's current run."""
+    """The work at the front of one queue on the workers, such as a running program."""
 
     client: int
     program: str | None

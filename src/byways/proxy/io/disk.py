@@ -1,4 +1,7 @@
-"""The spill buffer's files in `TMPDIR`. One thread does the I/O, so the event loop never blocks."""
+"""Temporary files in `TMPDIR`, for uploaded bytes that the proxy has no room for in memory.
+
+One thread does the I/O, so the event loop never blocks.
+"""
 
 import asyncio
 import os

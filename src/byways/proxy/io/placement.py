@@ -57,7 +57,8 @@ class _Attachment:
         self.wires = [WorkerWire(worker, secret, timeout) for worker in lease.workers]
         self.forwarders: list[ForwarderWire] = []
         self.blocks: dict[int, int] = {}
-        """On TPUs: the block of chips that each worker has found, by the worker's rank."""
+        """On TPUs: for each worker's index in the lease, the index of its group of chips within the
+        slice's grid, as its runtime reported it."""
         self.arranged = asyncio.Event()
         self.link_tasks: dict[WorkerWire, asyncio.Task[None]] = {}
         self.tasks: list[asyncio.Task[None]] = []
@@ -316,10 +317,11 @@ class Placement:
                 self._proxy.hear(host_slot, report)
 
     def _handle_runaway(self, host_slot: HostSlot, runaway: Runaway) -> Resign | None:
-        """Decide how to stop a runaway program. Returns a `Resign` if the slice must be given up.
+        """Decide how to stop a program that still runs after it was cancelled or lost a peer.
 
-        Only a CPU worker outside a fan-out group can restart: an accelerator's arrays and a group's
-        links cannot be taken to a new process.
+        Returns a `Resign` if the slice must be given up. Only a CPU worker that the proxy instructs
+        directly can restart instead: an accelerator's arrays, and the links that forward
+        instructions among workers, cannot be taken to a new process.
         """
         proxy, text = self._proxy, f"{runaway.program} still runs after it was cancelled"
         restartable = proxy.policy.platform == CPU and host_slot.fanout_group is None

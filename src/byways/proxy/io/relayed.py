@@ -168,7 +168,11 @@ class Relayed:
         self._pushes, self._scheduled = itertools.count(-1, -1), False
 
     def adopt(self, session: Session, call: grpc.Rpc) -> None:
-        """Register a session, and push its fetched buffers with the replies to save round trips."""
+        """Register a session whose client is behind this relay.
+
+        The data that the session fetches is then sent to the relay before the client asks for it,
+        which saves a round trip.
+        """
         assert isinstance(call, _Call)
         connection, call.is_session = call.connection, True
 

@@ -39,7 +39,10 @@ class _Versioned(msgspec.Struct):
 
 
 def _make_folders(location: str) -> None:
-    """`os.makedirs` gives its mode only to the last folder, so each is made by itself."""
+    """Create the folders of a `--resume` location, so that only their owner may use them.
+
+    Each is made by itself, since `os.makedirs` gives its mode only to the last folder of a path.
+    """
     path = location
     for name in ("", *resume.FOLDER.split("/")):
         os.makedirs(path := os.path.join(path, name), 0o700, exist_ok=True)
@@ -108,9 +111,11 @@ class RunStorage:
         self.manifest = msgspec.msgpack.decode(data, type=Manifest)
 
     def index(self, tracks: dict[int, Track]) -> Find:
-        """Index the journals of `tracks`, and return a function that looks an entry up by key.
+        """Index the operations that an earlier run recorded for each of its clients (`tracks`).
 
-        The index is a nameless SQLite file in `TMPDIR`, so a long run takes no more memory.
+        Returns a function from an operation's hash to (its key in `tracks`, its recorded value), or
+        to None. The index is a nameless SQLite file in `TMPDIR`, so a long run takes no more
+        memory.
         """
         database = sqlite3.connect("", check_same_thread=False)
         database.execute("PRAGMA journal_mode = OFF")

@@ -1,4 +1,4 @@
-"""Reads and deletes repair's safe copies in the scratch location, on the proxy's own threads."""
+"""Reads and deletes the backup copies of arrays under `--scratch`, off the proxy's event loop."""
 
 import asyncio
 import contextlib
@@ -43,7 +43,10 @@ def _read(folder: str, keys: list[str]) -> bytes | Failure:
 
 
 def _user_and_machine() -> str:
-    """The user is part of it, since /proc may hide the living processes of other users."""
+    """A short hash of this user and machine, which marks the folders whose owner we can check on.
+
+    The user is part of it, since /proc may hide the living processes of other users.
+    """
     return hashlib.sha256(f"{os.getuid()} {liveness.machine()}".encode()).hexdigest()[:16]
 
 

@@ -40,7 +40,10 @@ def _answer(call: Rpc, message: bytes = b"") -> None:
 
 
 def _turn_away(call: Rpc, failure: Failure, first_request: bytes) -> None:
-    """Refuse a session in a reply, since the client cancels a call before reading its status."""
+    """Refuse a new session: answer its first request with `failure`, and then end the call.
+
+    The call's status alone would not do, since the client cancels the call before reading that.
+    """
     reply_to = ReplyTo(pb.Request.FromString(first_request).request_metadata.op_id, 0, 0)
     call.send(Replies().failure(reply_to, failure))
     call.finish(failure)

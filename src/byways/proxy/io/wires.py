@@ -37,7 +37,8 @@ def chosen_fanout(topology: Topology) -> int:
 
 
 class ForwarderWire:
-    """The proxy's control and bulk links to the forwarder of one fan-out group."""
+    """The proxy's links, for instructions and for large data, to a worker that passes both on to a
+    group of its neighbours."""
 
     def __init__(self, members: Sequence[WorkerInfo], secret: bytes, timeout: float) -> None:
         self.members = members
@@ -105,10 +106,10 @@ class WorkerWire:
             return bytes(data)
 
     def note_arrival(self, chunk: bulk.Chunk, size: int, shared: bool) -> None:
-        """Note a fetched chunk, and acknowledge a large fetch as soon as it is complete.
+        """Note that a piece of a fetch has come, and acknowledge a large fetch once it is whole.
 
-        A worker keeps a view of what it sent by socket until the acknowledgement, and donating an
-        array that has a view copies the array.
+        Until the acknowledgement, the worker keeps a view of the array that it sent by socket, and
+        so would have to copy the array if a program donated it.
         """
         if not shared:
             self._unsettled = self._holds_view = True
