@@ -14,7 +14,10 @@ _TYPES = {Kind.NUMBER: int, Kind.TIMEOUT: float}
 
 
 def named(*names: str, role: str | None = None) -> Settings:
-    """The cluster settings called `names`, and those that `role` (such as "proxy") takes."""
+    """Selects cluster settings: those in `names`, and all that the process `role` accepts.
+
+    `role` is the proxy, the resource manager or a worker. The result is keyed by setting name.
+    """
     return {n: it for n, it in settings_of(LocalSpec).items() if n in names or role in it.roles}
 
 

@@ -46,7 +46,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _read(options: argparse.Namespace) -> tuple[LocalSpec, Topology]:
-    """The proxy's settings and topology. With `--virtual-slices`, slices may differ in shape."""
+    """Builds the proxy's settings, and the layout of its slices, from the parsed flags.
+
+    `--virtual-slices` gives either a number of slices or a shape for each, so shapes may differ.
+    """
     virtual, spellings, instead = options.virtual_slices, list[str](), dict[str, Any]()
     if virtual is not None:
         if options.slices is not None:

@@ -45,7 +45,11 @@ def given(options: argparse.Namespace) -> Layer:
 
 
 def resolve(options: argparse.Namespace, *below: Layer) -> Workload:
-    """Builds the workload. Flags override the layers `below`, which override saved defaults."""
+    """Builds the workload's settings from the flags in `options`, `below` and the saved defaults.
+
+    Each of `below` is a dict of settings, as from a spec file. Flags override those, and those
+    override the defaults.
+    """
     flags = given(options)
     workload = combine(load_defaults(), *below, flags)
     for name in flags:

@@ -136,7 +136,10 @@ def connect(stock: GetClient, target: str, options: Any) -> Any:
 
 
 def _encrypted(address: Address, token: bytes) -> Address:
-    """Check that the proxy takes `token` over TLS, then start a relay and return its address."""
+    """Start a local relay that encrypts traffic to the proxy, and return the relay's address.
+
+    This first connects over TLS itself, so that it raises if the proxy refuses `token`.
+    """
     sock, text = socket.create_connection(address, _STOCK_TURN_SECONDS), token.decode()
     try:
         admission.enter(sock, address, text, Hello(Purpose.HTTP)).close()
@@ -199,10 +202,10 @@ def _patience(options: Any) -> int:
 
 @contextlib.contextmanager
 def _plain_text() -> Iterator[None]:
-    """Make the stock client connect without gRPC credentials, within a `with` block.
+    """Make jaxlib's proxy client connect without gRPC credentials, within a `with` block.
 
-    The variable is restored afterwards, since a later connection or a child process may need ALTS,
-    Google Cloud's credentials.
+    This sets an environment variable and restores it afterwards, since a later connection or a
+    child process may need ALTS, Google Cloud's credentials.
     """
     with _lock:
         before = os.environ.get(_PLAIN_VARIABLE)

@@ -61,7 +61,10 @@ def _takes_relay(target: Address, token: str | None) -> bool:
 
 
 def client_defaults() -> dict[str, str]:
-    """Variables that tune the stock client. Any value that the user has set is kept."""
+    """Environment variables that quiet jaxlib's proxy client and limit its concurrent uploads.
+
+    A variable that the user has already set keeps its value.
+    """
     # At its usual log level, the stock client prints a stack trace on every clean exit.
     defaults = {"TF_CPP_MIN_LOG_LEVEL": "2", STORES_VARIABLE: MAX_STORES}
     return {name: os.environ.get(name, value) for name, value in defaults.items()}

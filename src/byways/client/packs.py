@@ -1,8 +1,7 @@
 """Groups small arrays into packs, which are byte arrays that travel in one transfer.
 
-A pack is two-dimensional: row N holds the Nth distinct shard of each of its arrays ("leaves"). The
-stock client spends an RPC on each row, where it would have spent one on each shard of each array,
-and on each partial replica.
+A pack is two-dimensional: row N holds the Nth shard of each of its arrays ("leaves"), not counting
+replicas. jaxlib then needs one RPC for each row, instead of one for each shard of each array.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +14,10 @@ import numpy.typing as npt
 Value = npt.NDArray[Any]
 
 MAX_SHARD_BYTES = 256 << 10
-"""Arrays with larger shards get a pack to themselves: packing costs more than the RPC it saves."""
+"""The largest shard size at which an array is joined with others for one transfer.
+
+Above it, copying the array into the shared buffer costs more than the RPC that it saves.
+"""
 MAX_BYTES = 64 << 20
 MAX_LEAVES = 4096
 
@@ -29,9 +31,9 @@ class Spread:
 
     devices: tuple[Any, ...]
     holders: tuple[int, ...]
-    """For each distinct shard, the position in `devices` of the first device that holds it."""
+    """For each shard, not counting replicas, the index in `devices` of its first holder."""
     rows: tuple[int, ...]
-    """For each device, the index of the distinct shard that it holds."""
+    """For each of `devices`, the number of the shard that it holds. Replicas share a number."""
 
     @property
     def upload_rpcs(self) -> int:
@@ -49,7 +51,7 @@ class Leaf:
     sharding: Any
     spread: Spread
     indices: tuple[tuple[slice, ...], ...]
-    """For each distinct shard, the slices that select it from the whole array."""
+    """For each shard, not counting replicas, the Python slices that cut it from the whole array."""
     shard_shape: tuple[int, ...]
     shard_bytes: int
 
@@ -73,7 +75,11 @@ def divide(sharding: Any, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tupl
 
 
 def group(leaves: Iterable[tuple[int, Leaf]]) -> Iterator[dict[int, Leaf]]:
-    """Split numbered arrays into groups that each travel as one pack. A large array goes alone."""
+    """Split arrays into groups, each of which can be joined into one byte array for a transfer.
+
+    The caller numbers the arrays, and each group maps those numbers to the arrays' descriptions. A
+    large array gets a group to itself.
+    """
     filling: dict[Spread, tuple[dict[int, Leaf], int]] = {}
     for number, leaf in leaves:
         if not leaf.small:

@@ -29,10 +29,10 @@ def _checked(name: str) -> str:
 
 
 def _offer(backend: Any, arrays: list[Any]) -> tuple[list[Any], list[tuple[int, int]]]:
-    """Identify `arrays` to the proxy, by passing them to "offer" programs.
+    """Tell the proxy which arrays are to be published, by running no-op programs that take them.
 
-    Returns the programs, which the caller must keep alive, and for each array its program's number
-    and its position among that program's arguments.
+    Returns those "offer" programs, which the caller must keep alive. It also returns, for each
+    array, the id of its program and its position among that program's arguments.
     """
     groups: dict[int, list[int]] = {}
     for index, array in enumerate(arrays):
@@ -48,9 +48,10 @@ def _offer(backend: Any, arrays: list[Any]) -> tuple[list[Any], list[tuple[int, 
 
 
 def _run(program: Any, sources: list[Any], handlers: list[Any]) -> list[Any]:
-    """Run a program that publishes or looks up, and retry if a slice is lost during the handover.
+    """Run the proxy's built-in `program` that publishes or looks up arrays, and return its arrays.
 
-    With --repair, the previous owner still has the arrays after such a loss.
+    It first waits for the arrays `sources`. If a slice is lost while the arrays change owner, it
+    tries again, since with --repair the previous owner still has them.
     """
     tries = _TRIES
     while True:

@@ -149,7 +149,10 @@ class Sender:
                     self._write()
 
     def _watch(self) -> None:
-        """Notice at once that the connection has closed, so that no later upload is lost on it."""
+        """Block until the connection closes, then close this sender and drop its queued uploads.
+
+        Later uploads then fail at once, instead of being lost on a dead connection.
+        """
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)  # The proxy sends nothing.
         poll.poll()

@@ -48,7 +48,10 @@ def _decode(value: Any) -> Any:
 
 
 def _keys(entries: list[Any]) -> list[Any]:
-    """The encoded keys of a node's children, or their positions if the keys cannot name them."""
+    """Encode the keys of a pytree node's children for JSON, given their key path `entries`.
+
+    Returns 0, 1, 2... instead if two keys encode alike, or if one's text is a memory address.
+    """
     keys = [
         next((getattr(entry, field) for field in _ENTRY_FIELDS if hasattr(entry, field)), entry)
         for entry in entries

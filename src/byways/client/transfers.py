@@ -1,7 +1,7 @@
-"""The plugin's transfer connections, which carry arrays' bytes in place of the stock client's RPCs.
+"""The plugin's transfer connections, which carry arrays' bytes in place of jaxlib's gRPC calls.
 
-Small uploads have a connection of their own, since a request may wait for one. A fetch takes a
-connection for itself, and is read by the thread that wants it, which saves a wake-up.
+Small uploads have a connection of their own, so that they never queue behind large ones. Each fetch
+has a connection to itself, which the fetching thread reads directly.
 """
 
 import contextlib
@@ -38,9 +38,9 @@ _SILENCE_SECONDS = 60.0
 _MAX_IDLE = 8
 
 upload_numbers = itertools.count(plugin.FIRST_UPLOAD, _NUMBERS_AT_ONCE)
-"""Yields the first of a fresh range of upload numbers, which name shards' bytes to the proxy.
+"""A counter for the ids by which the proxy matches uploaded shards with their requests.
 
-One range is enough for all the uploads of one run of a built-in program.
+Each value starts a range of unused ids, which is large enough for all the shards of one request.
 """
 _all: "weakref.WeakSet[Transfers]" = weakref.WeakSet()
 
@@ -65,7 +65,10 @@ class Receiver:
     def __init__(self, link: Link, tag: int) -> None:
         self._link, self.tag = link, tag
         self.asked = 0
-        """How many shards earlier fetches asked for here, so `read` can skip any left unread."""
+        """How many shards all earlier fetches on this connection have asked for.
+
+        Shards arrive numbered in that order, so `read` skips any with a lower number.
+        """
         self.close = weakref.finalize(self, _close_unless_inherited, link, os.getpid())
         self.close.atexit = False
 

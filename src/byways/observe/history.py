@@ -1,4 +1,7 @@
-"""The slices' recent events, and their counts of losses and placements, for status and metrics."""
+"""Records slices' recent events, and how often each was lost or assigned workers.
+
+The status and the metrics are built from this record.
+"""
 
 import logging
 import time
@@ -25,7 +28,7 @@ class History:
         self.causes: dict[int, str] = {}
         """The cause of the loss of each slice that is still lost, by the slice's index."""
         self.obstacles: dict[int, str] = {}
-        """By slice index: why the proxy could not use the workers that the slice was last given."""
+        """Maps a slice's index to why the proxy could not use the workers last assigned to it."""
         self._lost_at: dict[int, float] = {}
         self._last_loss: dict[int, float] = {}
         self.repairs = Histogram()
@@ -77,7 +80,11 @@ class History:
         self._note("repaired", index, text, **fields)
 
     def failed(self, index: int, text: str, arrays: int, size: int, fields: dict[str, Any]) -> None:
-        """Record a repair that has failed, and has lost this many arrays and bytes."""
+        """Record that the arrays of the lost slice `index` could not all be rebuilt.
+
+        `arrays` arrays of `size` bytes in total are gone. `text` is the event's description, and
+        `fields` are its further JSON fields.
+        """
         self.failures += 1
         self.arrays_lost += arrays
         self.bytes_lost += size

@@ -159,7 +159,10 @@ def _recently(status: dict[str, Any]) -> list[str]:
 
 
 def _bucket(seconds: float, bounds: Sequence[float]) -> str:
-    """Name the histogram bucket of `seconds`, since a quantile is known no more exactly."""
+    """Format a latency as the bound of its histogram bucket, with "<=" or "over" before it.
+
+    A quantile that comes from a histogram is known no more exactly than that.
+    """
     above = next((bound for bound in bounds if seconds <= bound), None)
     return f"over {format_seconds(bounds[-1])}" if above is None else f"<= {format_seconds(above)}"
 

@@ -54,7 +54,7 @@ class Tensor(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def dtype(self) -> np.dtype | None:
-        """The tensor's NumPy type, or None if NumPy has none, as for two elements in a byte."""
+        """The tensor's NumPy dtype, or None if there is none, as for packed 4-bit types."""
         return np.dtype(_DTYPES[self.type_name]) if self.type_name in _DTYPES else None
 
 
@@ -66,7 +66,7 @@ class Header:
     tensors: dict[str, Tensor]
     data_start: int
     fingerprint: bytes
-    """A hash of the header and of samples of the data, which tells two hosts' files apart."""
+    """A hash of the header and of samples of the data, to check that hosts see the same file."""
 
 
 def read_header(file: File, path: str) -> Header:

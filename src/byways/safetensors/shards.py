@@ -17,10 +17,11 @@ from byways.safetensors.header import Header
 def plan_reads(
     file: File, header: Header, name: str, shards: dict[Box, np.ndarray]
 ) -> Iterator[Callable[[], None]]:
-    """Plans the reads that fill `shards` with their boxes of the tensor `name`.
+    """Returns functions that together read the shards of the tensor `name` from `file`.
 
-    Each read is a function, and they may run in any order and on any thread. A read takes one range
-    of at most `file.read_bytes`, and fills every shard that has a part in that range.
+    `shards` maps a region of the tensor (a start and stop for each axis) to the array to fill. The
+    functions may run in any order, on any thread. Each reads one range of at most
+    `file.read_bytes`.
     """
     tensor = header.tensors[name]
     dtype, start = tensor.dtype, header.data_start + tensor.data_offsets[0]
@@ -53,9 +54,9 @@ def plan_reads(
 
 
 def _grid(shape: Shape, itemsize: int, limit: int) -> tuple[Shape, Shape]:
-    """Returns a tensor's strides in bytes, and the shape of the cells in which to read it.
+    """Returns a tensor's strides in bytes, and the shape of the pieces in which to read it.
 
-    A cell is the largest box that is contiguous in the file and has at most `limit` bytes.
+    A piece is the largest sub-array that is contiguous in the file and has at most `limit` bytes.
     """
     strides, cell, stride = [], [], itemsize
     for size in reversed(shape):

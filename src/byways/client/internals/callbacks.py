@@ -16,13 +16,14 @@ from byways.client.internals.backends import channel_of, channels, private
 from byways.protocol.plugin import program_marked_in
 
 MAX_RUNS_AHEAD = 64
-"""The most unfinished runs with host callbacks that one thread may have."""
+"""How many calls of programs with host callbacks a thread may have in flight before it waits."""
 
 
 def add_backends(backend: Any) -> None:
-    """Register the backends that host callbacks need.
+    """Add the backends that host callbacks need to JAX's table, unless `jax_platforms` has them.
 
-    JAX puts a callback's arguments on the `cpu` backend, and looks accelerators up by name.
+    JAX puts a callback's arguments on the local `cpu` backend. It also looks an accelerator up by
+    name, such as "cuda", so the cluster's `backend` is registered under that name too.
     """
     bridge, named = private("xla_bridge"), (jax.config.jax_platforms or "cpu,cuda,tpu").split(",")
     # If JAX does not hold this lock, the user is making a client by hand: leave JAX's table alone.

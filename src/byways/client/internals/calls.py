@@ -45,9 +45,12 @@ class HostArgument:
 
     def __init__(self, program: ArgumentUpload | None, alone: bool) -> None:
         self.program, self.alone = program, alone
-        """`program` uploads the argument if it is small. `alone` means it goes to one device."""
+        """`program` is the uploader for a small argument, and None for any other.
+
+        `alone` says whether the argument goes to a single device.
+        """
         self.function: Pushable | None = None
-        """The function that takes this argument, if this is its last small one, or else None.
+        """The jitted function's record, which only its last small argument has. Others have None.
 
         Uploading that last argument sends all of the call's small arguments in one write.
         """
@@ -93,7 +96,7 @@ def _returned(node: _Results, results: Sequence[Any]) -> Any:
 
 
 def _changes_backend(argument: Any, sharding: Any) -> bool:
-    """Whether `argument` is an array on several devices, of another backend than `sharding`."""
+    """Whether `argument` is a multi-device array whose backend differs from that of `sharding`."""
     if not (isinstance(argument, jax.Array) and argument.sharding.num_devices > 1):
         return False
     own: Any = argument.sharding  # A donated array has no `devices()`.

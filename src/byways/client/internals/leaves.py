@@ -40,9 +40,10 @@ def describe(array: Any) -> dict[str, Any]:
 
 
 def handlers_for(backend: Any, leaves: list[dict[str, Any]]) -> list[Callable[..., Any]]:
-    """For each array description in `leaves`, a function that makes a `jax.Array` of a result.
+    """Return one function per array description, which wraps a program's output as a `jax.Array`.
 
-    The descriptions come from `describe`, and the functions are for `consume_with_handlers`.
+    `leaves` are JSON descriptions from `describe`, with each array's type and sharding. The
+    functions are for jaxlib's `consume_with_handlers`.
     """
     by_id = {device.id: device for device in backend._get_all_devices()}
     handlers = []

@@ -29,9 +29,10 @@ class _Grid:
 
 
 def _within_slice(shape: Sequence[int], size: int) -> tuple[int, ...]:
-    """The shape that one slice's `size` devices take within a mesh of `shape`.
+    """The shape in which to arrange one slice's `size` devices, as part of a mesh of `shape`.
 
-    It has as many of the mesh's last axes as fit in the slice, after one axis for the remainder.
+    It ends with as many of the mesh's last axes as divide `size`, and its first axis takes the
+    rest. For example, 8 devices in a mesh of shape (6, 4) get the shape (2, 4).
     """
     inner: list[int] = []
     for axis in reversed(shape):

@@ -1,7 +1,7 @@
 """Base classes for the proxy's built-in programs that upload and fetch arrays.
 
-Loading such a program costs three round trips. So the stock client transfers the arrays until the
-program would have saved about that much.
+Such a program is faster than jaxlib's own transfers, but loading it costs three round trips. So
+jaxlib transfers the arrays until the time that the program would have saved covers that cost.
 """
 
 import contextlib
@@ -23,7 +23,10 @@ from byways.ifrt.dtypes import BY_NAME
 
 T = TypeVar("T")
 WORTH_LOADING = 32
-"""A built-in transfer program is loaded once it would have saved this many RPCs or MiB."""
+"""How much work the proxy's faster way to upload or fetch must save before it is loaded.
+
+The count adds up the RPCs that it would have avoided and the MiB that it would have carried.
+"""
 
 
 def cache(function: Callable[..., T], size: int) -> Callable[..., T]:
@@ -37,9 +40,9 @@ def cache(function: Callable[..., T], size: int) -> Callable[..., T]:
 def describer() -> Callable[[Any, tuple[int, ...], Any, bool], Leaf | None]:
     """Return a cached function that describes an array for the plugin's uploads and fetches.
 
-    The function takes a sharding, shape, dtype and weak type, and returns a `Leaf`. It returns None
-    unless such an array is on Byways, is not empty, and has plain numbers in shards that are parts
-    of it.
+    The function maps a sharding, shape, dtype and weak type to a `Leaf`. It returns None for an
+    array that the plugin cannot transfer: one that is not on Byways, is empty, has an unusual
+    dtype, or is not simply cut into equal shards.
     """
     spread_of = cache(Spread, 4096)
 
@@ -93,7 +96,11 @@ class Program:
 
 
 class TaggedProgram(Program):
-    """A built-in program whose bytes travel on the plugin's transfer connections."""
+    """An upload or fetch that the proxy runs as a built-in program, with its bytes outside gRPC.
+
+    They travel on the plugin's own connections, and each run carries a number (its tag) by which
+    the proxy matches it with them.
+    """
 
     transfers: Transfers
 
@@ -129,9 +136,9 @@ class TaggedProgram(Program):
 
 
 def require_tags() -> Any:
-    """Raise unless this jax can set a run's execution stream id, which carries a transfer's tag.
+    """Raise unless this jax can set an execution stream id. Returns the module `jax._src.config`.
 
-    Returns the module `jax._src.config`.
+    The plugin uses that id to tell the proxy which upload or connection a program's run refers to.
     """
     extension = private("lib")._jax
     _ = extension.get_execution_stream_id, extension.set_execution_stream_id

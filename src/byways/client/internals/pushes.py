@@ -1,8 +1,8 @@
-"""Has the proxy send a jit call's small results before the program asks for them (a push).
+"""Has the proxy send ("push") a jit call's small results before the program asks for them.
 
-A result is pushed if the program fetched the same result of an earlier call, and its fetch then
-needs no request. Only a call with a small NumPy or scalar argument can ask for a push, since that
-argument's upload is the plugin's only means to name a run.
+A result is pushed if the program fetched the same result of an earlier call, which saves a round
+trip. The request to push travels with the upload of a small NumPy or scalar argument, so only calls
+that have such an argument can make it.
 """
 
 import threading
@@ -49,23 +49,29 @@ def receive(
 
 
 class Pushable:
-    """Records which results of one jitted function the program fetches, to have those pushed."""
+    """Records which results of one jitted function the program reads back to the client.
+
+    On later calls the proxy sends ("pushes") those results without waiting to be asked.
+    """
 
     def __init__(self, transfers: Transfers, leaves: Sequence[Leaf | None], guard: Any) -> None:
-        """Begin with no result to push.
+        """Create the record of a jitted function, with no result yet chosen to be sent unasked.
 
-        `leaves` describes each of the function's results, with None for one that cannot be pushed.
-        `guard` is JAX's transfer guard option for fetches.
+        `leaves` has the type and shards of each result, or None for one that cannot be sent so.
+        `guard` is JAX's transfer guard option for device-to-host transfers.
         """
         self.transfers, self.leaves, self.guard = transfers, leaves, guard
         self.wanted: dict[int, Leaf] = {}
         self.arguments: list[Any] = []
-        """Arrays uploaded for the latest call, kept alive until its pushed results are read.
+        """The small arguments that were uploaded for the function's latest call.
 
-        One request then frees them all.
+        They are kept until that call's results have been read, so that one request frees them all.
         """
         self.weak = weakref.ref(self)
-        """A weak reference for thread-local state, which must not keep an old backend connected."""
+        """A weak reference to this object, for thread-local state to hold.
+
+        A strong one would keep the backend connected after JAX has dropped it.
+        """
 
 
 class _Push(NamedTuple):
@@ -77,23 +83,27 @@ class _Push(NamedTuple):
 
 
 class _Latest(threading.local):
-    """Tracks each thread's latest jit call with a small argument, and the push of its results."""
+    """Remembers each thread's latest jit call that uploaded a small argument.
+
+    It also tracks those results of the call that the proxy sends ahead of any fetch (a push).
+    """
 
     era: ClassVar[object] = None
-    """A token that is replaced whenever any array's contents are, as happens to a `jax.Ref`.
+    """A marker that is replaced whenever any array changes in place, as a `jax.Ref` does.
 
-    A push that was asked for under an earlier token may be stale, and is not used.
+    Results that the proxy was asked to send under an earlier marker may be stale, and are not used.
     """
     call: tuple[weakref.ref[Pushable], list[int]] | None = None
     """The jitted function that this thread called last, and the `id` of each of its results."""
     asked: _Push | None = None
-    """The push that a call has asked for, until that call returns."""
+    """The running jit call's request to have its results sent early, until the call returns."""
     push: _Push | None = None
 
     def ask(self, function: Pushable, arguments: list[Any]) -> plugin.Push | None:
-        """Note that a call of `function` begins, and return a request to push its results, if any.
+        """Build the request that has the proxy send a jit call's results as soon as they exist.
 
-        The caller sends that request with the upload of the call's last small argument.
+        The caller sends it with the last of the call's small uploaded `arguments`. Returns None if
+        no result of `function` is known to be wanted, or if no connection is idle.
         """
         self.forget()
         wanted = function.wanted
@@ -111,7 +121,10 @@ class _Latest(threading.local):
             self.push = asked
 
     def forget(self) -> None:
-        """Discard this thread's unread push, if any, and stop pushing that function's results."""
+        """Discard any results that the proxy sent early and that this thread has not read.
+
+        Later calls of their function stop asking for early results, since these went unused.
+        """
         push, self.push, self.asked = self.push, None, None
         if push is not None and (function := push.function()) is not None:
             function.wanted, function.arguments = {}, []
@@ -119,9 +132,9 @@ class _Latest(threading.local):
             function.transfers.give_back(push.receiver, shards)
 
     def learn(self, fetched: Iterable[Any]) -> None:
-        """Note which `fetched` arrays are results of the latest call, to push those next time.
+        """Note which results of the latest jit call were `fetched`, to send them early next time.
 
-        Arrays are matched by `id`. One that Python has reused costs only a needless push.
+        Arrays are matched by `id`. If Python has reused an id, that only costs a needless transfer.
         """
         if self.call is not None and (function := self.call[0]()) is not None:
             for at in map(self.call[1].index, set(map(id, fetched)).intersection(self.call[1])):
@@ -129,7 +142,7 @@ class _Latest(threading.local):
                     function.wanted = function.wanted | {at: leaf}
 
     def receive(self, array: Any) -> bool:
-        """Read `array`'s value if the proxy has pushed it. Returns whether the value is cached."""
+        """Cache `array`'s NumPy value if the proxy has sent it unasked. Returns whether it did."""
         if (push := self.push) is None or (function := push.function()) is None:
             return False
         results = [result() for result in push.results]

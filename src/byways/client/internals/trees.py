@@ -36,7 +36,7 @@ class _Program(Program):
 
     @functools.cached_property
     def pack(self) -> tuple[Any, Any]:
-        """The JAX type and the sharding of the pack that this program makes or takes."""
+        """The JAX type and sharding of the byte array that holds all this program's arrays."""
         spread, size = self._leaves[0].spread, sum(leaf.shard_bytes for leaf in self._leaves)
         mesh = jax.sharding.Mesh(np.array([spread.devices[at] for at in spread.holders]), "row")
         sharding = jax.NamedSharding(mesh, _BY_ROW, memory_kind="unpinned_host")

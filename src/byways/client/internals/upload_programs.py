@@ -77,9 +77,10 @@ class Upload(_Program):
 
 
 class ArgumentUpload(_Program):
-    """Uploads small arguments of jitted functions, into arrays that were reserved beforehand.
+    """Uploads jitted functions' small arguments, without a request to the proxy for each one.
 
-    The reserved arrays become `jax.Array`s only one by one, so `jax.live_arrays()` has none.
+    One request reserves a batch of arrays, and each upload fills the next of them. Those still
+    unused are not `jax.Array`s yet, so `jax.live_arrays()` does not list them.
     """
 
     def __init__(self, leaf: Leaf, aval: Any) -> None:

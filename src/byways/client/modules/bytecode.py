@@ -11,7 +11,10 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 ANY_MODULE = "*"
-"""A wildcard for a module whose name is computed. `package.*` means that package's submodules."""
+"""Stands for any module in a set of imports, when code computes the name that it imports.
+
+The entry `package.*` likewise stands for any submodule of that package.
+"""
 
 _IMPORT = dis.opmap["IMPORT_NAME"]
 _IMPORTERS = frozenset({"import_module", "__import__"})
@@ -20,7 +23,11 @@ _MAX_WRAPPERS = 16
 
 
 def direct_imports(code: CodeType, package: str | None) -> set[str]:
-    """The names in this code's `import` statements that may be modules, with their packages."""
+    """The absolute names of the modules that the `import` statements in `code` may load.
+
+    `from a.b import c` gives `a`, `a.b` and `a.b.c`, since `c` may be a module. Relative imports
+    are resolved against `package`, and nested functions are not searched.
+    """
     found: set[str] = set()
     steps = _steps(code) if _IMPORT in code.co_code[::2] else []
     for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):

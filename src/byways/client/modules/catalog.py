@@ -21,7 +21,7 @@ class Catalog:
         self._lock = threading.RLock()
         self._sources: dict[str, Source] = {}
         self._foreign: dict[str, ModuleSpec] = {}
-        """Loaded modules that are known not to be the user's own."""
+        """The spec of each loaded module, by name, that is known not to be the user's own code."""
         self._reloaded: set[str] = set()
         """Installed modules that the program has reloaded, and so may have edited or upgraded."""
         self._newest: ModuleSpec | None = None

@@ -92,7 +92,11 @@ def spec_of(name: str) -> ModuleSpec | None:
 
 
 def can_send(name: str, spec: ModuleSpec) -> bool:
-    """Whether an installed module may be sent to replace the sidecar's own copy."""
+    """Whether an installed module may be sent to replace the copy on the workers' hosts.
+
+    It needs a source file, and may belong to neither the standard library nor the packages that run
+    colocated Python there.
+    """
     top = name.partition(".")[0]
     return top not in _RUNTIME | sys.stdlib_module_names and bool(bundle.source_file(spec))
 

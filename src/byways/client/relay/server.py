@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 _FAREWELL_SECONDS = 2.0
 _ADMISSION_SECONDS = 30.0
-"""A connection that is silent or refused is closed after this long."""
+"""The relay closes a new connection after this long, unless it has admitted it by then."""
 
 
 class _NewConnection(asyncio.Protocol):
@@ -93,7 +93,10 @@ class Relay:
             streams.link.hang_up("the relay has ended")
 
     def check(self, peer: Address, own: Address) -> None:
-        """Refuse any Unix user but ours and root, since the proxy trusts all that a relay sends."""
+        """Raise unless the connection from `peer` to `own` belongs to this Unix user or to root.
+
+        The proxy trusts all that a relay sends, so the relay must keep other users out.
+        """
         if (user := owner(peer, own)) in (os.geteuid(), 0):
             return
         if user is not None:

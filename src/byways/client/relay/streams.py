@@ -59,7 +59,7 @@ class Streams:
         self._sinks: dict[int, Sink] = {}
         self._pushed: dict[tuple[int, int], _Pushed] = {}
         self._behind: dict[int, Sink] = {}
-        """The streams that have received bulk bytes, which the client may not have read yet."""
+        """By stream number, the receivers of large messages that the client has yet to read."""
         self._held: set[int] = set()
         self._numbers = itertools.count(1)
 
@@ -83,9 +83,10 @@ class Streams:
         return number
 
     def claim(self, sink: Sink, session: int, handle: int) -> int | None:
-        """Hand `sink` the host buffer `handle`, if the proxy has sent it ahead of the request.
+        """Give `sink` an array's bytes, if the proxy sent them before the client asked for them.
 
-        Returns the number of the stream that carries the buffer, or None if it was not sent ahead.
+        `session` and `handle` are the client's session id and its id for those bytes. Returns the
+        number of the stream that carries them, or None if they were not sent ahead.
         """
         if (pushed := self._pushed.pop((session, handle), None)) is None:
             return None

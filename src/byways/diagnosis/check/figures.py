@@ -38,7 +38,7 @@ class Quantity(enum.StrEnum):
         return self in (Quantity.CALL, Quantity.LATENCY)
 
     def cost(self, value: float) -> float:
-        """Converts a figure so that lower is better."""
+        """Returns a measured `value` on a scale where lower is better: a delay, or 1 / a rate."""
         return value if self.is_delay else 1 / value
 
     def spell(self, value: float | None) -> str:

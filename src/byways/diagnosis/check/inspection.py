@@ -107,7 +107,11 @@ class Inspection:
         yield from self._stage("transfers", trials, success)
 
     def _collectives(self) -> Iterator[Finding]:
-        """Tests collectives, only in slices with no failed trial, since they need every link."""
+        """Tests collectives within and between slices, and yields the findings.
+
+        A slice that failed an earlier test is left out, since a collective needs every link to
+        work.
+        """
         failed_slices = {host.slice for trial in self._failed for host in trial.hosts}
         hosts: dict[int | None, list[Host]] = defaultdict(list)
         devices: dict[int | None, list[int]] = defaultdict(list)

@@ -180,7 +180,11 @@ def try_link(first: Host, second: Host, size: int) -> Figures:
 
 
 def try_collectives(hosts: tuple[Host, ...], groups: list[list[int]], size: int) -> Figures:
-    """Tests five collectives, and measures all-reduce, in equally large groups of device ids."""
+    """Checks the results of five kinds of collective, and returns the measured all-reduce rate.
+
+    Each of the equally large `groups` lists device ids that run a collective together. `hosts`
+    labels the result, and `size` is the most bytes to reduce on each device.
+    """
     count, members = len(groups), len(groups[0])
     devices = np.array([[_devices()[n] for n in group] for group in groups])
     mesh = jax.sharding.Mesh(devices, ("group", "member"))

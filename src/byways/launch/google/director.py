@@ -77,7 +77,7 @@ class Director:
                 return
 
     def create(self, name: str, cluster: Resource) -> Resource:
-        """Starts creating a cluster, and returns the operation. `requestId` makes retries safe."""
+        """Asks Google to create `cluster`, and returns the API's long-running operation."""
         return self._call("POST", self._clusters, cluster, clusterId=name, requestId=uuid.uuid4())
 
     def delete(self, name: str) -> Resource:

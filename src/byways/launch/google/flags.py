@@ -64,7 +64,10 @@ def warn(role: str, text: str) -> None:
 
 
 def ignore(role: str, words: Sequence[str]) -> None:
-    """Warns that the unknown flags `words` are ignored. Raises if one may set a role or address."""
+    """Warns that `byways ROLE` ignores the unknown arguments `words`.
+
+    Raises instead if a flag's name suggests that it chooses an address, or which process to run.
+    """
     for flag in (word.partition("=")[0] for word in words if word.startswith("-")):
         if _DECISIVE.fullmatch(flag.lstrip("-").replace("-", "_")):
             raise BywaysError(
@@ -139,7 +142,10 @@ def _choose_role(program: str, theirs: dict[str, str]) -> str:
 
 
 def _instances(theirs: dict[str, str]) -> list[str]:
-    """Removes `--instance_type` and its kin from `theirs`, and returns each slice's topology."""
+    """Returns each slice's topology, from Google's flags `theirs`, and removes the flags it reads.
+
+    Those are `--expected_instances`, `--instance_type` and `--instance_count`.
+    """
     listed, kind = theirs.pop("expected_instances", ""), theirs.pop("instance_type", "")
     count = theirs.pop("instance_count", "1") if kind else "1"
     check_count("--instance_count", int(count) if count.isdecimal() else 0, 1, MAX_SLICES)

@@ -38,7 +38,10 @@ def _shapes_address(manager: Address) -> Address:
 
 @contextlib.contextmanager
 def published(manager: Address, secret: bytes, spellings: list[str]) -> Iterator[None]:
-    """Serves the shapes on the port after the manager's. Enter this before the manager listens."""
+    """Tells the proxy and workers each slice's topology (`spellings`), within a `with` block.
+
+    It listens one port above the resource manager's. Enter the block before the manager listens.
+    """
     listener = listen(_shapes_address(manager))
     closing, askers = threading.Event(), set[socket.socket]()
     threads = Threads(lambda error: logger.error("cannot tell a role the shapes", exc_info=error))

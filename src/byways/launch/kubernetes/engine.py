@@ -30,7 +30,7 @@ _REMOVAL_SECONDS = 120.0
 
 
 class _Dumper(yaml.SafeDumper):
-    """A YAML writer that quotes freely, since Kubernetes reads more words as non-strings."""
+    """Writes YAML with quotes around strings that Kubernetes might read as numbers or booleans."""
 
     def ignore_aliases(self, data: object) -> bool:
         return True
@@ -281,7 +281,10 @@ class KubernetesEngine(Engine):
         return resuming.started_again(name, where)
 
     def resize(self, name: str, slices: int | None, hostfile: str | None = None) -> int:
-        """Resizes by scaling Jobs to no pods and back, since a JobSet recreates a deleted Job."""
+        """Changes the workload to `slices` slices, at most as many as it was submitted with.
+
+        A removed slice's Job is scaled to no pods, since a JobSet would recreate a deleted Job.
+        """
         assert slices is not None
         before, resources = self.report(name).slices, self._resources(name)
         jobs = {status.slice_of_job(job): job for job in status.worker_jobs(resources)}

@@ -102,7 +102,11 @@ def check_image(workload: Workload) -> None:
 
 
 def prepare_image(workload: Workload, push: bool) -> str:
-    """Returns the image to run. A built one is tagged by content, so no node's cache is stale."""
+    """Returns the name of the container image to run, which may be a base image plus a folder.
+
+    Such an image is built and uploaded only with `push`. Its tag is a hash of its content, so a
+    node never runs a stale cached copy.
+    """
     if not (workload.base_image and workload.build_context):
         return str(workload.image or workload.server_image)
     require(

@@ -141,7 +141,7 @@ class Manifests:
         return service
 
     def _reaper(self, jobs: list[str]) -> list[Object]:
-        """The Job and RBAC objects of the reaper, a pod that ends the workers with the head."""
+        """The Job and RBAC objects of the reaper, a pod that ends the workers after the head."""
         name, rbac = f"{self._name}-{REAPER}", "rbac.authorization.k8s.io"
         rule = {"apiGroups": ["batch"], "resources": ["jobs"], "resourceNames": jobs}
         suffix = f"-{REAPER}"

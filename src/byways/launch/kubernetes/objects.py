@@ -20,5 +20,5 @@ def own_labels(name: str, component: str | None = None) -> dict[str, str]:
 
 
 def given(**fields: object) -> Object:
-    """The fields that are set, so that a manifest has no empty ones."""
+    """Returns `fields` without the empty or false ones, to keep those out of a manifest."""
     return {name: value for name, value in fields.items() if value}

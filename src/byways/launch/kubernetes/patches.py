@@ -12,7 +12,10 @@ _MAX_DEPTH, _MAX_VALUES = 32, 100_000
 
 
 def _check_size(value: Any, depth: int = 0) -> int:
-    """Counts the values and raises at the limits, since YAML aliases can make a small file huge."""
+    """Returns how many values a parsed patch holds, and raises if it is too large or too deep.
+
+    YAML aliases can make a small file expand into a huge structure.
+    """
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     count = 1
     for item in items:

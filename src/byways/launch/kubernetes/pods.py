@@ -269,7 +269,10 @@ class Pods:
         return job | disruptions.worker_policy(retries)
 
     def _own_node_pool(self, index: int) -> Object:
-        """The affinity that gives a slice a node pool to itself, like `exclusive-topology`."""
+        """The pod affinity that keeps slice `index` in one node pool, and other slices out of it.
+
+        It does for plain Jobs what the `exclusive-topology` annotation does for a JobSet.
+        """
         own = {WORKLOAD_LABEL: self._name, SLICE_LABEL: str(index)}
         required = "requiredDuringSchedulingIgnoredDuringExecution"
         sliced = {"key": SLICE_LABEL, "operator": "Exists"}

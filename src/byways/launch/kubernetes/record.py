@@ -40,7 +40,10 @@ class Record(msgspec.Struct, frozen=True):
     """The command's image, which `submit` may have built."""
     jobset: bool
     patches: dict[str, str]
-    """The text of each pod patch, by setting, since the files are on the submitter's machine."""
+    """The contents of the pod patch files, keyed by `pod_patch` or `head_pod_patch`.
+
+    The files themselves are only on the machine that submitted the workload.
+    """
 
     @classmethod
     def of(cls, workload: Workload, image: str, jobset: bool) -> "Record":

@@ -164,7 +164,10 @@ def _exit_code(heads: Sequence[Object]) -> int | None:
 
 
 def head_is_stopping(resources: Sequence[Object]) -> bool:
-    """Whether the head's pod is ending, or has ended and is neither replaced nor reported yet."""
+    """Whether the head's pod is shutting down.
+
+    That includes the time after it has gone, until a new pod starts or the workload shows as ended.
+    """
     if live := [pod for pod in pods_of(resources, HEAD) if is_live(pod)]:
         return "deletionTimestamp" in live[-1]["metadata"] or _exit_code(live) is not None
     counts = "active", "terminating", "failed", "succeeded"

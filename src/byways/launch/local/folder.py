@@ -63,7 +63,7 @@ class State(msgspec.Struct, frozen=True):
     refusal: str = ""
     """Why the head last failed to suspend or resize the workload."""
     idle_limits: int = 0
-    """How many Slurm time limits in a row the workload has reached with nothing new computed."""
+    """How many runs in a row reached Slurm's time limit without making any progress."""
 
 
 _Stored = TypeVar("_Stored", Record, State, Size)
@@ -178,10 +178,10 @@ class Folder:
         return ""
 
     def report(self, head: Status | None, reason: str) -> Report:
-        """The workload's report, from its stored state and from the status of its head process.
+        """What `byways job list` shows for this workload, from its stored state and its head.
 
-        `head` and `reason` are what the engine has seen of that process, and `head` is None if it
-        is gone. The caller looks first, so that a head which ends meanwhile has stored its outcome.
+        `head` is the head process's status (None if gone), and `reason` explains it. Find them
+        out before this call, so that a head which ends meanwhile has already stored its outcome.
         """
         record, state, cancelled = self.record(), self.state(), self.read("CANCELLED")
         completed = state.completed

@@ -62,7 +62,7 @@ class Service(ABC):
 
     @abstractmethod
     def end_slices(self, indices: Collection[int]) -> None:
-        """Ends these slices' workers, whose absence is then no failure until `start_slices`."""
+        """Stops these slices' workers on purpose, so that their absence counts as no fault."""
 
     def keep_alive(self) -> None:  # noqa: B027
         """Sends a heartbeat to the workers' machines, for use while `check` is not being called."""
@@ -129,7 +129,10 @@ class Head:
         return 1 if outcome.exit_code is None else outcome.exit_code
 
     def has_computed(self, service: Service) -> bool:
-        """Whether a proxy with `--resume` has run any call that no earlier run had done."""
+        """Whether this run of a `--resume` workload has got further than the earlier runs did.
+
+        Returns False if the proxy cannot be asked.
+        """
         try:
             return bool(self._asker(service)("/status", None)["resume"]["computed"])
         except BywaysError:

@@ -110,9 +110,10 @@ class Supervisor:
         }
         self._gpus = share_gpus(spec, self._environment)
         self._gpu_rows: dict[int, int] = {}
-        """Maps a running slice's number to the slice number under which `_gpus` has its GPUs.
+        """Maps each running slice's number to the group of GPUs that it uses.
 
-        The two may differ, since a resize can leave gaps in the slices' numbers.
+        Groups count from 0, as in the keys of `_gpus`, but a resize can leave gaps in slice
+        numbers.
         """
         # We keep this socket, so that a restarted manager has the same port.
         self._manager_listener = listen(Address("127.0.0.1", 0))
@@ -123,7 +124,7 @@ class Supervisor:
         """Whether the cluster has started. Until then, any child's exit fails the whole cluster."""
         self.failure: str | None = None
         self.failed_child: str | None = None
-        """The name of the child whose exit is the `failure`, if that is its cause."""
+        """The name of the child process whose exit made the cluster fail, if one did."""
         self.ended = threading.Event()
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._present: dict[int, Address] = {}
@@ -147,7 +148,7 @@ class Supervisor:
         self._events.put(functools.partial(self._start_workers, indices))
 
     def end_workers(self, indices: Collection[int]) -> None:
-        """Ends these slices' workers and waits for them, without counting a restart."""
+        """Ends these slices' workers and waits for them. This does not use up allowed restarts."""
         done = threading.Event()
         self._events.put(functools.partial(self._end_workers, indices))
         self._events.put(done.set)

@@ -28,7 +28,7 @@ class Commands:
 
     @property
     def slice_names(self) -> dict[int, str]:
-        """The job name of each physical slice. A resize changes the set of slices."""
+        """Maps the number of each current slice, spares included, to the name of its Slurm job."""
         folder = Folder(self._folder)
         size = folder.size() if folder.read("size.json") else first_size(self._workload)
         return {index: self.slice_name(index) for index in size.physical}

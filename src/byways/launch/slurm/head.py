@@ -40,7 +40,7 @@ class _Jobs(Service):
         self._started = self._next_ask = time.monotonic()
         self._waiting = ""
         self._wanted: dict[int, str] = {}
-        """The job id of each slice that should run."""
+        """Maps the number of each slice that should be running to the id of its Slurm job."""
 
     def start(self) -> None:
         folder, commands, restarts = self._head.folder, self._commands, self._restarts
@@ -79,7 +79,10 @@ class _Jobs(Service):
                 return
 
     def _retry(self, step: Callable[[], T]) -> T:
-        """Calls `step`. Once the workload is ready, failures are retried so as not to end it."""
+        """Returns `step()`, and retries it after errors if the workload has finished starting.
+
+        A passing failure of Slurm must not end a running workload.
+        """
         while True:
             try:
                 return step()

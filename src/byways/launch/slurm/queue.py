@@ -39,7 +39,7 @@ class Partition(NamedTuple):
     default: bool
     availability: str
     nodes: dict[str, str]
-    """Each node's state."""
+    """Maps each node's name to its Slurm state, such as "idle"."""
 
     @property
     def usable(self) -> int:

@@ -240,7 +240,10 @@ class ClusterSpec:
     )
 
     def checked(self) -> Self:
-        """A copy with normalized values. Raises if the settings could work on no machine."""
+        """Returns a copy with normalized values, and raises if the settings are invalid.
+
+        This makes only the checks that do not depend on the machine, so it looks for no files.
+        """
         values = {name: it.checked(getattr(self, name)) for name, it in settings_of(self).items()}
         spec = dataclasses.replace(self, **values)
         Topology([spec.shape] * spec.slices)
@@ -282,7 +285,7 @@ class ClusterSpec:
 
     @cached_property
     def tpu(self) -> TpuShape | None:
-        """The TPU shape that the slices have, or stand in for."""
+        """The TPU topology that the settings name, if any, even if CPUs or GPUs imitate it."""
         return named_tpu(self.shape_name)
 
     @property
@@ -300,7 +303,7 @@ class ClusterSpec:
 
     @property
     def elastic(self) -> int:
-        """How many slices may be missing."""
+        """How many slices the cluster may be without, while the program goes on with the rest."""
         return self.slices - self.minimum if self.elastic_slices is None else self.elastic_slices
 
     @property
@@ -310,7 +313,10 @@ class ClusterSpec:
 
     @property
     def repairs(self) -> bool:
-        """Whether lost slices are repaired. By default they are, unless the program is elastic."""
+        """Whether the proxy rebuilds a lost slice's arrays, so that the program need not handle it.
+
+        By default it does if no slice may be missing, and another slice or storage can hold copies.
+        """
         if self.repair is not None or self.resume is not None:
             return self.repair is not False
         apart = self.slices > 1 and self.platform != TPU  # Joined TPU slices are lost together.

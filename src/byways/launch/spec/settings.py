@@ -30,7 +30,7 @@ class Kind(enum.Enum):
     SWITCH = "true or false"
     WORDS = "a list, or words as a shell would split them"
     ITEMS = "a list, or items as a shell would split them"
-    """A list to which each use of the flag adds one whole item, where WORDS splits it at spaces."""
+    """A list in which each use of the flag adds one item, even if its value contains spaces."""
     PAIRS = "a table, or a list of KEY=VALUE"
     COMMAND = "a shell command, or a list of arguments"
 

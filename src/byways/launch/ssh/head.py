@@ -53,7 +53,10 @@ class _Machines(Service):
         self._workers: list[_Worker] = []
         self._restarts: Counter[int] = Counter()
         self._restart_due: dict[int, float] = {}
-        """When each slice's last counted restart is due."""
+        """By slice number, the monotonic time at which the slice's latest restart is to begin.
+
+        Workers of the slice that die before then count as part of that same restart.
+        """
         self._manager = 0
 
     def start(self) -> None:
@@ -154,7 +157,11 @@ class _Machines(Service):
         os.set_blocking(worker.ssh.stdin.fileno(), False)
 
     def _ended(self, worker: _Worker, ready: bool) -> None:
-        """Plans the restart of a worker whose `ssh` ended. An unreachable host costs no restart."""
+        """Schedules the restart of a worker whose `ssh` has exited, or gives up on its slice.
+
+        A host that cannot be reached does not count toward `--max-slice-restarts`. Before the
+        cluster is `ready`, repeated failures raise.
+        """
         assert worker.ssh is not None
         _close_pipes(worker.ssh)
         code, worker.ssh, worker.due = (

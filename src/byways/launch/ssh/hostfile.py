@@ -36,7 +36,11 @@ def _read_line(line: str) -> tuple[Machine, int | None]:
 
 
 def read_hostfile(path: Path, slices: int = 1, devices: int | None = None) -> list[list[Machine]]:
-    """The machines of each slice. If the file names no slice, they are divided into `slices`."""
+    """Reads the hostfile at `path`, and returns a list of machines for each slice.
+
+    If no line has `slice=N`, the machines are divided evenly into `slices` slices. `devices` is the
+    default for lines without `devices=N`.
+    """
     entries: dict[str, tuple[Machine, int | None]] = {}
     try:
         for number, line in enumerate(read_text(path).split("\n"), 1):

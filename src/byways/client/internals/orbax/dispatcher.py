@@ -1,7 +1,7 @@
 """Lets a program donate the arrays that Orbax's colocated Python dispatcher is still saving.
 
-Orbax moves them to the CPU devices beside theirs, and counts on that to make copies. On CPU workers
-those are the same devices, so it would save the program's own arrays.
+Orbax moves the arrays to their hosts' CPU devices, and relies on that move to copy them. On CPU
+workers they are on those devices already, so this patch makes the copies.
 """
 
 from typing import Any

@@ -125,7 +125,10 @@ def patch_manager(module: Any) -> None:
 
 
 def patch_checkpointer(module: Any) -> None:
-    """Patch Orbax's v1 `Checkpointer`, which bypasses its manager's methods to list and restore."""
+    """Patch Orbax's v1 `Checkpointer` so that it neither lists nor restores a failed save's step.
+
+    It needs a patch of its own, since it bypasses the patched methods of its checkpoint manager.
+    """
     kind = module.Checkpointer
     stock_list, stock_load = kind.checkpoints.fget, kind.load_checkpointables
 

@@ -58,9 +58,10 @@ def _load(kind: str, field: str, group: list[Item], seconds: int, extra: Any) ->
 
 
 def prepare_write(items: Sequence[Item], indexed: bool, seconds: int) -> Callable[[], list[Any]]:
-    """Load the programs that write `items`, and return a function that starts them.
+    """Prepare to have the workers save `items`, and return a function that starts the save.
 
-    That function deletes the items' arrays, and returns tokens to wait for.
+    That function deletes the items' arrays, and returns JAX tokens that are ready when the writes
+    end. `seconds` is the timeout, and `indexed` also writes an index in Orbax's OCDBT format.
     """
 
     def extra(item: Item) -> dict[str, Any]:
@@ -86,7 +87,11 @@ def prepare_write(items: Sequence[Item], indexed: bool, seconds: int) -> Callabl
 def read(
     items: Sequence[Item], seconds: int, kind: str = "restore_request"
 ) -> tuple[list[Any], list[Any]]:
-    """Start reading `items`. Returns the arrays, and tokens to wait for."""
+    """Have the workers start to read `items` from storage, with a timeout of `seconds`.
+
+    Returns one array for each item, and JAX tokens that are ready when the reads end. `kind` names
+    the proxy's built-in program that does the reading.
+    """
 
     def extra(item: Item) -> dict[str, Any]:
         like = item.array
@@ -113,7 +118,10 @@ def _aval(like: Any) -> Any:
 
 
 def wait(tokens: Sequence[Any]) -> None:
-    """Wait for every token before raising any error, since the caller may then clear the folder."""
+    """Wait for all the reads or writes behind the JAX `tokens`, and then raise the first error.
+
+    Raising sooner could let the caller delete the folder while other writes are still under way.
+    """
     errors = []
     for token in tokens:
         try:
