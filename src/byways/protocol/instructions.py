@@ -76,7 +76,7 @@ class Measure(Message):
     query: int
     holdings: list[Holding]
     copies: dict[int, list[int]] = msgspec.field(default_factory=dict)
-    """For each session number, the handles of the backup copies of its arrays that this worker
+    """For each session number, the handles of the safe copies of its arrays that this worker
     holds in case a slice is lost."""
     published: int = 0
     """The number of the session that owns the arrays which clients have published to share."""

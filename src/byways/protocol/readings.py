@@ -120,15 +120,15 @@ class Memory(msgspec.Struct, array_like=True, gc=False):
 
 
 class Totals(msgspec.Struct, array_like=True, gc=False):
-    """The bytes of arrays that a worker holds, for each session and for backup copies.
+    """The bytes of arrays that a worker holds, for each session and for safe copies.
 
     Memory that several arrays share counts once: for a client if possible, or else for the arrays
-    that clients have published, or else for the backup copies.
+    that clients have published, or else for the safe copies.
     """
 
     by_session: dict[int, int] = {}
     copies: int = 0
-    """The bytes that are held only as backup copies, in case a slice is lost."""
+    """The bytes that are held only as safe copies, in case a slice is lost."""
 
     @property
     def size(self) -> int:

@@ -31,7 +31,7 @@ class Findings:
 
     def memory(self, hosts: Iterable[HostSlot]) -> dict[str, int]:
         """The bytes in use on `hosts`, split into clients' own arrays, the arrays that they have
-        published, and the backup copies kept in case a slice is lost."""
+        published, and the safe copies kept in case a slice is lost."""
         each = [self.usage[host].survey.totals for host in hosts if host in self.usage]
         copies = sum(totals.copies for totals in each)
         published = sum(totals.by_session.get(self.published, 0) for totals in each)

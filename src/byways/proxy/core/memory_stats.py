@@ -33,7 +33,7 @@ def list_holdings(proxy: Proxy) -> dict[HostSlot, list[Holding]]:
 
 
 def list_copies(proxy: Proxy) -> dict[HostSlot, dict[int, list[int]]]:
-    """The handles of the backup copies that `--repair` keeps, by host and session number."""
+    """The handles of the safe copies that `--repair` keeps, by host and session number."""
     copies: dict[HostSlot, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for number, session in proxy.sessions.items():
         for copy in session.repairer.protector.snapshotter.copies() if session.repairer else ():

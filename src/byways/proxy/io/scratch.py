@@ -1,4 +1,4 @@
-"""Reads and deletes the backup copies of arrays under `--scratch`, off the proxy's event loop."""
+"""Reads and deletes the safe copies of arrays under `--scratch`, off the proxy's event loop."""
 
 import asyncio
 import contextlib

@@ -463,12 +463,12 @@ class Hash(Await, frozen=True):
 
 
 class Load(Make, frozen=True):
-    """Make a lost or skipped array from the backup copy that was saved of it."""
+    """Make a lost or skipped array from the safe copy that was saved of it."""
 
     replayable = False
 
 
 class SaveObject(ColocatedCall, frozen=True):
-    """Save a colocated Python object's state on each host into an array, to be backed up."""
+    """Save a colocated Python object's state on each host into an array, for a snapshot."""
 
     replayable = False

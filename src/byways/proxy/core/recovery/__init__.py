@@ -1,1 +1,1 @@
-"""Backs up a client's arrays and rebuilds lost ones, so that a lost slice only delays it."""
+"""Copies a client's arrays and rebuilds lost ones, so that a lost slice only delays it."""

@@ -1,4 +1,4 @@
-"""Builds a session's `Repairer`, which backs up its arrays and rebuilds those that are lost."""
+"""Builds a session's `Repairer`, which copies its arrays and rebuilds those that are lost."""
 
 from collections.abc import Callable
 from typing import Protocol

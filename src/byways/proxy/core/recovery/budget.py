@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from byways.proxy.core.cluster.fleet import Fleet
 
 _CROWDED = 4
-"""Arrays' backups leave a host once they use over this many times the memory still free there."""
+"""Safe copies leave a host once they use over this many times the memory still free there."""
 
 
 class Budget:

@@ -1,4 +1,4 @@
-"""Makes and frees the backup copies of a client's arrays in the workers' memory.
+"""Makes and frees the safe copies of a client's arrays in the workers' memory.
 
 A pytree may have thousands of small arrays. So those on the same devices share one message to each
 worker, and cross the network joined into one byte array.
@@ -47,7 +47,7 @@ def _is_packable(array: Array) -> bool:
 
 
 class Copier:
-    """Makes and frees backup copies of arrays in the workers' memory.
+    """Makes and frees safe copies of arrays in the workers' memory.
 
     Calls of `pin`, and calls of `copy` for small arrays, take effect together at the next `send`.
     """

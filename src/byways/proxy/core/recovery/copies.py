@@ -14,7 +14,7 @@ from byways.proxy.core.ops.arrays import Array, Part
 
 _MAX_REMEMBERED = 1024
 SMALL_BYTES = 1 << 20
-"""A shard of up to this many bytes is backed up so that it is on three slices instead of two.
+"""A shard of up to this many bytes is copied so that it is on three slices instead of two.
 
 A training job's small arrays, such as its batches and its data loader's state, then survive the
 loss of any two slices at once.

@@ -15,7 +15,7 @@ SWEEP_AFTER_SECONDS = (1.0, 30.0, 600.0)
 
 @dataclass(frozen=True)
 class RepairPolicy:
-    """The settings for recovery from lost slices, and functions to read and erase backup files."""
+    """The settings of repair, and the functions that read and erase snapshots in storage."""
 
     timeout: float
     """How long to wait for a lost slice's replacement."""
@@ -101,7 +101,7 @@ class Outages:
 
     @property
     def needs_scratch(self) -> bool:
-        """Whether arrays must be backed up to files in storage, because no other slice will do.
+        """Whether arrays must be copied to files in storage, because no other slice will do.
 
         That is so with fewer than two usable slices, or if all slices are lost together. After a
         preemption notice, one slice that stays is enough. With no storage configured, it is False.

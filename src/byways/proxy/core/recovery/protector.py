@@ -128,7 +128,7 @@ class Protector:
             self.trim()
 
     def _retry(self, elapsed: float) -> None:
-        """Retry the backups of arrays that have too few copies, with ever longer pauses."""
+        """Retry the safe copies of arrays that have too few copies, with ever longer pauses."""
         snapshotter = self.snapshotter
         if not (self._may_lack_copies or snapshotter.trouble):
             self._retry_after = self._retry_in = _FIRST_RETRY_SECONDS

@@ -114,7 +114,7 @@ class Sidecars:
 
     @property
     def unsaved(self) -> bool:
-        """Whether some colocated object has changes that are not backed up yet, and can be."""
+        """Whether some colocated object has changes that are not saved yet, and can be."""
         return any(each.dirty or each.load for each in self._savings.values() if not each.gap)
 
     # While all is well.

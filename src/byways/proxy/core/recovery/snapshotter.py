@@ -70,9 +70,9 @@ class Snapshotter:
         self.by_handle: dict[int, ArraySnapshot] = {}
         """The snapshot of each array by handle, whether or not its copies are complete yet."""
         self.unprotected: dict[int, tuple[Array, str]] = {}
-        """The arrays that have no backup and cannot be recomputed, should their slice be lost.
+        """The arrays that have no safe copy and cannot be recomputed, should their slice be lost.
 
-        It maps each one's handle to its description, and the reason why it has no backup.
+        It maps each one's handle to its description, and the reason why it has no safe copy.
         """
         self.lacking: dict[ArraySnapshot, str] = {}
         """The snapshots that have too few copies, each with the reason why copying failed."""
@@ -145,7 +145,7 @@ class Snapshotter:
         return pinned
 
     def give_up(self, arrays: Mapping[int, Array], reason: str) -> None:
-        """Stop trying to back up `arrays`, for `reason`, so that a lost slice would destroy them.
+        """Stop trying to copy `arrays`, for `reason`, so that a lost slice would destroy them.
 
         The ops that made them need then no longer be kept for replay.
         """

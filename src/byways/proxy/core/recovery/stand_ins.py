@@ -1,7 +1,7 @@
-"""Lets a client read lost arrays from their backups while their slice awaits a replacement.
+"""Lets a client read lost arrays from their safe copies while their slice awaits a replacement.
 
 A wait for such an array needs no worker. A fetch, or a copy to a live slice, reads a temporary
-array that another host makes from the backup. With no slice at all, the proxy reads the backup's
+array that another host makes from the safe copy. With no slice at all, the proxy reads its
 files. The intermediate arrays that a client makes in order to fetch are only recorded, and the
 repair makes them later if they are still needed.
 """
@@ -46,7 +46,7 @@ class StandIns:
         self._temporaries: list[Part] = []
 
     def issue(self, op: Op) -> bool:
-        """Serve an op that reads lost arrays from their backups. Returns False if it must wait."""
+        """Serve an op that reads lost arrays from safe copies. Returns False if it must wait."""
         log = self._log
         absent = log.absent.intersection(op.reads())
         ready = self._fleet.mask_of(State.READY)
@@ -121,7 +121,7 @@ class StandIns:
         return self._load(part.handle, part.shard, device)._replace(box=part.box, into=part.into)
 
     def _load(self, handle: int, shard: int, device: int) -> Part:
-        """Load one shard of the lost array `handle` from its backup, as a temporary array in the
+        """Load one shard of the lost array `handle` from its safe copy, as a temporary array in the
         memory of `device`'s host."""
         postponed, whole = self.postponed.get(handle), self._array(handle)
         if type(postponed) is Alias:

@@ -104,7 +104,7 @@ class DeferredOps:
         self.batches = [Batch()]
         """The batches of deferred ops, oldest first. All but the last have their ops on disk."""
         self.inputs: dict[int, int] = {}
-        """Maps the handle of each real array that a skipped op reads to the handle of a backup,
+        """Maps the handle of each real array that a skipped op reads to the handle of a safe copy,
         which keeps the value in case the op must run after the array is freed."""
         self._readers: Counter[int] = Counter()
         self.disk_error: OSError | None = None

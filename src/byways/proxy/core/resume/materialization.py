@@ -66,7 +66,7 @@ class _Demand(NamedTuple):
     the client holds derive. The ops that make them are not run, but must be kept."""
     read_later: set[int]
     """The handles of the arrays that a later op reads which stays skipped for now. If such an array
-    is made, it is backed up for that op."""
+    is made, it gets a safe copy for that op."""
 
 
 class _Choice(NamedTuple):
@@ -355,7 +355,7 @@ class Materialization:
         return replace(op, buffers=buffers)
 
     def _keep_input(self, handle: int) -> Steps:
-        """Back up the array `handle`, since an op that is still skipped may need it later."""
+        """Keep a copy of array `handle`, since an op that is still skipped may need it later."""
         name, snapshotter = self._names.get(handle, handle), self._snapshotter
         if handle in self._deferred.inputs:
             return

@@ -378,7 +378,7 @@ class Session:
             self._unread = unread
 
     def is_safe(self, handles: Sequence[int]) -> bool:
-        """Whether the backups of all these arrays have ended. Always True if repair is off."""
+        """Whether the safe copies of all these arrays have ended. Always True if repair is off."""
         if (repairer := self.repairer) is None:
             return True
         settled = repairer.protector.snapshotter.has_settled
