@@ -61,6 +61,7 @@ def test_a_gpu_that_ignores_an_abort_costs_its_worker_a_new_process(start, tmp_p
     client.finish()
 
 
+@pytest.mark.old_jaxlib
 def test_a_launch_that_outlasts_its_abort_costs_its_worker_nothing(start, tmp_path):
     (survivor, peer), proxy, client = start(timeout=60, slices_left=1)
     folder = Path(f"/proc/{survivor.pid}")
