@@ -111,7 +111,10 @@ class Template:
 
     @classmethod
     def inherited(cls) -> "Template | None":
-        """The template that this process's launcher has shared with it, if any."""
+        """The way to a process that has imported jax and forks children on request.
+
+        It is None unless this process's launcher has passed one on.
+        """
         descriptor = os.environ.pop(TEMPLATE_VARIABLE, None)
         if descriptor is None:
             return None

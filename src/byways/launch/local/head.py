@@ -36,7 +36,10 @@ COMMAND_GRACE_SECONDS = 3.0
 
 
 class Service(ABC):
-    """A workload's proxy, resource manager and workers, as one engine starts and stops them."""
+    """The interface for starting and stopping a workload's proxy, resource manager and workers.
+
+    Each place where workloads run, such as Slurm or SSH, has a subclass.
+    """
 
     port: int
     """The proxy's port."""

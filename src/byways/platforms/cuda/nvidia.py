@@ -145,7 +145,10 @@ def _describe(devices: int) -> Hardware | str:
 
 
 def _memory_limit(gpu: Any) -> int:
-    """The bytes that XLA may allocate. Its `platform` allocator has no statistics, and no limit."""
+    """The bytes that XLA may allocate on `gpu`.
+
+    XLA's `platform` allocator reports no limit, so under it this is all of the GPU's memory.
+    """
     return int((gpu.memory_stats() or {}).get("bytes_limit") or gpu.device_memory_bytes_limit)
 
 

@@ -94,7 +94,7 @@ class Killed(Event):
 class Arrived(Event):
     """Queued run number `launch` may now start.
 
-    Its code and arguments are ready or have failed, and no other queue is ahead of it on its
+    Its code and arguments are ready or have failed, and no earlier run waits for its
     devices.
     """
 
