@@ -2,8 +2,8 @@
 
     python tools/conformance/run.py path/to/jax/tests
 
-Use the Python that has the jax of those tests, with Byways, pytest, absl-py, flatbuffers and
-pathwaysutils. Results are kept in --results, and a second run goes on where the first stopped.
+Use the Python that has the jax of those tests, with Byways, pytest, absl-py, cloudpickle,
+flatbuffers and pathwaysutils. A second run with the same --results goes on where the first stopped.
 Fails if a test hangs or crashes, or if under 99% pass, leaving aside the client's own limits.
 """
 
