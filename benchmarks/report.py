@@ -60,22 +60,12 @@ def plot(rows, curves, path):
     bars.barh(labels, [row.ratio for row in rows], color="#4c78a8")
     for label, row in zip(labels, rows, strict=True):
         bars.text(0.032, label, f"{row.ratio:.2f}x", va="center", color="white", fontsize=8)
-    bars.scatter(
-        [row.target for row in rows],
-        labels,
-        marker="|",
-        s=200,
-        color="#e45756",
-        label="target",
-        zorder=3,
-    )
     bars.axvline(1, color="gray", linewidth=0.8)
     bars.set(xscale="log", xlim=(0.03, 10), xlabel="speed, as a multiple of the peer's")
     bars.tick_params(axis="y", labelsize=8)
-    bars.legend()
     for hosts, curve in curves.items():
         lines.plot(list(curve), [row.ratio for row in curve.values()], "o-", label=f"{hosts} hosts")
-    lines.axhline(0.9, color="#e45756", linewidth=0.8, label="0.9x")
+    lines.axhline(1, color="gray", linewidth=0.8)
     top = 1.1 * max(1, *(row.ratio for curve in curves.values() for row in curve.values()))
     lines.set(xscale="log", ylim=(0, top), xlabel="work per call (ms)")
     lines.set(ylabel="speed, as a multiple of multi-controller JAX's")
