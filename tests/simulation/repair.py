@@ -25,7 +25,7 @@ LOST_FOR_GOOD = "object is lost: its slice was lost [PlacementDataLoss]"
 
 
 class Store:
-    def __init__(self, folder, *_):
+    def __init__(self, folder, *_, **__):
         self._files = FILES[folder]
         self.read, self.keys = self._files.get, lambda: list(self._files)
 

@@ -47,7 +47,7 @@ class Store(repair.Store):
 
 def install(monkeypatch):
     for module in snapshots, run_storage:
-        monkeypatch.setattr(module, "open_store", lambda folder, *_, **__: Store(folder))
+        monkeypatch.setattr(module, "open_store", Store)
     monkeypatch.setattr(run_storage, "RunLock", lambda *_: types.SimpleNamespace(require=bool))
     monkeypatch.setattr(journal, "CHUNK_BYTES", 300)
     monkeypatch.setattr(deferred, "BATCH_OPS", 4)
