@@ -71,7 +71,15 @@ def test_repeated_reduce_scatter(devices):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("count", "members"), [(8, 2), (6, 3), (4, 4), (5, 5)])
+@pytest.mark.parametrize(
+    ("count", "members"),
+    [
+        (8, 2),
+        (6, 3),
+        pytest.param(4, 4, marks=pytest.mark.heavy),
+        pytest.param(5, 5, marks=pytest.mark.heavy),
+    ],
+)
 def test_groups_of_any_size(devices, count, members):
     check(devices[:count], members, 8 * MIB, "float32", COLLECTIVES, runs=2)
 

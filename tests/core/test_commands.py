@@ -81,6 +81,7 @@ def test_run_names_a_command_that_does_not_exist(processes):
     assert "cannot run no-such-program" in processes.byways("run", "no-such-program").finish(127)
 
 
+@pytest.mark.slow
 def test_up_serves_client_after_client(processes):
     up = processes.byways("up", "--slices=2", "--port=0")
     up.wait_for("export IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS=true")

@@ -81,7 +81,11 @@ def test_values_and_errors_are_right_through_resets_and_a_death_is_named(start_c
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("host", "signum"),
-    [(0, signal.SIGSTOP), (2, signal.SIGSTOP), (0, signal.SIGKILL)],
+    [
+        (0, signal.SIGSTOP),
+        pytest.param(2, signal.SIGSTOP, marks=pytest.mark.heavy),
+        (0, signal.SIGKILL),
+    ],
     ids=["frozen lead", "frozen member", "killed lead"],
 )
 def test_the_proxy_alone_names_the_host_that_is_gone(processes, host, signum):

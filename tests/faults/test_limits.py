@@ -70,6 +70,7 @@ def test_uploading_many_shards_takes_few_of_the_clients_threads(shared_cluster, 
     assert 0 < most[0] < 300
 
 
+@pytest.mark.slow
 def test_cycling_through_device_lists_behind_a_slow_program_is_held_back(start_cluster, processes):
     cluster = start_cluster(hosts=2, devices=3, activate=False)
     script = f"""

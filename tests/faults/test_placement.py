@@ -53,6 +53,7 @@ def test_work_for_a_slice_that_was_never_placed_waits(roles):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_min_slices_lets_a_job_begin_short_handed(roles):
     roles.manager()
     proxy = roles.proxy("--slices=2", "--min-slices=1")
@@ -170,6 +171,7 @@ def test_roles_exit_after_the_grace_period_without_their_manager(roles):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_two_workers_that_claim_one_place_are_told(roles):
     manager, first = roles.manager("--worker-timeout=3"), roles.worker(0, "--hosts=2")
     manager.wait_for("slice 0 host 0 joined")

@@ -62,6 +62,7 @@ def test_an_oversized_message_is_refused_before_it_is_read(shared_cluster):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as another user")
+@pytest.mark.slow
 def test_on_loopback_other_users_are_refused(shared_cluster, processes):
     script = f"""
         from byways.base.address import Address

@@ -35,6 +35,7 @@ def losses(cluster, index):
     return cluster.status()["slices"][index]["losses"]
 
 
+@pytest.mark.old_jaxlib
 def test_one_gpu(start_gpus, monkeypatch):
     monkeypatch.setenv("BYWAYS_PLUGIN", "1")
     cluster = start_gpus(1, 1, 1)
@@ -98,6 +99,7 @@ def test_colocated_python_runs_on_cpu_devices_beside_the_gpus(two_gpu_slices):
         jax.jit(jnp.negative)(on_cpus)
 
 
+@pytest.mark.old_jaxlib
 def test_a_slice_is_lost_and_returns(two_gpu_slices):
     cluster = two_gpu_slices
     earlier_losses = losses(cluster, 1)
@@ -115,6 +117,7 @@ def test_a_slice_is_lost_and_returns(two_gpu_slices):
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 1), slow((2, 1, 2))], ids=str)
+@pytest.mark.old_jaxlib
 def test_collectives_of_two_clients_on_overlapping_devices(start_gpus, gpu_count, processes, shape):
     if shape == (2, 1, 2) and gpu_count < 4:
         shape = 1, 1, 2
@@ -150,6 +153,7 @@ def test_a_later_program_waits_its_turn_on_the_same_device_only(start_gpus):
     assert not (running.is_ready() or behind.is_ready())
 
 
+@pytest.mark.old_jaxlib
 def test_a_collective_is_aborted_when_a_peer_dies(two_gpu_slices, gpu_count):
     if gpu_count < 2:
         pytest.skip("needs 2 GPUs")

@@ -79,6 +79,7 @@ def test_a_mistake_is_named(processes, wrong):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_it_asks_first_and_can_be_run_again_after_an_interruption(google):
     assert "add --yes" in google.run(*CREATE).finish(1)
     assert not google.changes

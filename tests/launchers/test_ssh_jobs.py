@@ -106,6 +106,7 @@ def site(lab):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_the_demo_runs_on_three_unequal_boxes_and_outlives_a_reboot(site, processes):
     hostfile = site.hostfile(
         "box1 devices=1\nroot@box2 slots=3  # the large one\nbox3 slice=1 devices=4\n"

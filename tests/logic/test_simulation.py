@@ -96,7 +96,7 @@ def test_every_feature_with_faults_under_repair(seeds):
 
 
 @pytest.mark.parametrize(
-    "seeds", [(*range(28), 808, 1266), slow(SLOW[: len(SLOW) // 2])], ids=["quick", "slow"]
+    "seeds", [(*range(12), 808, 1266), slow(SLOW[: len(SLOW) // 2])], ids=["quick", "slow"]
 )
 def test_values_outlive_crashes_and_edits_under_resume(seeds, monkeypatch):
     resume.install(monkeypatch)

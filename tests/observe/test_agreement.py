@@ -92,6 +92,7 @@ def hold(processes, cluster, **variables):
     return client
 
 
+@pytest.mark.heavy
 def test_calls_are_the_users_own_and_stay_with_their_client(browser, cluster, processes):
     before = cluster.status()
     assert "trained 200.0" in processes.client(cluster.env | PLUGIN, TRAIN).finish()

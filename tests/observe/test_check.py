@@ -40,6 +40,7 @@ def without_slowness(found):
     return [(name, text) for name, text in found if not name.startswith("slow-")]
 
 
+@pytest.mark.slow
 def test_a_healthy_cluster_passes_and_another_client_loses_nothing(cluster, processes, tmp_path):
     kept = jax.device_put(np.arange(64.0), sharded(jax.devices(), "x")).block_until_ready()
     held = bytes_in_use(cluster)

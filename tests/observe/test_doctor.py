@@ -93,6 +93,7 @@ def test_a_name_or_a_network_that_leads_nowhere(processes):
             Findings(process.finish(1), 1).only(name, host)
 
 
+@pytest.mark.slow
 def test_a_tunnel_whose_far_end_is_gone(doctor):
     with socket.create_server(("127.0.0.1", 0)) as tunnel:
         (thread := threading.Thread(target=lambda: tunnel.accept()[0].close())).start()

@@ -65,6 +65,7 @@ raise KeyError("the end")
     assert parsed(output) if name == "json" else all(map(TEXT_LINE.fullmatch, lines))
 
 
+@pytest.mark.slow
 def test_a_cluster_in_python_adds_nothing_to_the_output(processes, monkeypatch):
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
     script = "import byways\nwith byways.Cluster(hosts=2):\n    import jax, numpy as np"

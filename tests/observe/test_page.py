@@ -200,6 +200,7 @@ def test_a_frozen_host_is_a_warning_and_then_a_whole_outage(browser, start_clust
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_a_long_history_through_a_tunnel_that_then_closes(browser, start_cluster, processes):
     cluster, port = start_cluster(8, elastic_slices=8, token=TOKEN, activate=False), free_port()
     while not (status := cluster.status())["events_dropped"]:

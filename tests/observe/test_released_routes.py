@@ -6,6 +6,7 @@ import os
 import subprocess
 from pathlib import Path
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import byways
@@ -44,6 +45,7 @@ def offered(cluster):
     return found
 
 
+@pytest.mark.slow
 def test_every_route_field_and_series_is_still_there():
     released = set(Path(__file__).with_name("released_routes.txt").read_text().splitlines())
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

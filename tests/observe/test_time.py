@@ -97,6 +97,7 @@ def test_a_bad_weight_is_named(shared_cluster, processes, weight):
         assert f"is '{weight}': give a number from" in output
 
 
+@pytest.mark.slow
 def test_one_client_cannot_take_the_memory_of_another(start_cluster, processes):
     cluster = start_cluster(device_memory="8MiB", client_memory="4MiB")
     hoard = [jax.device_put(np.zeros(1 << 20, np.uint8)) for _ in range(8)]

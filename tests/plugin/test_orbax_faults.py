@@ -159,6 +159,7 @@ def test_only_a_save_that_may_succeed_is_named(cluster, tmp_path, stalled, kind)
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_the_elastic_example_outlives_every_slice(cluster, processes, plugin_env, tmp_path):
     example = [sys.executable, ROOT / "examples" / "elastic_training.py", "--checkpoint-every=4"]
     client = processes.start(*example, f"--checkpoints={tmp_path / 'run'}", env=plugin_env)

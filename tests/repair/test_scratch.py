@@ -98,25 +98,29 @@ def test_a_suspension_that_cannot_be_written_leaves_the_job_running(cluster):
 
 @pytest.mark.slow
 def test_the_files_are_private_and_a_later_proxy_removes_those_of_a_killed_one(cluster, processes):
-    def save(env):
+    def save(on):
         """Returns a client that holds an array, and the files of its snapshot."""
-        before = files(cluster)
+        before, owner = files(cluster), f"-{on.pids['proxy']}-"
+
+        def new_files():
+            return {file for file in files(cluster) - before if owner in file.parent.name}
+
         script = "x = jax.device_put(np.arange(8)) + 1; print('made'); input(); print(x.sum())"
-        client = processes.start(*client_command(script), env=env)
+        client = processes.start(*client_command(script), env=on.env)
         client.wait_for("made")
-        return client, wait_until(lambda: files(cluster) - before, "a snapshot")
+        return client, wait_until(new_files, "a snapshot")
 
     settings = {"max_replay": 2, "scratch": cluster.spec.scratch, "activate": False}
-    living, _ = save(cluster.env)
+    living, _ = save(cluster)
     with byways.Cluster(**settings) as killed:
-        _, orphans = save(killed.env)
+        _, orphans = save(killed)
         os.kill(killed.pids["proxy"], signal.SIGKILL)
     folders = {file.parent for file in orphans}
     left = [file for folder in folders for file in folder.iterdir()]
     assert {stat.S_IMODE(file.stat().st_mode) for file in left} == {0o600}
 
     with byways.Cluster(**settings) as later:
-        client, _ = save(later.env)
+        client, _ = save(later)
         client.proceed()
         client.finish()
         wait_until(lambda: not any(map(Path.exists, folders)), "the killed proxy's files to go")

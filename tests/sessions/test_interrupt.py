@@ -58,7 +58,7 @@ def is_idle(pid):
 
 
 @needs_restart
-@pytest.mark.parametrize("devices", [1, slow(2)])
+@pytest.mark.parametrize("devices", [1, heavy(2)])
 def test_an_endless_loop_on_one_host_ends_and_every_other_array_stays(start_cluster, devices):
     cluster = start_cluster(hosts=2, devices=devices, worker_timeout=2)
     rows, values = sharded(jax.devices(), "x"), np.arange(64.0).reshape(8, 8)

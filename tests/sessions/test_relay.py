@@ -93,6 +93,7 @@ def test_a_client_that_ends_is_freed_at_once(guarded, through_relay, victim):
     wait_until(lambda: not states(guarded) and not any(bytes_in_use(guarded)), "it to be freed", 10)
 
 
+@pytest.mark.slow
 def test_an_operator_ends_a_detached_session(guarded, middlebox, through_relay, processes):
     box = middlebox(guarded.address)
     client = through_relay(box.address, PAUSE)
@@ -126,6 +127,7 @@ def test_a_session_is_kept_only_so_long(start_cluster, middlebox, through_relay)
     ("signum", "words"),
     [(signal.SIGTERM, "it has stopped"), (signal.SIGKILL, "its port refuses connections")],
 )
+@pytest.mark.slow
 def test_a_proxy_that_is_gone_is_named(start_cluster, through_relay, signum, words):
     cluster = start_cluster(activate=False)
     client = through_relay(cluster.address, PAUSE, token=None)
@@ -136,6 +138,7 @@ def test_a_proxy_that_is_gone_is_named(start_cluster, through_relay, signum, wor
     assert words in client.finish(1)
 
 
+@pytest.mark.slow
 def test_another_proxy_behind_the_tunnel_has_no_such_session(
     guarded, start_cluster, middlebox, through_relay
 ):
@@ -152,6 +155,7 @@ def test_another_proxy_behind_the_tunnel_has_no_such_session(
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_a_relay_holds_little_of_an_upload_that_cannot_leave(guarded, middlebox, through_relay):
     box = middlebox(guarded.address)
     script = """

@@ -30,7 +30,7 @@ from byways.base.stores import Bucket, kvstore_spec
 from byways.protocol.snapshots import PART_BYTES
 from byways.proxy.io.run_storage import open_run
 from fake_gcs import BUCKET, FakeGcs, Handler
-from support import assert_ordinary, client_command, sharded, wait_until
+from support import assert_ordinary, client_command, heavy, sharded, wait_until
 
 ISOLATED = ["unshare", "--map-root-user", "--net"]
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
@@ -43,7 +43,7 @@ needs_minio = pytest.mark.skipif(not MINIO, reason="needs MinIO's server: see .c
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", ["gs", pytest.param("s3", marks=needs_minio)])
+@pytest.mark.parametrize("scheme", [heavy("gs"), pytest.param("s3", marks=needs_minio)])
 def test_everything_works_in_a_bucket(processes, scheme):
     pytest.importorskip("pathwaysutils")
     if subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:

@@ -26,6 +26,7 @@ def origins(output):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_a_second_start_of_the_demo_compiles_nothing(processes, tmp_path):
     flags = ["--hosts=2", "--log-level=info", "--scratch", tmp_path / "scratch"]
     first, second = (processes.byways("run", *flags, "--", *DEMO).finish() for _ in range(2))

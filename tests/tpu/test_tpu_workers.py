@@ -127,6 +127,7 @@ def test_joined_slices_span_a_program_and_start_again_together(start_cluster, ne
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_elastic_slices_each_have_a_runtime_of_their_own(start_cluster, network):
     cluster = start_cluster(2, topology="v6e-1", platform="tpu", elastic_slices=1)
     assert "MEGASCALE_NUM_SLICES" not in variables(network, worker_pid(cluster, 1))
